@@ -1,0 +1,40 @@
+PYTHON ?= python3.11
+CONFIG ?= yamls/quickstart.yaml
+BIN := .venv/bin
+
+export HF_UPDATE_DOWNLOAD_COUNTS := 0
+
+.PHONY: install data train test test-slow lint pins
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt \
+		--editable '.[foundry,plot,dev]'
+	touch $@
+
+data: output/data/text/index.json
+
+output/data/text/index.json: scripts/make_data.py | install
+	$(BIN)/python scripts/make_data.py output/data
+
+train: install data
+	$(BIN)/llmfoundry train $(CONFIG)
+
+test: install
+	$(BIN)/pytest -q
+
+test-slow: install
+	$(BIN)/pytest -q -m slow
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+pins:
+	echo '# The versions that the tests run against. Remake with `make pins`.' > constraints.txt
+	$(BIN)/uv pip freeze --quiet --python $(BIN)/python --exclude-editable | grep -v '^pip==' \
+		>> constraints.txt

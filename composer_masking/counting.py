@@ -1,0 +1,82 @@
+"""Token counts under the mask rule."""
+
+import torch
+from torch import Tensor
+
+from composer_masking.errors import MaskingError, choose
+from composer_masking.masks import (
+    IGNORE_INDEX,
+    Batch,
+    MaskRule,
+    get_labels,
+    real_positions,
+    require_mapping,
+)
+
+TOKEN_TYPES = ("total", "loss_generating", "padding")
+
+
+def get_num_tokens_in_batch(
+    batch: Batch,
+    token_type: str = "total",
+    *,
+    shift_labels: bool = True,
+    ignore_index: int = IGNORE_INDEX,
+    mask_document_boundaries: bool = False,
+    is_encoder_decoder: bool | None = None,
+) -> int:
+    """Count a batch's tokens from its tensors. Counts cached in the batch are not read.
+
+    ``token_type`` is ``total`` (real tokens, the decoder's included), ``loss_generating`` (targets
+    of non-zero weight) or ``padding`` (the slots that hold no real token). The other arguments are
+    those of :func:`build_loss_mask`.
+
+    >>> batch = {
+    ...     "labels": torch.tensor([[-100, -100, 9, 0]]),
+    ...     "attention_mask": torch.tensor([[1, 1, 1, 0]]),
+    ... }
+    >>> [get_num_tokens_in_batch(batch, kind) for kind in ("total", "loss_generating", "padding")]
+    [3, 1, 1]
+    """
+    token_type = choose("token_type", token_type, TOKEN_TYPES)
+    require_mapping(batch)
+    rule = MaskRule(
+        shift_labels=shift_labels,
+        ignore_index=ignore_index,
+        mask_document_boundaries=mask_document_boundaries,
+        is_encoder_decoder=is_encoder_decoder,
+    )
+    if token_type == "loss_generating":
+        return int(rule.weights(batch).count_nonzero())
+    real = torch.cat(real_tokens(batch, rule), dim=1)
+    return int((real if token_type == "total" else ~real).sum())
+
+
+def real_tokens(batch: Batch, rule: MaskRule) -> list[Tensor]:
+    """Mark the real tokens: one mask for the inputs, then one for the decoder if there is one."""
+    keys = ("input_ids", "inputs_embeds", "attention_mask", "labels")
+    key = next((key for key in keys if isinstance(batch.get(key), Tensor)), None)
+    if key is None or batch[key].ndim < 2:
+        raise MaskingError(
+            f"the batch has {list(batch)} and no tensor of (rows, positions) to count; "
+            "give it 'input_ids'"
+        )
+    inputs = real_positions(batch, "attention_mask", batch[key], key)
+    if not rule.has_decoder(batch):
+        return [inputs]
+
+    decoder_keys = ("labels", "decoder_input_ids", "decoder_attention_mask")
+    decoder_key = next((key for key in decoder_keys if batch.get(key) is not None), "labels")
+    like = get_labels(batch) if decoder_key == "labels" else batch[decoder_key]
+    decoder = real_positions(batch, "decoder_attention_mask", like, decoder_key)
+    if batch.get("decoder_attention_mask") is None and decoder_key == "labels":
+        # Without a mask, Hugging Face's collators pad the decoder with ignored labels.
+        decoder = (like != rule.ignore_index).flip(1).cumsum(1).flip(1) > 0
+    if key == "labels":
+        return [decoder]
+    if len(inputs) != len(decoder):
+        raise MaskingError(
+            f"{key} has {len(inputs)} rows but {decoder_key} has {len(decoder)}; "
+            "give every key one entry per row"
+        )
+    return [inputs, decoder]

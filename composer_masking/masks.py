@@ -1,0 +1,197 @@
+"""The mask rule: which labels are targets, and how much each weighs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from composer_masking.errors import MaskingError, require_bool
+
+Batch = Mapping[str, Any]
+
+IGNORE_INDEX = -100
+DECODER_KEYS = ("decoder_attention_mask", "decoder_input_ids", "decoder_inputs_embeds")
+
+
+def build_loss_mask(
+    batch: Batch,
+    *,
+    shift_labels: bool = True,
+    ignore_index: int = IGNORE_INDEX,
+    mask_document_boundaries: bool = False,
+    is_encoder_decoder: bool | None = None,
+) -> Tensor:
+    """Return float weights aligned with ``batch['labels']``, of shape (rows, positions).
+
+    The weight is ``(labels != ignore_index) * attention_mask * loss_mask``, each factor where the
+    batch has it. ``loss_mask`` may be fractional, and per token or per row.
+
+    Args:
+        batch: Any mapping with ``labels``. It is not changed.
+        shift_labels: Whether position t predicts label t + 1, as in a causal model. Column 0 then
+            weighs 0, and so does a target that follows padding.
+        ignore_index: The label that marks a position as unscored.
+        mask_document_boundaries: Also drop a causal target that follows another document, as told
+            by ``sequence_id`` or a restart of ``position_ids``.
+        is_encoder_decoder: If true, ``decoder_attention_mask`` replaces ``attention_mask`` and
+            nothing shifts. ``None`` tells from the batch; see :func:`has_decoder`.
+
+    >>> build_loss_mask({
+    ...     "labels": torch.tensor([[7, 8, 9, 0]]),
+    ...     "attention_mask": torch.tensor([[1, 1, 1, 0]]),
+    ... })
+    tensor([[0., 1., 1., 0.]])
+    """
+    labels = get_labels(batch)
+    if is_encoder_decoder is None:
+        is_encoder_decoder = has_decoder(batch, shift_labels=shift_labels)
+    inputs_key = "decoder_input_ids" if is_encoder_decoder else "input_ids"
+    _aligned(batch, inputs_key, labels)
+    real = real_positions(
+        batch, "decoder_attention_mask" if is_encoder_decoder else "attention_mask", labels
+    )
+    scored = (labels != ignore_index) & real
+    if shift_labels and not is_encoder_decoder:
+        scored[:, :1] = False
+        scored[:, 1:] &= real[:, :-1]
+        if mask_document_boundaries:
+            scored &= ~document_starts(batch)
+
+    if batch.get("loss_mask") is None:
+        return scored.float()
+    weights = as_weights("loss_mask", batch["loss_mask"]).to(labels.device)
+    if weights.shape == labels.shape[:1]:
+        weights = weights[:, None]
+    if weights.shape not in (labels.shape, (len(labels), 1)):
+        raise MaskingError(
+            f"loss_mask has shape {tuple(weights.shape)} but labels has {tuple(labels.shape)}; "
+            "give one weight per label or per row"
+        )
+    return weights * scored
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaskRule:
+    """The arguments of :func:`build_loss_mask`, fixed for a run."""
+
+    shift_labels: bool = True
+    ignore_index: int = IGNORE_INDEX
+    mask_document_boundaries: bool = False
+    is_encoder_decoder: bool | None = None
+
+    def __post_init__(self) -> None:
+        require_bool("shift_labels", self.shift_labels)
+        require_bool("mask_document_boundaries", self.mask_document_boundaries)
+        if isinstance(self.ignore_index, bool) or not isinstance(self.ignore_index, int):
+            raise MaskingError(f"ignore_index is {self.ignore_index!r}; use an integer, as in -100")
+
+    def weights(self, batch: Batch) -> Tensor:
+        return build_loss_mask(batch, **vars(self))
+
+    def has_decoder(self, batch: Batch) -> bool:
+        if self.is_encoder_decoder is not None:
+            return self.is_encoder_decoder
+        return has_decoder(batch, shift_labels=self.shift_labels)
+
+    def shifts(self, batch: Batch) -> bool:
+        return self.shift_labels and not self.has_decoder(batch)
+
+
+def has_decoder(batch: Batch, *, shift_labels: bool) -> bool:
+    """Whether the batch is for an encoder-decoder model, as far as the batch can tell.
+
+    It is if it has a decoder key, or unshifted labels of another width than its ``input_ids``.
+    """
+    if any(batch.get(key) is not None for key in DECODER_KEYS):
+        return True
+    inputs, labels = batch.get("input_ids"), batch.get("labels")
+    if shift_labels or not isinstance(inputs, Tensor) or not isinstance(labels, Tensor):
+        return False
+    return inputs.shape[1:] != labels.shape[1:]
+
+
+def require_mapping(batch: object) -> None:
+    if not isinstance(batch, Mapping):
+        raise MaskingError(
+            f"the batch is a {type(batch).__name__}; have the collator return a mapping with "
+            "'input_ids' and 'labels'"
+        )
+
+
+def get_labels(batch: Batch) -> Tensor:
+    """Return the batch's labels, checked to be a tensor of shape (rows, positions)."""
+    require_mapping(batch)
+    labels = batch.get("labels")
+    if labels is None:
+        raise MaskingError(
+            f"the batch has no 'labels', only {list(batch)}; have the collator add them "
+            "(for a causal model, a copy of input_ids)"
+        )
+    if not isinstance(labels, Tensor) or labels.ndim != 2:
+        raise MaskingError(f"labels is {_describe(labels)}; give a tensor of (rows, positions)")
+    return labels
+
+
+def real_positions(batch: Batch, key: str, like: Tensor, like_key: str = "labels") -> Tensor:
+    """Return the attention mask under ``key`` as booleans; all true if the batch has none."""
+    mask = _aligned(batch, key, like, like_key)
+    if mask is None:
+        return torch.ones(like.shape[:2], dtype=torch.bool, device=like.device)
+    # An additive mask (0 and -inf) would otherwise be read as its own opposite.
+    if mask.is_floating_point() or mask.device.type == "cpu":
+        mask = as_weights(key, mask)
+    return mask != 0
+
+
+def document_starts(batch: Batch) -> Tensor:
+    """Mark each position whose predecessor in the row belongs to another document."""
+    labels = get_labels(batch)
+    starts = torch.zeros_like(labels, dtype=torch.bool)
+    sequence_id = _aligned(batch, "sequence_id", labels)
+    if sequence_id is not None:
+        starts[:, 1:] |= sequence_id[:, 1:] != sequence_id[:, :-1]
+    positions = batch.get("position_ids")
+    if isinstance(positions, Tensor) and positions.shape != (1, labels.shape[1]):
+        positions = _aligned(batch, "position_ids", labels)
+    if isinstance(positions, Tensor):
+        starts[:, 1:] |= positions[:, 1:] <= positions[:, :-1]
+    return starts
+
+
+def as_weights(name: str, mask: Any, *, check: bool = True) -> Tensor:
+    """Return ``mask`` in float32 or wider. With ``check``, refuse what cannot be a weight."""
+    try:
+        weights = torch.as_tensor(mask)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise MaskingError(f"{name} is {_describe(mask)}; give a tensor of numbers") from error
+    needs_check = check and weights.dtype != torch.bool
+    weights = weights.to(torch.float64 if weights.dtype == torch.float64 else torch.float32)
+    if needs_check:
+        bad = ~(weights.isfinite() & (weights >= 0))
+        if bad.any():
+            where = tuple(bad.nonzero()[0].tolist())
+            raise MaskingError(
+                f"{name} holds {weights[where].item():g} at {where}; weights must be finite and "
+                "not negative, so use 0 to leave a position out"
+            )
+    return weights
+
+
+def _aligned(batch: Batch, key: str, like: Tensor, like_key: str = "labels") -> Tensor | None:
+    value = batch.get(key)
+    if value is None:
+        return None
+    if not isinstance(value, Tensor) or value.shape != like.shape[:2]:
+        raise MaskingError(
+            f"{key} is {_describe(value)} but {like_key} has shape {tuple(like.shape)}; "
+            "give a tensor with one value per position, padded to the same width"
+        )
+    return value.to(like.device)
+
+
+def _describe(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"a tensor of shape {tuple(value.shape)}"
+    return f"a {type(value).__name__}"

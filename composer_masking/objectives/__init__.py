@@ -1,0 +1,1 @@
+"""Per-token and per-example objectives in plain PyTorch."""
