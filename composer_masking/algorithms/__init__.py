@@ -1,0 +1,1 @@
+"""One thin Composer algorithm per YAML key."""

@@ -1,0 +1,77 @@
+"""YAML ``loss_token_weighting``."""
+
+from collections.abc import Mapping
+
+from composer_masking.algorithms.base import StepAlgorithm
+from composer_masking.errors import MaskingError, choose
+from composer_masking.masks import IGNORE_INDEX, MaskRule
+from composer_masking.reductions import REDUCTIONS
+from composer_masking.step.options import NAMED_DENOMINATORS, StepOptions, Term
+
+
+class LossTokenWeighting(StepAlgorithm):
+    """Make the gradient and the logged loss those of the whole batch, however it is cut.
+
+    Args:
+        reduction: ``token_mean``, ``sequence_mean`` or ``sequence_sum``; see ``reduce_loss``.
+        shift_labels: Whether the model's loss shifts its labels. ``None`` asks the model.
+        ignore_index: The label that marks a position as unscored.
+        mask_document_boundaries: Drop each target that follows another document in its row.
+        terms: What each named entry of the loss is a mean over: ``loss_generating`` (the default),
+            ``total``, ``sequences``, a batch key that holds a mask, or a function from the batch
+            to weights.
+
+    >>> LossTokenWeighting("Sequence_Mean").reduction
+    'sequence_mean'
+    """
+
+    def __init__(
+        self,
+        reduction: str = "token_mean",
+        *,
+        shift_labels: bool | None = None,
+        ignore_index: int = IGNORE_INDEX,
+        mask_document_boundaries: bool = False,
+        terms: Mapping[str, Term] | None = None,
+    ) -> None:
+        MaskRule(  # Checks the arguments now, and not at the first step.
+            shift_labels=True if shift_labels is None else shift_labels,
+            ignore_index=ignore_index,
+            mask_document_boundaries=mask_document_boundaries,
+        )
+        self.reduction = choose("reduction", reduction, REDUCTIONS)
+        self.shift_labels = shift_labels
+        self.ignore_index = ignore_index
+        self.mask_document_boundaries = mask_document_boundaries
+        self.terms = _read_terms({} if terms is None else terms)
+        super().__init__(
+            reduction=self.reduction,
+            shift_labels=shift_labels,
+            ignore_index=ignore_index,
+            mask_document_boundaries=mask_document_boundaries,
+            terms={
+                name: over if isinstance(over, str) else getattr(over, "__name__", "callable")
+                for name, over in self.terms.items()
+            },
+        )
+
+    def configure(self, options: StepOptions) -> None:
+        options.reduction = self.reduction
+        options.shift_labels = self.shift_labels
+        options.ignore_index = self.ignore_index
+        options.mask_document_boundaries = self.mask_document_boundaries
+        options.terms = self.terms
+
+
+def _read_terms(terms: Mapping[str, Term]) -> dict[str, Term]:
+    if not isinstance(terms, Mapping) or not all(
+        isinstance(over, str) or callable(over) for over in terms.values()
+    ):
+        raise MaskingError(
+            f"terms is {terms!r}; map each entry of the loss to 'loss_generating', 'total', "
+            "'sequences', a batch key or a function"
+        )
+    return {
+        name: over.lower() if isinstance(over, str) and over.lower() in NAMED_DENOMINATORS else over
+        for name, over in terms.items()
+    }

@@ -1,0 +1,1 @@
+"""One training step: plan it, scale its losses, and attach both to the Trainer."""

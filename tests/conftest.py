@@ -1,0 +1,44 @@
+import os
+
+os.environ.update(
+    HF_UPDATE_DOWNLOAD_COUNTS="0",  # datasets would report every load to a remote counter.
+    HF_HUB_DISABLE_TELEMETRY="1",
+    TOKENIZERS_PARALLELISM="false",
+    GLOO_SOCKET_IFNAME="lo",
+    OMP_NUM_THREADS="1",
+)
+
+import hypothesis  # noqa: E402
+import pytest  # noqa: E402
+
+from tests.support.ranks import Ranks  # noqa: E402
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def two_ranks():
+    with Ranks(2) as ranks:
+        yield ranks
+
+
+@pytest.fixture(scope="session")
+def four_ranks():
+    with Ranks(4) as ranks:
+        yield ranks
+
+
+@pytest.fixture(params=[1, 2], ids=["one_process", "two_ranks"])
+def on_ranks(request):
+    """Call a function on every rank of a world of one or two, and return their results."""
+    if request.param == 1:
+        return lambda function, *args, **kwargs: [function(*args, **kwargs)]
+    return request.getfixturevalue("two_ranks").run
+
+
+@pytest.fixture(scope="session")
+def tiny_hub(tmp_path_factory):
+    from tests.support.foundry import save_tiny_models
+
+    return save_tiny_models(tmp_path_factory.mktemp("tiny hub"))

@@ -1,0 +1,88 @@
+"""Real gloo ranks that stay up between tests, as importing the stack takes longer than a test."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import time
+import traceback
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["tests.support.training"])
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Ranks:
+    def __init__(self, size):
+        self.size = size
+        self._workers = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.stop()
+
+    def run(self, function, *args, timeout=120, **kwargs):
+        """Return each rank's result. An exception or a hang on any rank fails the test."""
+        self._start()
+        for _, pipe in self._workers:
+            pipe.send_bytes(pickle.dumps((function, args, kwargs)))
+        deadline = time.monotonic() + timeout
+        results = {}
+        try:
+            while len(results) < self.size:
+                assert time.monotonic() < deadline, f"a hang: only ranks {list(results)} finished"
+                for rank, (_, pipe) in enumerate(self._workers):
+                    if rank not in results and pipe.poll(0.005):
+                        results[rank], failure = pickle.loads(pipe.recv_bytes())
+                        assert failure is None, f"rank {rank} failed:\n{failure}"
+        except BaseException:
+            self.stop()
+            raise
+        return [results[rank] for rank in range(self.size)]
+
+    def stop(self):
+        while self._workers:
+            process, _ = self._workers.pop()
+            process.kill()
+            process.join()
+
+    def _start(self):
+        port = free_port()
+        for rank in range(len(self._workers), self.size):
+            ours, theirs = CONTEXT.Pipe()
+            process = CONTEXT.Process(target=_serve, args=(rank, self.size, port, theirs))
+            process.start()
+            theirs.close()
+            self._workers.append((process, ours))
+
+
+def _serve(rank, size, port, pipe):
+    from composer.utils import dist
+
+    os.environ.update(
+        RANK=str(rank),
+        LOCAL_RANK=str(rank),
+        WORLD_SIZE=str(size),
+        LOCAL_WORLD_SIZE=str(size),
+        NODE_RANK="0",
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT=str(port),
+    )
+    dist.initialize_dist("cpu", timeout=600)
+    while True:
+        try:
+            function, args, kwargs = pickle.loads(pipe.recv_bytes())
+        except EOFError:
+            return
+        try:
+            reply = pickle.dumps((function(*args, **kwargs), None))
+        except BaseException:
+            reply = pickle.dumps((None, traceback.format_exc()))
+        pipe.send_bytes(reply)
