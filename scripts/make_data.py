@@ -1,0 +1,69 @@
+"""Generate the small made-up data sets that the example YAMLs train on.
+
+python scripts/make_data.py            # writes output/data/
+"""
+
+import argparse
+import json
+import random
+from pathlib import Path
+
+ITEMS = ["bolts", "candles", "kettles", "ladders", "lamps", "mugs", "pencils", "ropes", "tiles"]
+TOWNS = ["Bergen", "Cork", "Ghent", "Graz", "Lyon", "Malmö", "Porto", "Turin"]
+DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday"]
+
+
+def make_example(rng: random.Random) -> dict[str, str]:
+    """An order, and a question whose answer is one word or one line per item."""
+    order = {item: rng.randint(2, 40) for item in rng.sample(ITEMS, rng.randint(1, 5))}
+    town, day = rng.choice(TOWNS), rng.choice(DAYS)
+    goods = ", ".join(f"{count} {item}" for item, count in order.items())
+    slip = "".join(f"- {item}: {count}\n" for item, count in order.items())
+    question, answer = rng.choice(
+        [
+            ("Where does it go?", town),
+            ("When is it due?", day),
+            ("Write the packing slip.", f"To: {town}\n{slip}Due: {day}"),
+        ]
+    )
+    return {"prompt": f"Send {goods} to {town} by {day}. {question}\n", "response": answer}
+
+
+def make_chat(rng: random.Random) -> dict[str, list[dict[str, str]]]:
+    messages = []
+    for _ in range(rng.randint(1, 2)):
+        example = make_example(rng)
+        messages.append({"role": "user", "content": example["prompt"].strip()})
+        messages.append({"role": "assistant", "content": example["response"]})
+    return {"messages": messages}
+
+
+def write_jsonl(path: Path, rows: list[dict]) -> None:
+    lines = [json.dumps(row, ensure_ascii=False) + "\n" for row in rows]
+    path.write_text("".join(lines), encoding="utf-8")
+
+
+def write_text_shards(folder: Path, rng: random.Random) -> None:
+    """Rows of several documents each, in the MDS format of llm-foundry's ``text`` loader."""
+    from streaming import MDSWriter
+
+    with MDSWriter(out=str(folder), columns={"text": "str"}, exist_ok=True) as writer:
+        for _ in range(512):
+            documents = ["".join(make_example(rng).values()) for _ in range(rng.randint(1, 4))]
+            writer.write({"text": "<|endoftext|>".join(documents)})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", nargs="?", type=Path, default=Path("output/data"))
+    folder = parser.parse_args().folder
+    folder.mkdir(parents=True, exist_ok=True)
+    rng = random.Random(0)
+    write_jsonl(folder / "orders.jsonl", [make_example(rng) for _ in range(256)])
+    write_jsonl(folder / "orders_eval.jsonl", [make_example(rng) for _ in range(16)])
+    write_jsonl(folder / "chat.jsonl", [make_chat(rng) for _ in range(256)])
+    write_text_shards(folder / "text", rng)
+
+
+if __name__ == "__main__":
+    main()

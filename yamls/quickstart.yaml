@@ -1,0 +1,53 @@
+# Fine-tune SmolLM2-135M-Instruct on a CPU: `make train`.
+algorithms:
+  loss_token_weighting: {}
+  skip_masked_tokens: {}
+callbacks:
+  token_count_monitor: {}
+
+variables:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  data: output/data/orders.jsonl
+max_seq_len: 128
+
+model:
+  name: hf_causal_lm
+  pretrained_model_name_or_path: ${variables.model}
+  pretrained: true
+tokenizer:
+  name: ${variables.model}
+  kwargs:
+    model_max_length: ${max_seq_len}
+
+train_loader:
+  name: finetuning
+  dataset:
+    hf_name: json
+    hf_kwargs:
+      data_files: ${variables.data}
+    split: train
+    max_seq_len: ${max_seq_len}
+    decoder_only_format: true
+    shuffle: true
+  drop_last: true
+  num_workers: 0
+  prefetch_factor: null
+  persistent_workers: false
+  pin_memory: false
+
+optimizer:
+  name: decoupled_adamw
+  lr: 1.0e-4
+  weight_decay: 0.0
+scheduler:
+  name: constant_with_warmup
+  t_warmup: 1ba
+
+max_duration: 15ba
+global_train_batch_size: 8
+device_train_microbatch_size: 2
+precision: fp32
+seed: 17
+
+python_log_level: warning
+log_config: false
