@@ -1,0 +1,96 @@
+"""The batches that each contender gets, and what the planner makes of them."""
+
+import itertools
+import math
+import statistics
+import timeit
+from pathlib import Path
+from typing import Any
+
+import torch
+from llmfoundry.data.dataloader import build_dataloader
+from transformers.trainer_pt_utils import LengthGroupedSampler
+
+from composer_masking.step.family import ModelFamily
+from composer_masking.step.options import StepOptions
+from composer_masking.step.planner import StepPlanner
+from composer_masking.step.stages import Stages
+
+Row = dict[str, list[int]]
+
+
+def foundry_batches(
+    path: Path, tokenizer: Any, rows: int, width: int, limit: int | None = None, **dataset: Any
+) -> list[Any]:
+    config = {
+        "name": "finetuning",
+        "dataset": {
+            "hf_name": "json",
+            "hf_kwargs": {"data_files": str(path)},
+            "split": "train",
+            "max_seq_len": width,
+            "decoder_only_format": True,
+            "shuffle": True,
+            **dataset,
+        },
+        "drop_last": True,
+        "num_workers": 0,
+        "prefetch_factor": None,
+        "persistent_workers": False,
+        "pin_memory": False,
+    }
+    return list(itertools.islice(build_dataloader(config, tokenizer, rows).dataloader, limit))
+
+
+def unpadded(batch: Any) -> list[Row]:
+    real = batch["attention_mask"].bool()
+    keys = ("input_ids", "attention_mask", "labels")
+    return [{key: batch[key][row][real[row]].tolist() for key in keys} for row in range(len(real))]
+
+
+def grouped_by_length(batches: list[Any], count: int) -> list[list[Row]]:
+    """Steps as ``group_by_length`` forms them, taken evenly from its longest to its shortest."""
+    rows = [row for batch in batches for row in unpadded(batch)]
+    size, lengths = len(batches[0]["labels"]), [len(row["labels"]) for row in rows]
+    generator = torch.Generator().manual_seed(0)
+    order = list(LengthGroupedSampler(size, lengths=lengths, generator=generator))
+    steps = [order[start : start + size] for start in range(0, len(order), size)]
+    steps.sort(key=lambda step: sum(lengths[row] for row in step))
+    chosen = [steps[int((turn + 0.5) * len(steps) / count)] for turn in range(count)]
+    return [[rows[row] for row in step] for step in chosen]
+
+
+def dense_batch(batches: list[Any]) -> dict[str, torch.Tensor]:
+    """The same text run together into full rows, as in pretraining."""
+    tokens = torch.cat([batch["input_ids"][batch["attention_mask"].bool()] for batch in batches])
+    shape = batches[0]["labels"].shape
+    input_ids = tokens.repeat(math.ceil(shape.numel() / len(tokens)))[: shape.numel()].view(shape)
+    return {"input_ids": input_ids, "labels": input_ids.clone()}
+
+
+def make_planner(model: torch.nn.Module) -> StepPlanner:
+    family, options = ModelFamily(model), StepOptions()
+    stages = Stages(trim_padding=True, trim_left=True, sparse_logits=True)
+    return StepPlanner(options, family, family.build_rule(options), stages)
+
+
+def count_positions(planner: StepPlanner, batches: list[Any], size: int) -> dict[str, float]:
+    """Over a whole data set: positions per real token in the body, and per target in the head."""
+    plans = [planner.plan_locally(batch, size) for batch in batches]
+    microbatches = [microbatch for plan in plans for microbatch in plan[0]]
+    real, targets = (sum(plan[2][key] for plan in plans) for key in ("total", "loss_generating"))
+    return {
+        "body": sum(each.body_positions for each in microbatches) / real,
+        "head": sum(each.head_positions for each in microbatches) / targets,
+    }
+
+
+def planning_seconds(planner: StepPlanner, batch: Any, size: int) -> float:
+    times = timeit.repeat(lambda: planner.plan_locally(batch, size), number=1, repeat=21)
+    return statistics.median(times)
+
+
+def ragged_batch(rows: int, width: int) -> dict[str, torch.Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    real = torch.arange(width) < torch.randint(2, width, (rows, 1), generator=generator)
+    return {"input_ids": real.long(), "attention_mask": real, "labels": torch.where(real, 1, -100)}
