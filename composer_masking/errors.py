@@ -26,3 +26,13 @@ def require_number(name: str, value: object, low: float, high: float) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
         raise MaskingError(f"{name} is {value!r}; use a number from {low:g} to {high:g}")
     return float(value)
+
+
+def describe_error(error: BaseException) -> str:
+    """A few lines for a person: ours as they are, others with their type and their cause."""
+    if isinstance(error, MaskingError):
+        return str(error)
+    lines = f"{type(error).__name__}: {error}".strip().splitlines()[:6]
+    if error.__cause__ is not None and str(error.__cause__) not in str(error):
+        lines += f"caused by: {error.__cause__}".splitlines()[:2]
+    return "\n".join(lines)

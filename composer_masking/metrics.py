@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torchmetrics import Metric
 
 from composer_masking.errors import MaskingError
 from composer_masking.masks import IGNORE_INDEX, Batch
-from composer_masking.objectives.logprobs import token_logprobs
 from composer_masking.reductions import apply_mask
 
 # With sparse logits, the batch key that says which row each position of the logits came from.
@@ -115,5 +115,5 @@ class LossPerSource(GroupedMean):
         sources = torch.as_tensor(batch[self.key], device=labels.device)
         if LOGIT_ROWS in batch:
             sources = sources[batch[LOGIT_ROWS]]
-        losses = -token_logprobs(outputs, labels, shift_labels=False)
-        super().update(losses, sources, labels != IGNORE_INDEX)
+        losses = F.cross_entropy(outputs.flatten(0, 1).float(), labels.flatten(), reduction="none")
+        super().update(losses.view_as(labels), sources, labels != IGNORE_INDEX)

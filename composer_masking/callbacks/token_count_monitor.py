@@ -3,7 +3,6 @@
 from typing import Any
 
 from composer import Callback, Logger, State
-from composer.utils import dist
 
 from composer_masking.algorithms.base import step_algorithms
 from composer_masking.errors import MaskingError
@@ -13,6 +12,7 @@ from composer_masking.step.metric_logging import log_groups_by_name
 from composer_masking.step.observer import StepObserver
 from composer_masking.step.options import StepOptions
 from composer_masking.step.record import PADDING, TARGETS, TOTAL
+from composer_masking.step.replicas import count_replicas
 from composer_masking.step.resuming import allow_missing_state
 
 FORMAT_VERSION = 1
@@ -64,6 +64,10 @@ class TokenCountMonitor(Callback):
             StepObserver(state, self._options)
             log_groups_by_name(state, logger, hide_empty_steps=False)
 
+    def eval_standalone_start(self, state: State, logger: Logger) -> None:
+        if not step_algorithms(state):
+            log_groups_by_name(state, logger, hide_empty_steps=False)
+
     def fit_end(self, state: State, logger: Logger) -> None:
         TrainerLink.of(state).restore()
 
@@ -71,7 +75,7 @@ class TokenCountMonitor(Callback):
         # Only here, as SAM and an out-of-memory retry go through a step's other events again.
         record = TrainerLink.of(state).record
         assert record is not None
-        replicas = _count_replicas(state)
+        replicas = count_replicas(state, record)
         step = {key: round(record.counts[key] / replicas) for key in (TOTAL, TARGETS, PADDING)}
         for key in self._cumulative:
             self._cumulative[key] += step[key]
@@ -89,15 +93,3 @@ class TokenCountMonitor(Callback):
                 **{f"tokens/cumulative/{key}": count for key, count in self._cumulative.items()},
             }
         )
-
-
-def _count_replicas(state: State) -> int:
-    """How many ranks hold each row. Asked at every step, as a callback may swap the loader."""
-    loader = state.dataloader
-    world_size = dist.get_world_size()
-    sampler = getattr(loader, "sampler", None)
-    return max(
-        getattr(state.tp_config, "tensor_parallel_degree", 1),
-        getattr(getattr(loader, "dataset", None), "replication", None) or 1,
-        world_size // getattr(sampler, "num_replicas", world_size),
-    )

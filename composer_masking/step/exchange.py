@@ -26,7 +26,8 @@ def count_over_ranks(
     counts: Counts,
     term_names: Sequence[str],
     device: Device,
-    error: Exception | None = None,
+    error: Exception | None,
+    fingerprint: int,
 ) -> StepRecord:
     """Gather every rank's counts in one collective. With a filler, all ranks run equally many."""
     count_keys = [*BASE_COUNTS, *map(term_count, term_names)]
@@ -35,6 +36,7 @@ def count_over_ranks(
     local = {
         **{key: counts.get(key, 0.0) for key in count_keys},
         "failed": error is not None,
+        "fingerprint": fingerprint,
         "microbatches": len(microbatches),
         "min_targets": min(targets, default=math.inf),
         "max_targets": max(targets, default=0),
@@ -60,6 +62,7 @@ def count_over_ranks(
     return StepRecord(
         counts={key: sum(ranks[key]) for key in count_keys},
         rank_targets=tuple(map(int, ranks[TARGETS])),
+        rank_fingerprints=tuple(map(int, ranks["fingerprint"])),
         microbatches_per_rank=per_rank,
         min_microbatch_targets=0 if any(fillers) else int(min(ranks["min_targets"])),
         max_microbatch_targets=int(max(ranks["max_targets"])),

@@ -1,5 +1,6 @@
 """What differs between model families. Told from class names, so transformers stays optional."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,7 +19,7 @@ _UNSHIFTED_DECODERS = frozenset(
     "bart bigbird_pegasus blenderbot blenderbot-small cpmant flaubert marian mbart mvp pegasus "
     "plbart prophetnet trocr whisper xlm xlnet".split()
 )
-_ROUTER_COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
+ROUTER_COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
 
 
 def class_names(value: object) -> list[str]:
@@ -45,6 +46,9 @@ class ModelFamily:
         owner = type(self.model) if method == "forward" else self.model
         qualified_name = getattr(getattr(owner, method, None), "__qualname__", "")
         return qualified_name.rpartition(".")[0] in _STOCK_WRAPPERS
+
+    def accepts(self, argument: str) -> bool:
+        return argument in inspect.signature(self.transformer.forward).parameters
 
     @property
     def transformer_shifts(self) -> bool | None:
@@ -111,7 +115,7 @@ class ModelFamily:
         if not (self.has_stock_loss and isinstance(outputs, Mapping)):
             return None
         balance = outputs.get("aux_loss")
-        for name in _ROUTER_COEFFICIENTS:
+        for name in ROUTER_COEFFICIENTS:
             if isinstance(balance, Tensor) and hasattr(self.transformer, name):
                 return getattr(self.transformer, name) * balance
         return None
@@ -124,6 +128,16 @@ class ModelFamily:
     def uses_megablocks(self) -> bool:
         ffn_config = getattr(self.config, "ffn_config", None)
         return isinstance(ffn_config, Mapping) and ffn_config.get("ffn_type", "").startswith("mb_")
+
+
+def call_without_labels(family: ModelFamily, batch: Mapping[str, Any]) -> Any:
+    """Run a ComposerModel or a bare Hugging Face model, sparing it its loss where that is safe."""
+    inputs = {key: value for key, value in batch.items() if key != "labels"}
+    if family.has_stock_loss:
+        return family.model(inputs)
+    if family.transformer is not None and not hasattr(family.model, "eval_forward"):
+        return family.model(**{key: each for key, each in inputs.items() if family.accepts(key)})
+    return family.model(dict(batch))
 
 
 def find_logits(outputs: Any) -> Tensor:
@@ -142,3 +156,14 @@ def find_logits(outputs: Any) -> Tensor:
         "positions, vocabulary), which loss_mask weights, sequence reductions and distillation "
         "need; return them from forward(), alone or under 'logits'"
     )
+
+
+def freeze_beside(model: nn.Module, frozen: nn.Module, role: str) -> None:
+    """Freeze a teacher or a reference, unless that would also freeze part of ``model``."""
+    trained = set(map(id, model.parameters()))
+    if any(id(parameter) in trained for parameter in frozen.parameters()):
+        raise MaskingError(
+            f"the {role} shares parameters with the trained model, and freezing it would freeze "
+            "them; pass a copy, such as copy.deepcopy(model)"
+        )
+    frozen.requires_grad_(False).eval()

@@ -11,6 +11,7 @@ from composer_masking.step.exchange import count_over_ranks
 from composer_masking.step.family import ModelFamily
 from composer_masking.step.options import StepOptions
 from composer_masking.step.record import BASE_COUNTS, TARGETS, WEIGHT, WEIGHT_SQUARED, Microbatch
+from composer_masking.step.replicas import fingerprint
 from composer_masking.step.targets import count_rows
 
 
@@ -40,7 +41,7 @@ class StepObserver:
             error = counting_error
         counts = {key: sum(each.counts[key] for each in microbatches) for key in BASE_COUNTS}
         self.link.record = count_over_ranks(
-            microbatches, None, counts, [], self.state.device, error
+            microbatches, None, counts, [], self.state.device, error, fingerprint(self.state, batch)
         )
         return pieces
 

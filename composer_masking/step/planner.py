@@ -6,14 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from composer import State
 from composer.core.data_spec import default_split_batch
-from composer.devices import Device
 
+from composer_masking.errors import MaskingError
 from composer_masking.masks import Batch, MaskRule, require_mapping
 from composer_masking.step.exchange import count_over_ranks
 from composer_masking.step.family import ModelFamily
 from composer_masking.step.options import StepOptions
 from composer_masking.step.record import TARGETS, TOTAL, Counts, Microbatch, StepRecord
+from composer_masking.step.replicas import fingerprint, tensor_parallel_rows_agree
 from composer_masking.step.rows import take_rows
 from composer_masking.step.stages import Stages
 from composer_masking.step.targets import CountedBatch, mask_and_count
@@ -43,16 +45,22 @@ class StepPlanner:
         self.user_split = user_split
 
     def plan(
-        self, batch: Batch, microbatch_size: int, device: Device, error: Exception | None = None
+        self, batch: Batch, microbatch_size: int, state: State, error: Exception | None = None
     ) -> tuple[list[Microbatch], StepRecord]:
         """Plan this rank's step with one collective, in which any rank's error reaches all."""
         try:
             microbatches, filler, counts = self.plan_locally(batch, microbatch_size)
         except Exception as planning_error:
             microbatches, filler, counts, error = [], None, {}, planning_error
+        terms = list(self.options.masked_terms)
         record = count_over_ranks(
-            microbatches, filler, counts, list(self.options.masked_terms), device, error
+            microbatches, filler, counts, terms, state.device, error, fingerprint(state, batch)
         )
+        if self.stages.trim_padding and not tensor_parallel_rows_agree(state, record):
+            raise MaskingError(
+                "ranks of one tensor-parallel group got different batches, so trimming would give "
+                "them different shapes; set trim_padding: false in skip_masked_tokens"
+            )
         # FSDP, some DDP strategies and automatic microbatching hang on unequal numbers.
         assert filler is not None
         return microbatches + [filler] * (record.microbatches_per_rank - len(microbatches)), record

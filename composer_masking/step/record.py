@@ -63,6 +63,7 @@ class StepRecord:
 
     counts: Counts
     rank_targets: tuple[int, ...]
+    rank_fingerprints: tuple[int, ...]
     microbatches_per_rank: int
     min_microbatch_targets: int
     max_microbatch_targets: int

@@ -51,6 +51,7 @@ class StepRunner:
         self._counting_error: Exception | None = None
         self._loss_mask: Tensor | None = None
         self._num_empty_steps = 0
+        self._expects_documents = options.mask_document_boundaries
         log_groups_by_name(state, logger, hide_empty_steps=True)
         if self.family.has_stock_loss and "HuggingFaceModel" in class_names(self.family.model):
             # Only the metrics read this, and they must score the same targets as the loss.
@@ -178,7 +179,9 @@ class StepRunner:
 
     @property
     def _hands_over_weights(self) -> bool:
-        return not (self.family.has_stock_loss or self._record.has_uniform_weights)
+        # Under sequence_mean, the batch's own loss_mask can be unequal when the result is not.
+        differ = self.options.reduction == "sequence_mean" or not self._record.has_uniform_weights
+        return differ and not self.family.has_stock_loss
 
     def _count_tokens(self, batch: Any, token_type: str = "total") -> int:
         # With every microbatch counted as 1, Composer's own factor is known and never 0 / 0.
@@ -200,8 +203,15 @@ class StepRunner:
     def _split_batch(self, batch: Any, microbatch_size: int) -> list[Any]:
         error, self._counting_error = self._counting_error, None
         self._microbatches, self.link.record = self._planner.plan(
-            batch, microbatch_size, self.state.device, error
+            batch, microbatch_size, self.state, error
         )
+        if self._expects_documents and not {"sequence_id", "position_ids"} & batch.keys():
+            self._expects_documents = False
+            warnings.warn(
+                "mask_document_boundaries does nothing, as the batch has neither sequence_id nor "
+                "position_ids; in llm-foundry's text loader, set dataset.eos_token_id",
+                stacklevel=2,
+            )
         return [microbatch.batch for microbatch in self._microbatches]
 
     def _start_microbatch(self, planned: dict[str, Any]) -> Any:

@@ -10,6 +10,7 @@ from composer.core.data_spec import default_split_batch
 from composer_masking.masks import DECODER_KEYS, Batch
 from composer_masking.step.family import ModelFamily, class_names
 from composer_masking.step.options import StepOptions
+from composer_masking.step.replicas import declared_replicas, tensor_parallel_degree
 from composer_masking.step.rows import ENCODER_KEYS
 
 # The tests compare gradients for every type listed here.
@@ -56,7 +57,7 @@ class Stages:
             self._told.add(stage)
             warnings.warn(
                 f"skip_masked_tokens: {stage} is off, because {reason}. The gradient is still "
-                f"exact. Set {stage}: false to silence this.",
+                "exact.",
                 stacklevel=2,
             )
         return reason is None
@@ -77,6 +78,8 @@ def choose_stages(
             yield "the DataSpec has a split_batch of its own"
         if _function(data_spec.microbatch_transforms) != _function(_PLAIN.microbatch_transforms):
             yield "the DataSpec's microbatch_transforms may rely on the padded width"
+        if declared_replicas(state) % tensor_parallel_degree(state):
+            yield "tensor-parallel ranks need equal shapes, and the loader sets no replication"
         if family.has_router_loss:
             yield "an MoE router loss depends on which tokens share a microbatch"
         yield from model_trimming_obstacles(family)

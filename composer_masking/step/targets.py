@@ -1,6 +1,6 @@
 """Apply the mask rule to a batch: write it into the labels, and count every row."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -84,25 +84,27 @@ def mask_and_count(
     batch: Batch, rule: MaskRule, family: ModelFamily, options: StepOptions
 ) -> CountedBatch:
     masked, weights = write_mask(batch, rule, family)
-    term_weights = {
-        name: _term_weights(name, over, masked) for name, over in options.masked_terms.items()
+    counted = count_rows(batch, rule, weights, options.reduction)
+    as_seen = masked
+    if options.reduction == "sequence_mean":
+        # The model's loss gets these weights, so a term's mask has to be counted from them too.
+        as_seen = {**masked, "loss_mask": counted.weights.to(weights)}
+    terms = {
+        name: _term_weights(name, over, as_seen) for name, over in options.masked_terms.items()
     }
-    return count_rows(batch, rule, weights, options.reduction, masked, term_weights)
+    term_counts = {term_count(name): each.sum(1).tolist() for name, each in terms.items()}
+    return replace(
+        counted, batch=masked, term_weights=terms, row_counts=counted.row_counts | term_counts
+    )
 
 
 def count_rows(
-    batch: Batch,
-    rule: MaskRule,
-    weights: Tensor,
-    reduction: str = "token_mean",
-    masked: Batch | None = None,
-    term_weights: dict[str, Tensor] | None = None,
+    batch: Batch, rule: MaskRule, weights: Tensor, reduction: str = "token_mean"
 ) -> CountedBatch:
     if weights.numel() == 0:
         raise MaskingError(
             f"labels has shape {tuple(weights.shape)}; a batch needs at least one row and column"
         )
-    term_weights = term_weights or {}
     real = [mask.cpu() for mask in real_tokens(batch, rule)]
     weights = weights.detach().cpu().double()
     is_packed = not rule.has_decoder(batch)
@@ -119,16 +121,14 @@ def count_rows(
         document_weights.count_nonzero(1),
         weights.sum(1),
         weights.square().sum(1),
-        *(term.sum(1) for term in term_weights.values()),
     ]
-    keys = [*BASE_COUNTS, *map(term_count, term_weights)]
     values = torch.stack([column.double() for column in columns]).tolist()
     return CountedBatch(
-        batch=batch if masked is None else masked,
+        batch=batch,
         weights=weights,
         real=real,
-        term_weights=term_weights,
-        row_counts=dict(zip(keys, values, strict=True)),
+        term_weights={},
+        row_counts=dict(zip(BASE_COUNTS, values, strict=True)),
         shifts=rule.shifts(batch),
     )
 

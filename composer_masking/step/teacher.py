@@ -1,6 +1,5 @@
 """The frozen teacher of a distillation run. It belongs to no module, optimizer or checkpoint."""
 
-import inspect
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from composer_masking.errors import MaskingError
 from composer_masking.masks import Batch
 from composer_masking.objectives.distillation import distillation_loss, require_same_vocabulary
-from composer_masking.step.family import ModelFamily
+from composer_masking.step.family import ModelFamily, call_without_labels, freeze_beside
 from composer_masking.step.record import Microbatch
 from composer_masking.step.sparse_head import SparseHead, scored_logits
 from composer_masking.step.stages import Stages, model_gathering_obstacles
@@ -36,7 +35,8 @@ class Teacher:
             self.source = _build_from_config(self.source)
         self.family = ModelFamily(self.source)
         _require_compatible(student, self.family)
-        state.device.module_to_device(self.source.requires_grad_(False).eval())
+        freeze_beside(student.model, self.source, "teacher")
+        state.device.module_to_device(self.source)
         self._state = state
 
     def choose_head(self, stages: Stages) -> None:
@@ -48,28 +48,19 @@ class Teacher:
     def losses(self, student_logits: Tensor, batch: Batch, microbatch: Microbatch) -> Tensor:
         """The distillation loss of each target, given the student's logits for the targets."""
         head = self._head if microbatch.is_sparse else None
+        if microbatch.is_sparse and head is None:
+            batch = {**batch, "labels": microbatch.batch["labels"].to(student_logits.device)}
         precision = get_precision_context(self._state.precision, self._state.precision_config)
         try:
             if head is not None:
                 head.arm(microbatch, student_logits.device)
             with torch.no_grad(), precision:
-                outputs = self._forward(batch, microbatch)
+                outputs = call_without_labels(self.family, batch)
         finally:
             if head is not None:
                 head.disarm()
         teacher_logits = scored_logits(outputs, microbatch, is_sparse=head is not None)
         return distillation_loss(student_logits, teacher_logits, temperature=self.temperature)
-
-    def _forward(self, batch: Batch, microbatch: Microbatch) -> Any:
-        model, transformer = self.family.model, self.family.transformer
-        inputs = {key: value for key, value in batch.items() if key != "labels"}
-        if self.family.has_stock_loss:
-            return model(inputs)
-        if transformer is not None and not hasattr(model, "eval_forward"):
-            accepted = inspect.signature(transformer.forward).parameters
-            return model(**{key: value for key, value in inputs.items() if key in accepted})
-        labels = microbatch.batch["labels"].to(batch["labels"].device)
-        return model({**inputs, "labels": labels})
 
 
 def _build_from_config(config: Mapping[str, Any]) -> nn.Module:
@@ -112,12 +103,6 @@ def _load_tokenizer(name_or_path: str | None) -> Any:
 
 
 def _require_compatible(student: ModelFamily, teacher: ModelFamily) -> None:
-    student_parameters = set(map(id, student.model.parameters()))
-    if any(id(parameter) in student_parameters for parameter in teacher.model.parameters()):
-        raise MaskingError(
-            "the teacher shares parameters with the student, and freezing it would freeze them; "
-            "pass a copy, such as copy.deepcopy(model)"
-        )
     if student.config is not None and teacher.config is not None:
         sizes = [each.config.get_text_config().vocab_size for each in (student, teacher)]
         require_same_vocabulary(*sizes)

@@ -1,0 +1,1 @@
+"""`check` and `inspect`. Measuring is kept apart from rendering."""

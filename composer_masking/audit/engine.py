@@ -1,0 +1,239 @@
+"""Check a model and its algorithms on fixed rows. It needs Composer, but not llm-foundry."""
+
+import copy
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from composer import Algorithm, DataSpec
+from composer.algorithms import SAM, GradientClipping
+from composer.utils import dist
+from torch import nn
+
+from composer_masking.algorithms.base import StepAlgorithm, collect_options
+from composer_masking.algorithms.distillation import Distillation
+from composer_masking.algorithms.skip_masked_tokens import SkipMaskedTokens
+from composer_masking.audit import diagnosis
+from composer_masking.audit.diagnosis import relative_error
+from composer_masking.audit.reference import Measurement, Reference
+from composer_masking.audit.replay import Replayer
+from composer_masking.audit.report import Cause, CheckReport, Comparison
+from composer_masking.errors import MaskingError
+from composer_masking.masks import Batch, get_labels
+from composer_masking.models.dropout import disable_dropout
+from composer_masking.step.family import ROUTER_COEFFICIENTS, ModelFamily
+
+# The tolerance is this many times the measured noise, kept between a floor and a ceiling that
+# depend on the precision. The ceiling stops an ill-conditioned model from passing everything.
+NOISE_MARGIN = 10
+TOLERANCE_RANGE = {"float32": (1e-5, 5e-3), "half": (1e-2, 1e-1)}
+
+
+class Checker:
+    """Takes over ``model``: its dropout, and any term that depends on the cut, are turned off."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        algorithms: Sequence[Algorithm],
+        data_spec: DataSpec,
+        *,
+        shift_labels: bool | None = None,
+        **trainer_options: Any,
+    ) -> None:
+        # Gradients are compared before clipping, and at the model's own weights.
+        algorithms = [each for each in algorithms if not isinstance(each, GradientClipping | SAM)]
+        ours = [each for each in algorithms if isinstance(each, StepAlgorithm)]
+        self.has_weighting = bool(ours)
+        self.options = collect_options(ours)
+        if self.options.shift_labels is None:
+            self.options.shift_labels = shift_labels
+        self.replayer = Replayer(model, algorithms, data_spec, **trainer_options)
+        self.state = self.replayer.trainer.state
+        self.family = ModelFamily(model)
+        self.rule = self.family.build_rule(self.options)
+        disable_dropout(model)
+        self.cut_dependent = list(self._turn_off_cut_dependent_terms())
+        dtypes = {parameter.dtype for parameter in model.parameters()}
+        self.is_half = self.state.precision.value != "fp32" or bool(
+            dtypes & {torch.float16, torch.bfloat16}
+        )
+
+    def check(
+        self,
+        batches: Sequence[Batch],
+        microbatch_sizes: Sequence[int],
+        *,
+        tolerance: float | None = None,
+        with_weights: bool = False,
+    ) -> CheckReport:
+        rows = [sum(dist.all_gather_object(len(get_labels(batch)))) for batch in batches]
+        if max(rows) < 2:
+            raise MaskingError("a batch of one row cannot be cut, so it proves nothing; give more")
+        self._make_repeatable(batches[0])
+        report = CheckReport(
+            passed=True,
+            world_size=dist.get_world_size(),
+            precision=self.state.precision.value,
+            rounding_noise=math.nan,
+            tolerance=math.nan,
+            rows=rows,
+            targets=[],
+            comparisons=[],
+            causes=[],
+            cut_dependent=self.cut_dependent,
+        )
+        for step, batch in enumerate(batches, start=1):
+            reference = None
+            for size in microbatch_sizes:
+                replay = self.replayer.run(batch, size)
+                if reference is None:
+                    # From the replay's batch, as algorithms may add to it before it is cut.
+                    reference = self._reference(replay.batch)
+                    expected = reference.measure()
+                    report.targets.append(reference.shares.num_targets)
+                    if not report.rounding_noise > 0:
+                        report.rounding_noise = self._rounding_noise(reference, expected)
+                        report.tolerance = tolerance or self._tolerance(report.rounding_noise)
+                comparison = _compare(step, size, replay.measurement, expected, report.tolerance)
+                report.comparisons.append(comparison)
+                if not comparison.passed and report.passed:
+                    report.passed = False
+                    report.causes = self._diagnose(
+                        batch, comparison, replay.measurement, expected, reference, report.tolerance
+                    )
+            if with_weights and step == 1 and reference is not None:
+                report.weights = self._stock_and_exact(batch, min(microbatch_sizes), reference)
+        if not any(report.targets):
+            raise MaskingError("these rows have no targets, so they prove nothing; see `inspect`")
+        return report
+
+    def _reference(self, batch: Batch) -> Reference:
+        return Reference(self._transformed(batch), self.family, self.rule, self.options, self.state)
+
+    def _transformed(self, batch: Batch) -> Batch:
+        return self.replayer.data_spec.microbatch_transforms(copy.deepcopy(dict(batch)))
+
+    def _turn_off_cut_dependent_terms(self) -> Iterator[str]:
+        if self.family.has_router_loss:
+            for name in ROUTER_COEFFICIENTS:
+                if hasattr(self.family.transformer, name):
+                    setattr(self.family.transformer, name, 0.0)
+            yield "the MoE router loss, a statistic of each microbatch, which was set to 0"
+        if any("BatchNorm" in type(each).__name__ for each in self.family.model.modules()):
+            self.replayer.probe.evaluates = True
+            yield "batch normalisation; the model ran in evaluation mode"
+
+    def _make_repeatable(self, batch: Batch) -> None:
+        """Fall back to evaluation mode if the model still draws random numbers."""
+        row = {key: value[:1] for key, value in batch.items() if torch.is_tensor(value)}
+        self.family.model.train(not self.replayer.probe.evaluates)
+        states = _random_states()
+        try:
+            with torch.no_grad():
+                self.family.model(self.state.device.batch_to_device(row))
+        except Exception:
+            pass  # The model may need what an algorithm adds. The replay shows any real error.
+        drew = not all(map(torch.equal, states, _random_states()))
+        self.replayer.probe.evaluates |= any(dist.all_gather_object(drew))
+
+    def _rounding_noise(self, reference: Reference, expected: Measurement) -> float:
+        """How far the reference moves when every weight moves by one rounding error."""
+        with _nudged(self.family.model, 2.0**-8 if self.is_half else 2.0**-23):
+            return relative_error(reference.measure().gradient, expected.gradient)
+
+    def _tolerance(self, noise: float) -> float:
+        floor, ceiling = TOLERANCE_RANGE["half" if self.is_half else "float32"]
+        return min(max(floor, NOISE_MARGIN * noise), ceiling)
+
+    def _diagnose(
+        self,
+        batch: Batch,
+        comparison: Comparison,
+        measured: Measurement,
+        expected: Measurement,
+        reference: Reference,
+        tolerance: float,
+    ) -> list[Cause]:
+        # These two move the logits or add to their gradient, which would blur the weights.
+        without = (SkipMaskedTokens, Distillation)
+        replay = self.replayer.run(
+            batch, comparison.microbatch_size, without=without, watch_logits=True
+        )
+        evidence = diagnosis.gather_evidence(
+            replay.batch,
+            self._transformed(replay.batch),
+            replay.weights,
+            reference.shares,
+            self.rule,
+        )
+        causes = []
+        if not math.isfinite(comparison.gradient_error + comparison.loss):
+            causes.append(diagnosis.not_finite(self.has_weighting))
+        if factor := diagnosis.constant_factor(measured.gradient, expected.gradient, tolerance):
+            return [*causes, factor]
+        causes += diagnosis.weighting_causes(evidence, self.rule, self.has_weighting)
+        errors = comparison.loss_errors
+        entries = [name for name in errors if name != "total" and not errors[name] <= tolerance]
+        return causes or [diagnosis.unexplained(entries, self.has_weighting)]
+
+    def _stock_and_exact(self, batch: Batch, size: int, reference: Reference) -> dict[str, Any]:
+        weights = self.replayer.run(
+            batch, size, without=(StepAlgorithm,), watch_logits=True
+        ).weights
+        exact = reference.shares.of_targets
+        if not weights or torch.cat(weights).shape != exact.shape:
+            raise MaskingError("--plot reads the weights from logits, and this model returns none")
+        stock = torch.cat(weights).nan_to_num(0.0).roll(reference.shift, 1)
+        shown, scale = (stock > 0) | (exact > 0), reference.shares.num_targets
+        ranks = dist.all_gather_object([(scale * each[shown]).tolist() for each in (stock, exact)])
+        stock_values, exact_values = (sum(part, []) for part in zip(*ranks, strict=True))
+        return {"microbatch_size": size, "stock": stock_values, "exact": exact_values}
+
+
+def _compare(
+    step: int, size: int, measured: Measurement, expected: Measurement, tolerance: float
+) -> Comparison:
+    # An entry that averages to about 0, as PPO's does, is judged on the scale of the whole loss.
+    scale = max(abs(value) for value in expected.losses.values())
+    loss_errors = {}
+    for name, value in expected.losses.items():
+        if name in measured.losses:
+            gap = abs(measured.losses[name] - value)
+            loss_errors[name] = gap / (max(abs(value), 0.01 * scale) or 1.0)
+    gradient_error = relative_error(measured.gradient, expected.gradient)
+    passed = all(error <= tolerance for error in (gradient_error, *loss_errors.values()))
+    return Comparison(
+        step=step,
+        microbatch_size=size,
+        gradient_error=gradient_error,
+        loss=measured.losses["total"],
+        reference_loss=expected.losses["total"],
+        loss_errors=loss_errors,
+        # Ranks must agree, or only some would go on to the diagnosis.
+        passed=all(dist.all_gather_object(passed)),
+    )
+
+
+def _random_states() -> list[torch.Tensor]:
+    return [
+        torch.get_rng_state(),
+        *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []),
+    ]
+
+
+@contextmanager
+def _nudged(model: nn.Module, size: float) -> Iterator[None]:
+    generator = torch.Generator().manual_seed(0)
+    parameters = [each for each in model.parameters() if each.is_floating_point()]
+    saved = [each.detach().to("cpu", copy=True) for each in parameters]
+    try:
+        for parameter, original in zip(parameters, saved, strict=True):
+            noise = torch.rand(original.shape, generator=generator) * 2 - 1
+            parameter.data.copy_(original.float() + original * noise * size)
+        yield
+    finally:
+        for parameter, original in zip(parameters, saved, strict=True):
+            parameter.data.copy_(original)

@@ -1,0 +1,144 @@
+"""The ``composer-masking`` command. Heavy imports wait inside the commands, so help is quick."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.progress import Progress
+
+from composer_masking.audit.check import CheckRequest, run_check
+from composer_masking.audit.config import read_config
+from composer_masking.audit.plot import plot_weights, require_plottable
+from composer_masking.audit.quiet import quietly
+from composer_masking.audit.render import make_console, print_check, print_inspection, printable
+from composer_masking.audit.report import to_json
+from composer_masking.errors import describe_error
+
+FAILED_CHECK = 1
+BAD_INPUT = 2
+
+app = typer.Typer(
+    help="Prove an llm-foundry run's loss weighting, and see what it trains on.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Config = Annotated[Path, typer.Argument(help="An llm-foundry train YAML.")]
+Overrides = Annotated[list[str] | None, typer.Argument(help="key=value, as for llmfoundry train.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print a versioned report for programs.")]
+ReadRemote = Annotated[
+    bool, typer.Option("--read-remote-data", help="Let the loader read from a remote store.")
+]
+Traceback = Annotated[bool, typer.Option("--traceback", help="Also show where an error arose.")]
+
+
+@app.command()
+def check(
+    config: Config,
+    overrides: Overrides = None,
+    steps: Annotated[int, typer.Option(min=1, help="How many steps to replay.")] = 2,
+    rows: Annotated[
+        int | None, typer.Option(min=2, help="Rows per step, in place of the config's.")
+    ] = None,
+    microbatch_size: Annotated[
+        list[int] | None, typer.Option(min=1, help="Repeatable. By default 1, 2 and the config's.")
+    ] = None,
+    world_size: Annotated[int, typer.Option(min=1, help="How many local ranks to use.")] = 1,
+    shrink: Annotated[
+        bool, typer.Option("--shrink", help="Use a tiny random model of the same architecture.")
+    ] = False,
+    shift_labels: Annotated[
+        bool | None, typer.Option(help="Whether the loss shifts, if the model cannot tell.")
+    ] = None,
+    plot: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Draw each target's weight, stock and exact."),
+    ] = None,
+    read_remote: ReadRemote = False,
+    as_json: AsJson = False,
+    traceback: Traceback = False,
+) -> None:
+    """Compare the config's gradient and loss with the whole batch's.
+
+    Exit status 0 is a pass, 1 a failed check, and 2 a bad command or config.
+    """
+    with _errors_as_status(traceback):
+        if plot is not None:
+            require_plottable(plot)
+        request = CheckRequest(
+            path=config,
+            overrides=overrides or [],
+            steps=steps,
+            rows=rows,
+            microbatch_sizes=tuple(microbatch_size or ()),
+            world_size=world_size,
+            shrink=shrink,
+            shift_labels=shift_labels,
+            read_remote=read_remote,
+            with_weights=plot is not None,
+        )
+        with make_console(stderr=True).status("Replaying the first steps"):
+            report = run_check(request)
+        if as_json:
+            print(to_json(report))
+        else:
+            print_check(report, make_console())
+        if plot is not None and report.weights is not None:
+            plot_weights(report.weights, plot)
+    raise typer.Exit(0 if report.passed else FAILED_CHECK)
+
+
+@app.command()
+def inspect(
+    config: Config,
+    overrides: Overrides = None,
+    samples: Annotated[int, typer.Option(min=0, help="How many rows to show.")] = 3,
+    max_batches: Annotated[
+        int | None, typer.Option(min=1, help="Stop after this many batches.")
+    ] = None,
+    world_size: Annotated[int, typer.Option(min=1, help="How many ranks the run will use.")] = 1,
+    read_remote: ReadRemote = False,
+    as_json: AsJson = False,
+    traceback: Traceback = False,
+) -> None:
+    """Show what the config trains on, and what it loses. No weights are loaded."""
+    with _errors_as_status(traceback):
+        settings = read_config(config, overrides or [])
+        console = make_console(stderr=True)
+        bar = Progress(console=console, transient=True, disable=not console.is_terminal)
+        with bar, quietly() as caught:
+            task = bar.add_task("Reading the data", total=None)
+            from composer_masking.audit.inspection import InspectRequest, run_inspection
+
+            report = run_inspection(
+                settings,
+                InspectRequest(samples, max_batches, world_size, read_remote),
+                caught,
+                lambda done, total: bar.update(task, completed=done, total=total),
+            )
+        if as_json:
+            print(to_json(report))
+        else:
+            print_inspection(report, make_console())
+
+
+@contextmanager
+def _errors_as_status(traceback: bool) -> Iterator[None]:
+    """Any error is status 2, so that 1 always means a wrong gradient."""
+    try:
+        yield
+    except Exception as error:
+        console = make_console(stderr=True)
+        if traceback:
+            console.print_exception()
+        message = printable(describe_error(error), keep="\n")
+        console.print(f"Error: {message}", style="red", soft_wrap=True)
+        raise typer.Exit(BAD_INPUT) from None
+
+
+def main() -> None:
+    app()

@@ -1,0 +1,1 @@
+"""Ready ComposerModels for PPO and KTO, and the parts to write others from."""

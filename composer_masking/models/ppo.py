@@ -1,0 +1,178 @@
+"""PPO on Composer's Trainer: a model with a value head, and a loader that samples from it."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from composer_masking.errors import MaskingError
+from composer_masking.masks import Batch
+from composer_masking.metrics import MaskedMean
+from composer_masking.models.base import Policy, require_keys
+from composer_masking.models.scoring import collate_completions, in_chunks, pad_rows, score_labels
+from composer_masking.objectives.ppo import estimate_advantages, ppo_policy_loss, ppo_value_loss
+from composer_masking.reductions import masked_mean, masked_whiten
+from composer_masking.step.family import freeze_beside
+
+Tokens = Sequence[int]
+
+
+class PPOModel(Policy):
+    """A policy and a linear value head. Its loss has the entries ``policy`` and ``value``.
+
+    Batches hold ``old_logprobs``, ``old_values``, ``advantages`` and ``returns``, aligned with the
+    labels, as :class:`PPORollouts` makes them. A per-row ``score`` is logged as a train metric.
+    """
+
+    def __init__(
+        self, language_model: Any, *, clip_range: float = 0.2, value_weight: float = 0.1
+    ) -> None:
+        super().__init__(language_model)
+        self.clip_range = clip_range
+        self.value_weight = value_weight
+        self.value_head = nn.Linear(language_model.config.hidden_size, 1)
+        nn.init.zeros_(self.value_head.weight)
+        nn.init.zeros_(self.value_head.bias)
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        logprobs, weights, hidden = score_labels(self.language_model, batch, hidden_states=True)
+        assert hidden is not None
+        scored = weights != 0
+        values = self.value_head(torch.where(scored[..., None], hidden, 0))[..., 0]
+        return {"logprobs": logprobs, "values": torch.where(scored, values, 0)}
+
+    def loss(self, outputs: dict[str, Tensor], batch: Batch) -> Any:  # type: ignore[override]
+        keys = ("old_logprobs", "advantages", "old_values", "returns")
+        require_keys(batch, keys, "train on PPORollouts")
+        old_logprobs, advantages, old_values, returns = (batch[key] for key in keys)
+        mask = self.rule.weights(batch)
+        policy = ppo_policy_loss(
+            outputs["logprobs"], old_logprobs, advantages, mask, clip_range=self.clip_range
+        )
+        value = ppo_value_loss(
+            outputs["values"], old_values, returns, mask, clip_range=self.clip_range
+        )
+        return {
+            "policy": masked_mean(policy, mask),
+            "value": self.value_weight * masked_mean(value, mask),
+        }
+
+    def get_metrics(self, is_train: bool = False) -> dict[str, Metric]:
+        return {"score": MaskedMean()}
+
+    def update_metric(self, batch: Batch, outputs: Any, metric: Metric) -> None:
+        if "score" in batch:
+            metric.update(batch["score"], self.rule.weights(batch).any(1))
+        else:
+            metric.update(outputs["values"][:0])
+
+
+class PPORollouts:
+    """A train loader that samples from the current policy, scores, and estimates advantages.
+
+    Args:
+        model: The model being trained, on one process or under DDP.
+        reference: A copy of its language model from before training. It is frozen.
+        prompts: This rank's batches, each a list of token-id lists.
+        score: From a prompt's and a completion's token ids to the reward at its last token.
+        max_new_tokens: The longest completion. One also ends with its first EOS.
+        kl_weight: The penalty per token on ``log p - log p_reference``.
+        steps_per_rollout: How many optimizer steps reuse one batch of samples.
+        forward_batch_size: Rows per scoring pass. It changes memory, and no result.
+    """
+
+    def __init__(
+        self,
+        model: PPOModel,
+        reference: nn.Module,
+        prompts: Iterable[Sequence[Tokens]],
+        score: Callable[[Tokens, Tokens], float],
+        *,
+        max_new_tokens: int = 16,
+        kl_weight: float = 0.05,
+        gamma: float = 1.0,
+        lam: float = 0.95,
+        steps_per_rollout: int = 2,
+        forward_batch_size: int = 8,
+    ) -> None:
+        freeze_beside(model, reference, "reference")
+        self.model, self.reference, self.prompts, self.score = model, reference, prompts, score
+        self.max_new_tokens, self.kl_weight = max_new_tokens, kl_weight
+        self.gamma, self.lam = gamma, lam
+        self.steps_per_rollout, self.forward_batch_size = steps_per_rollout, forward_batch_size
+
+    def __iter__(self) -> Iterator[dict[str, Tensor]]:
+        for prompts in self.prompts:
+            batch = self.build_batch(prompts, self.sample(prompts))
+            for _ in range(self.steps_per_rollout):
+                yield batch
+
+    def sample(self, prompts: Sequence[Tokens]) -> list[list[int]]:
+        """Draw one completion per prompt from the policy's unaltered distribution."""
+        from transformers import GenerationConfig
+
+        if not prompts or not all(len(prompt) for prompt in prompts):
+            raise MaskingError("a batch of prompts, or a prompt, is empty; give each one a token")
+        language_model, is_causal = self.model.language_model, self.model.shift_labels
+        defaults = language_model.generation_config
+        side = "left" if is_causal else "right"
+        input_ids = pad_rows(prompts, 0, side=side).to(self._device)
+        attention = pad_rows([[1] * len(prompt) for prompt in prompts], 0, side=side)
+        # A model's own top-k or repetition penalty would sample from another policy than is scored.
+        config = GenerationConfig(
+            do_sample=True,
+            top_k=0,
+            max_new_tokens=self.max_new_tokens,
+            pad_token_id=0,
+            eos_token_id=defaults.eos_token_id,
+            decoder_start_token_id=defaults.decoder_start_token_id,
+        )
+        sampled = language_model.generate(
+            input_ids=input_ids,
+            attention_mask=attention.to(self._device),
+            generation_config=config,
+            use_model_defaults=False,
+        )[:, input_ids.shape[1] if is_causal else 1 :].cpu()
+        eos = torch.tensor([] if defaults.eos_token_id is None else defaults.eos_token_id)
+        is_eos = torch.isin(sampled, eos.long()).long()
+        is_kept = is_eos.cumsum(1) - is_eos == 0
+        return [row[kept].tolist() for row, kept in zip(sampled, is_kept, strict=True)]
+
+    def build_batch(
+        self, prompts: Sequence[Tokens], completions: Sequence[Tokens]
+    ) -> dict[str, Tensor]:
+        """Score given completions. Advantages are whitened over all ranks, so all must call."""
+        batch = collate_completions(
+            prompts, completions, is_encoder_decoder=not self.model.shift_labels
+        )
+        self.reference.to(self._device)
+
+        def run_both(chunk: Batch) -> Tensor:
+            outputs = self.model(chunk)
+            reference = score_labels(self.reference, chunk).logprobs
+            return torch.stack([outputs["logprobs"], outputs["values"], reference], dim=-1)
+
+        scored = in_chunks(run_both, batch, self.forward_batch_size, self._device)
+        logprobs, values, reference_logprobs = scored.unbind(-1)
+        mask = self.model.rule.weights(batch)
+        scores = torch.tensor(list(map(self.score, prompts, completions)), dtype=torch.float32)
+        is_last = (mask.flip(1).cumsum(1).flip(1) == 1) * mask
+        rewards = is_last * scores[:, None] - self.kl_weight * (logprobs - reference_logprobs)
+        advantages, returns = estimate_advantages(
+            rewards, values, mask, gamma=self.gamma, lam=self.lam
+        )
+        advantages = masked_whiten(advantages.to(self._device), mask, across_ranks=True).cpu()
+        return {
+            **batch,
+            "old_logprobs": logprobs,
+            "old_values": values,
+            "advantages": advantages,
+            "returns": returns,
+            "score": scores,
+        }
+
+    @property
+    def _device(self) -> torch.device:
+        return self.model.value_head.weight.device

@@ -1,0 +1,104 @@
+"""Score a batch's labels under a Hugging Face causal or seq2seq model."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from composer_masking.masks import IGNORE_INDEX, Batch, MaskRule, get_labels
+from composer_masking.objectives.logprobs import token_logprobs
+from composer_masking.step.family import ModelFamily
+from composer_masking.step.rows import take_rows
+
+
+class Scores(NamedTuple):
+    """Each is aligned with the labels."""
+
+    logprobs: Tensor  # 0 where there is no target.
+    weights: Tensor  # From the mask rule.
+    hidden_states: Tensor | None  # The last layer's state that predicts each label.
+
+
+def rule_for(language_model: Any) -> MaskRule:
+    is_encoder_decoder = bool(language_model.config.is_encoder_decoder)
+    return MaskRule(shift_labels=not is_encoder_decoder, is_encoder_decoder=is_encoder_decoder)
+
+
+def score_labels(language_model: Any, batch: Batch, *, hidden_states: bool = False) -> Scores:
+    """Run the model once. The result does not depend on the padding, nor on which side it is.
+
+    >>> from transformers import GPT2Config, GPT2LMHeadModel
+    >>> model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=4, n_head=1, vocab_size=9))
+    >>> batch = {"input_ids": torch.tensor([[3, 4, 5]]), "labels": torch.tensor([[-100, -100, 5]])}
+    >>> score_labels(model, batch).logprobs < 0
+    tensor([[False, False,  True]])
+    """
+    rule, labels = rule_for(language_model), get_labels(batch)
+    weights = rule.weights(batch)
+    keys = ["input_ids", "attention_mask"]
+    keys += (
+        ["position_ids"] if rule.shift_labels else ["decoder_input_ids", "decoder_attention_mask"]
+    )
+    inputs = {key: batch[key] for key in keys if batch.get(key) is not None}
+    family = ModelFamily(language_model)
+    if not rule.shift_labels and "decoder_input_ids" not in inputs:
+        inputs["decoder_input_ids"] = family.decoder_inputs(labels)
+    if rule.shift_labels and "attention_mask" in inputs and family.accepts("position_ids"):
+        # As generate() numbers them, so that left padding does not move learned positions.
+        positions = (inputs["attention_mask"].long().cumsum(1) - 1).clamp(min=0)
+        inputs.setdefault("position_ids", positions)
+
+    outputs = language_model(**inputs, output_hidden_states=hidden_states, use_cache=False)
+    logprobs = token_logprobs(outputs.logits, labels, weights != 0, shift_labels=rule.shift_labels)
+    if not hidden_states:
+        return Scores(logprobs, weights, None)
+    if rule.shift_labels:
+        return Scores(logprobs, weights, outputs.hidden_states[-1].roll(1, 1))
+    return Scores(logprobs, weights, outputs.decoder_hidden_states[-1])
+
+
+def collate_completions(
+    prompts: Sequence[Sequence[int]],
+    completions: Sequence[Sequence[int]],
+    *,
+    is_encoder_decoder: bool = False,
+) -> dict[str, Tensor]:
+    """Make a right-padded batch whose targets are the completions' tokens.
+
+    >>> collate_completions([[5, 6], [7]], [[8], [9]])["labels"]
+    tensor([[-100, -100,    8],
+            [-100,    9, -100]])
+    """
+    pairs = list(zip(prompts, completions, strict=True))
+    if is_encoder_decoder:
+        inputs, labels = list(prompts), list(completions)
+    else:
+        inputs = [[*prompt, *completion] for prompt, completion in pairs]
+        labels = [[*[IGNORE_INDEX] * len(prompt), *completion] for prompt, completion in pairs]
+    return {
+        "input_ids": pad_rows(inputs, 0),
+        "attention_mask": pad_rows([[1] * len(row) for row in inputs], 0),
+        "labels": pad_rows(labels, IGNORE_INDEX),
+    }
+
+
+def pad_rows(rows: Sequence[Sequence[int]], value: int, *, side: str = "right") -> Tensor:
+    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
+    return nn.utils.rnn.pad_sequence(tensors, True, value, padding_side=side)
+
+
+@torch.no_grad()
+def in_chunks(
+    function: Callable[[Batch], Tensor], batch: Batch, size: int, device: torch.device
+) -> Tensor:
+    """Apply ``function`` to ``size`` rows at a time on ``device``. The result is on the CPU."""
+    rows = range(len(batch["input_ids"]))
+    results = []
+    for start in rows[::size]:
+        chunk = take_rows(batch, rows[start : start + size], len(rows))
+        moved = {
+            key: each.to(device) if torch.is_tensor(each) else each for key, each in chunk.items()
+        }
+        results.append(function(moved).cpu())
+    return torch.cat(results)
