@@ -3,6 +3,8 @@ CONFIG ?= yamls/quickstart.yaml
 BIN := .venv/bin
 
 export HF_UPDATE_DOWNLOAD_COUNTS := 0
+# Without cached bytecode, every process spends most of a minute importing the stack.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install data train test test-slow lint pins
 

@@ -10,6 +10,12 @@ from typing import Any
 
 from composer_masking.errors import MaskingError
 
+_OTHER_DATASET_KEYS = (
+    "hf_name packing_ratio allow_pad_trimming pad_to_longest max_leftover_bins_to_keep "
+    "seq_parallel_replication auto_packing_replication mlm_probability eos_token_id bos_token_id "
+    "override_eos_token_id_mismatch_error override_bos_token_id_mismatch_error"
+).split()
+
 
 def read_config(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
     """Return the YAML with its overrides and interpolations applied. This imports little."""
@@ -74,6 +80,8 @@ def validate(config: dict[str, Any]) -> None:
         arguments = dict(_mapping(config, section))
         arguments.pop("master_weights_dtype", None)
         _require_known(section, arguments.pop("name", None), arguments, known.get_all())
+    if config["train_loader"]["name"] in ("finetuning", "text"):
+        _refuse_misspelt_dataset_keys(_mapping(config["train_loader"], "dataset"))
     if "name" not in _mapping(config, "tokenizer"):
         raise MaskingError("tokenizer has no name; give a hub name or a folder")
 
@@ -83,6 +91,19 @@ def build_algorithms(config: dict[str, Any]) -> list[Any]:
 
     listed = copy.deepcopy(config.get("algorithms") or {})
     return [build_algorithm(name, arguments) for name, arguments in listed.items()]
+
+
+def _refuse_misspelt_dataset_keys(dataset: Mapping[str, Any]) -> None:
+    """llm-foundry passes over unknown keys here, so only a near miss is taken for a mistake."""
+    from llmfoundry.data import StreamingFinetuningDataset, StreamingTextDataset
+    from llmfoundry.data.finetuning.tasks import dataset_constructor
+
+    readers = (StreamingFinetuningDataset, StreamingTextDataset, dataset_constructor.build_from_hf)
+    known = {name for reader in readers for name in inspect.signature(reader).parameters}
+    known.update(_OTHER_DATASET_KEYS)
+    for key in dataset.keys() - known:
+        if difflib.get_close_matches(str(key).lower(), known, cutoff=0.85):
+            raise MaskingError(f"train_loader.dataset has no key {key!r}{_hint(key, known)}")
 
 
 def _mapping(config: dict[str, Any], key: str) -> Mapping[str, Any]:

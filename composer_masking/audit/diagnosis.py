@@ -55,10 +55,11 @@ def gather_evidence(
             continue
         got = got.nan_to_num(0.0)
         # Where the model would score if it shifted the other way, by position of the logits.
-        other_way = labelled[rows].roll(shift - 1, 1)
-        other_way[:, -1] &= bool(shift)
+        other_ways = torch.stack([labelled[rows], shares.scored[rows]]).roll(shift - 1, 2)
+        other_ways[..., -1] &= bool(shift)
         is_scored, exact = (got > 0).roll(shift, 1), shares.of_targets[rows]
-        is_shifted = torch.equal(got > 0, other_way) and not torch.equal(is_scored, exact > 0)
+        is_shifted = any(torch.equal(got > 0, other_way) for other_way in other_ways)
+        is_shifted &= not torch.equal(is_scored, exact > 0)
         shows = {
             "wrong_shift": is_shifted,
             "padding_trained": not is_shifted and bool((is_scored & on_padding[rows]).any()),

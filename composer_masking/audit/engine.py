@@ -174,10 +174,12 @@ class Checker:
             causes.append(diagnosis.not_finite(self.has_weighting))
         if factor := diagnosis.constant_factor(measured.gradient, expected.gradient, tolerance):
             return [*causes, factor]
-        causes += diagnosis.weighting_causes(evidence, self.rule, self.has_weighting)
+        faults = diagnosis.weighting_causes(evidence, self.rule, self.has_weighting)
         errors = comparison.loss_errors
         entries = [name for name in errors if name != "total" and not errors[name] <= tolerance]
-        return causes or [diagnosis.unexplained(entries, self.has_weighting)]
+        if self.has_weighting and 0 < len(entries) < len(errors) - 1:
+            faults = []  # Other entries are right, so the logits show these ones and no bad mask.
+        return causes + faults or [diagnosis.unexplained(entries, self.has_weighting)]
 
     def _stock_and_exact(self, batch: Batch, size: int, reference: Reference) -> dict[str, Any]:
         weights = self.replayer.run(

@@ -37,27 +37,37 @@ def race_on_file(bench: Bench, path: Path, batches: list, args: argparse.Namespa
     packed = load(args.rounds, packing_ratio="auto")
     grouped = workloads.grouped_by_length(batches, args.rounds)
     rows = [workloads.unpadded(batch) for batch in batches[: args.rounds]]
-    reference = {0: bench.reference_gradient(rows[0])}.get
-    return race(
-        {
-            OURS: lambda turn: bench.foundry_step(batches[turn], reference(turn), ours=True),
-            f"{OURS}, sdpa": lambda turn: bench.foundry_step(
-                batches[turn], reference(turn), ours=True, attention="sdpa"
-            ),
-            STOCK: lambda turn: bench.foundry_step(batches[turn], reference(turn)),
-            "llm-foundry, pad_to_longest": lambda turn: bench.foundry_step(
-                longest[turn], reference(turn)
-            ),
-            "Trainer, dynamic padding": lambda turn: bench.transformers_step(
-                rows[turn], reference(turn)
-            ),
-            "llm-foundry, packing_ratio auto": lambda turn: bench.foundry_step(
-                packed[turn % len(packed)]
-            ),
-            "Trainer, group_by_length": lambda turn: bench.transformers_step(grouped[turn]),
-        },
-        args.rounds,
-    )
+    reference = {0: None if args.quick else bench.reference_gradient(rows[0])}.get
+    contenders = {
+        OURS: lambda turn: bench.foundry_step(batches[turn], reference(turn), ours=True),
+        f"{OURS}, sdpa": lambda turn: bench.foundry_step(
+            batches[turn], reference(turn), ours=True, attention="sdpa"
+        ),
+        STOCK: lambda turn: bench.foundry_step(batches[turn], reference(turn)),
+        "llm-foundry, pad_to_longest": lambda turn: bench.foundry_step(
+            longest[turn], reference(turn)
+        ),
+        "Trainer, dynamic padding": lambda turn: bench.transformers_step(
+            rows[turn], reference(turn)
+        ),
+        "llm-foundry, packing_ratio auto": lambda turn: bench.foundry_step(
+            packed[turn % len(packed)]
+        ),
+        "Trainer, group_by_length": lambda turn: bench.transformers_step(grouped[turn]),
+    }
+    chosen = (OURS, STOCK) if args.quick else contenders
+    return race({name: contenders[name] for name in chosen}, args.rounds)
+
+
+def race_on_dense_rows(bench: Bench, batches: list, num_rounds: int) -> dict:
+    dense = workloads.dense_batch(batches)
+    rows = [{"input_ids": row, "labels": row} for row in dense["labels"].tolist()]
+    reference = {0: bench.reference_gradient(rows)}.get
+    contenders = {
+        OURS: lambda turn: bench.foundry_step(dense, reference(turn), ours=True),
+        STOCK: lambda turn: bench.foundry_step(dense, reference(turn)),
+    }
+    return race(contenders, num_rounds + num_rounds % 2)
 
 
 def mean_seconds(steps: list[Step]) -> float:
@@ -92,7 +102,7 @@ def print_races(results: Results) -> None:
                     f"{targets_per_second(steps):.1f}",
                     f"{gain:.3f}x" if data == DENSE else f"{gain:.2f}x",
                     f"{peak_gib(steps):.2f}",
-                    "other rows" if error is None else f"{error:.1e}",
+                    "-" if error is None else f"{error:.1e}",
                 ]
             )
     headers = ["Data", "Contender", "s/step (range)", "Targets/s", "Our gain", "Peak GiB"]
@@ -106,15 +116,17 @@ def plot(results: Results, path: Path) -> None:
 
     figure = Figure(figsize=(11, 1.9 * len(results)), layout="constrained")
     heights = [len(contenders) for contenders in results.values()]
-    grid = figure.subplots(len(results), 2, sharey="row", sharex="col", height_ratios=heights)
+    grid = figure.subplots(
+        len(results), 2, sharey="row", sharex="col", height_ratios=heights, squeeze=False
+    )
     for (time_axes, memory_axes), (data, contenders) in zip(grid, results.items(), strict=True):
         colours = ["#1b6ca8" if name == OURS else "#b5b5b5" for name in contenders]
         steps = list(contenders.values())
         errors = [each[0].gradient_error for each in steps]
-        notes = ["other rows" if error is None else f"error {error:.0e}" for error in errors]
+        notes = ["" if error is None else f", error {error:.0e}" for error in errors]
         seconds = [mean_seconds(each) for each in steps]
         bars = time_axes.barh(list(contenders), seconds, color=colours)
-        labels = [f"{time:.1f} s, {note}" for time, note in zip(seconds, notes, strict=True)]
+        labels = [f"{time:.1f} s{note}" for time, note in zip(seconds, notes, strict=True)]
         time_axes.bar_label(bars, labels, padding=3)
         bars = memory_axes.barh(list(contenders), [peak_gib(each) for each in steps], color=colours)
         memory_axes.bar_label(bars, fmt="%.1f", padding=3)
@@ -135,6 +147,9 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=16, help="rows per step")
     parser.add_argument("--microbatch-size", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=2, help="timed steps per contender")
+    parser.add_argument(
+        "--quick", action="store_true", help="only beside stock, with no gradient or dense rows"
+    )
     parser.add_argument("--plot", type=Path, default=Path("benchmark.png"))
     args = parser.parse_args()
     if missing := [str(path) for path in args.files if not path.is_file()]:
@@ -155,16 +170,8 @@ def main() -> None:
     bench.transformers_step(workloads.unpadded(warm_up))
 
     results = {path.stem: race_on_file(bench, path, data[path], args) for path in args.files}
-    dense = workloads.dense_batch(first)
-    rows = [{"input_ids": row, "labels": row} for row in dense["labels"].tolist()]
-    reference = {0: bench.reference_gradient(rows)}.get
-    results[DENSE] = race(
-        {
-            OURS: lambda turn: bench.foundry_step(dense, reference(turn), ours=True),
-            STOCK: lambda turn: bench.foundry_step(dense, reference(turn)),
-        },
-        args.rounds + args.rounds % 2,
-    )
+    if not args.quick:
+        results[DENSE] = race_on_dense_rows(bench, first, args.rounds)
     print_races(results)
     plot(results, args.plot)
 
@@ -181,6 +188,8 @@ def main() -> None:
         seconds = workloads.planning_seconds(planner, workloads.ragged_batch(*shape), size)
         rows.append([*shape, f"{1000 * seconds:.1f} ms"])
     print_table(["Rows", "Width", "Planning"], rows)
+    seconds = workloads.planning_seconds(planner, workloads.dense_batch(first), size)
+    print(f"Planning a dense batch takes {1000 * seconds:.1f} ms.")
 
 
 if __name__ == "__main__":

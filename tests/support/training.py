@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 import torch
-from composer import Callback, DataSpec, Trainer
+from composer import Callback, DataSpec, Evaluator, Trainer
 from composer.callbacks import NaNMonitor
 from composer.loggers import LoggerDestination
 from composer.utils import dist
@@ -85,6 +85,11 @@ def rank_rows(batch, replicas=1, cut=None):
 
 def exact(skip=False, **options):
     return [LossTokenWeighting(**options), *([SkipMaskedTokens()] if skip else [])]
+
+
+def evaluator(batch, **spec_options):
+    loader = DataSpec([batch], **spec_options)
+    return Evaluator(label="eval", dataloader=loader, device_eval_microbatch_size=3)
 
 
 def make_trainer(model, loader, *, microbatch_size=3, lr=0.0, **options):

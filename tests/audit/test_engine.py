@@ -1,0 +1,150 @@
+"""Planted faults are caught and named, and right set-ups pass."""
+
+import pytest
+import torch
+from composer import Algorithm, DataSpec, Event
+from composer.algorithms import GradientClipping
+from llmfoundry.data.utils import get_tokens_per_batch_func
+
+from composer_masking import Distillation, KTOReference, MaskingError
+from composer_masking.testing import assert_microbatch_invariant
+from tests.algorithms.test_terms import TERMS, ManyTerms, terms_batch
+from tests.models import test_kto, test_ppo
+from tests.support import batches, models
+from tests.support.cases import CASES, expected_for
+from tests.support.training import exact, rank_rows
+
+
+def check(model, batch, algorithms=(), *, foundry=False, **options):
+    if foundry:
+        options["data_spec"] = DataSpec([], get_num_tokens_in_batch=get_tokens_per_batch_func())
+    return assert_microbatch_invariant(
+        models.build_model(model),
+        rank_rows(batch),
+        algorithms=algorithms,
+        accumulate_train_batch_on_tokens=foundry,
+        **options,
+    )
+
+
+def failure(*args, **kwargs):
+    with pytest.raises(AssertionError, match="FAIL") as caught:
+        check(*args, **kwargs)
+    return " ".join(str(caught.value).split())
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, case in CASES.items() if expected_for(name).gradient.any()]
+)
+def test_right_set_ups_pass(name):
+    case = CASES[name]
+    report = check(case.model, case.batch, exact(skip=True, **case.options))
+    assert [each.microbatch_size for each in report.comparisons] == [1, 3, 8]
+    assert report.comparisons[0].reference_loss == pytest.approx(
+        expected_for(name).losses["total"], 1e-5
+    )
+    assert report.tolerance < 1e-4
+
+
+def objective(name):
+    if name == "terms":
+        return ManyTerms("sum"), terms_batch([1, 2]), exact(True, terms=TERMS)
+    if name == "distillation":
+        teacher = Distillation(models.tiny_transformer("gpt2"), temperature=2.0, alpha=0.3)
+        return "llama", batches.causal(), [teacher, GradientClipping("norm", 1e-3), *exact(True)]
+    if name == "ppo":
+        model = test_ppo.make_model("t5")
+        return model, test_ppo.stale_batch(model), exact(True, reduction="sequence_mean")
+    model, frozen, batch, _ = test_kto.make_case("gpt2", test_kto.MIXES["unbalanced"])
+    return model, batch, [KTOReference(frozen), *exact(True)]
+
+
+@pytest.mark.parametrize("name", ["terms", "distillation", "ppo", "kto"])
+def test_every_objective_passes(on_ranks, name):
+    assert all(report.passed for report in on_ranks(check, *objective(name)))
+
+
+def test_stock_passes_where_it_is_right():
+    assert check("llama", batches.causal(), foundry=True).passed
+
+
+class Doubles(Algorithm):
+    def match(self, event, state):
+        return event == Event.AFTER_LOSS
+
+    def apply(self, event, state, logger):
+        state.loss = 2 * state.loss
+
+
+FAULTS = {
+    "Weighted by rows": ("llama", batches.causal(), [], False),
+    "Wrong shift": ("t5", batches.seq2seq(), [], True),
+    "Padding trained": ("llama", batches.labelled_padding(), [], True),
+    "Stale counts": ("llama", batches.with_foundry_counts(batches.causal()), [], True),
+    "loss_mask ignored": ("llama", batches.with_loss_mask(batches.causal()), [], True),
+    "A constant factor": ("llama", batches.causal(), [*exact(), Doubles()], False),
+    "NaN: a microbatch": ("llama", batches.without_targets([2]), [], True),
+    "Wrong denominator": (
+        ManyTerms(),
+        terms_batch(list(range(8))) | batches.causal(),
+        exact(),
+        False,
+    ),
+}
+FAULTS["Stale counts"][1]["labels"][1, 6:] = -100
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_each_fault_is_named_and_no_other(on_ranks, name):
+    *arguments, foundry = FAULTS[name]
+    for message in on_ranks(failure, *arguments, foundry=foundry):
+        assert [fault for fault in FAULTS if fault in message] == [name]
+        assert ("loss_token_weighting: {}" in message) == (not arguments[2])
+
+
+@pytest.mark.parametrize(
+    ("model", "batch"), [("gpt2", batches.left_padded()), ("bert", batches.masked_lm())]
+)
+def test_the_rest_of_what_foundry_gets_wrong(model, batch):
+    assert ("Padding trained" if model == "gpt2" else "Wrong shift") in failure(
+        model, batch, foundry=True
+    )
+
+
+def test_a_wrongly_declared_shift_is_named_with_its_cure():
+    message = failure(models.tensor_loss, batches.labelled_padding(), exact(shift_labels=False))
+    assert "Wrong shift" in message
+    assert "shift_labels: true" in message
+
+
+def test_a_term_that_depends_on_the_cut_is_named():
+    report = check("mixtral_router", batches.causal(), exact(skip=True))
+    assert "MoE router loss" in report.cut_dependent[0]
+
+
+class DrawsNoise(models.OwnModel):
+    def forward(self, batch):
+        return torch.nn.functional.dropout(super().forward(batch), 0.5, self.training)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        DrawsNoise(models.tensor_loss),
+        models.wrap(models.tiny_transformer("llama", attention_dropout=0.5)),
+    ],
+    ids=["functional", "attribute"],
+)
+def test_dropout_is_off_and_the_users_model_is_not_changed(model):
+    before = repr(model.state_dict())
+    assert assert_microbatch_invariant(model, batches.causal(), algorithms=exact()).passed
+    assert repr(model.state_dict()) == before
+    assert model.training
+
+
+@pytest.mark.parametrize(
+    "batch", [batches.without_targets(range(8)), {k: v[:1] for k, v in batches.causal().items()}]
+)
+def test_a_batch_that_proves_nothing_does_not_pass(batch):
+    with pytest.raises(MaskingError, match="proves? nothing"):
+        check("llama", batch, exact())

@@ -1,0 +1,94 @@
+import copy
+
+import pytest
+import torch
+
+from composer_masking import PPOModel, PPORollouts
+from tests.support.models import tiny_transformer
+from tests.support.objectives import COMPLETIONS, PROMPTS, pad_on_the_left, ppo_reference
+from tests.support.training import assert_exact, exact, rank_rows, train
+
+
+def make_model(model_type):
+    model = PPOModel(tiny_transformer(model_type))
+    torch.nn.init.normal_(model.value_head.weight, std=0.1)
+    return model
+
+
+def make_rollouts(model, **options):
+    frozen = tiny_transformer(model.language_model.config.model_type, seed=1)
+    return PPORollouts(model, frozen, [PROMPTS], lambda _, tokens: tokens[-1] / 10, **options)
+
+
+def stale_batch(model):
+    """Samples from a slightly older policy, so that some ratios and values are clipped."""
+    older = copy.deepcopy(model)
+    for parameter in older.parameters():
+        parameter.data *= 0.9
+    return make_rollouts(older).build_batch(PROMPTS, COMPLETIONS)
+
+
+@pytest.mark.parametrize("skip", [False, True])
+@pytest.mark.parametrize("microbatch_size", [1, 3, 8])
+@pytest.mark.parametrize(
+    ("model_type", "side", "reduction"),
+    [
+        ("gpt2", "right", "token_mean"),
+        ("gpt2", "left", "sequence_mean"),
+        ("t5", "right", "sequence_mean"),
+        ("t5", "left", "token_mean"),
+    ],
+)
+def test_exact(on_ranks, model_type, side, reduction, microbatch_size, skip):
+    model = make_model(model_type)
+    batch = stale_batch(model)
+    expected = ppo_reference(model, PROMPTS, COMPLETIONS, batch, reduction)
+    batch = pad_on_the_left(batch) if side == "left" else batch
+    algorithms = exact(skip, reduction=reduction)
+    runs = on_ranks(train, model, batch, algorithms, microbatch_size=microbatch_size)
+    assert_exact(runs, expected)
+    assert runs[0].last("metrics/train/score") == pytest.approx(batch["score"].mean().item())
+    assert not runs[0].warned("trim_padding is off")
+
+
+def build_this_ranks_batch(model, forward_batch_size):
+    rows = rank_rows({"input_ids": PROMPTS, "completions": COMPLETIONS})
+    batch = make_rollouts(model, forward_batch_size=forward_batch_size).build_batch(*rows.values())
+    keys = ("old_logprobs", "old_values", "advantages", "returns")
+    return torch.stack([batch[key][batch["labels"] != -100] for key in keys], dim=1)
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "t5"])
+def test_rollouts_depend_on_neither_the_forward_batch_nor_the_ranks(on_ranks, model_type):
+    model = make_model(model_type)
+    whole = build_this_ranks_batch(model, 8)
+    for size in (1, 3):
+        torch.testing.assert_close(torch.cat(on_ranks(build_this_ranks_batch, model, size)), whole)
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "t5"])
+def test_scores_do_not_depend_on_the_side_of_the_padding(model_type):
+    model = make_model(model_type)
+    right = stale_batch(model)
+    left = pad_on_the_left(right)
+    for key in ("logprobs", "values"):
+        on_the_right, on_the_left = (
+            model(each)[key][each["labels"] != -100] for each in (right, left)
+        )
+        torch.testing.assert_close(on_the_left, on_the_right)
+
+
+def test_the_score_arrives_at_the_last_token():
+    model = PPOModel(tiny_transformer("gpt2"))
+    batch = make_rollouts(model, kl_weight=0.0, gamma=0.5, lam=1.0).build_batch([[3]], [[4, 5, 20]])
+    assert batch["returns"].tolist() == [[0, 0.5, 1, 2]]
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "t5"])
+def test_a_completion_ends_with_its_first_eos(model_type):
+    torch.manual_seed(0)
+    completions = make_rollouts(make_model(model_type), max_new_tokens=30).sample(PROMPTS * 4)
+    assert any(len(tokens) < 30 for tokens in completions)
+    for tokens in completions:
+        assert 1 not in tokens[:-1]
+        assert tokens[-1] == 1 or len(tokens) == 30

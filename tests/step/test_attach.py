@@ -1,0 +1,102 @@
+"""Each private name and behaviour of Composer that the library relies on."""
+
+import gc
+import weakref
+
+import composer
+import pytest
+import torch
+from composer import Callback, DataSpec, Trainer
+
+from composer_masking import LossTokenWeighting, MaskingError, TokenCountMonitor
+from composer_masking.step.attach import TRAINER_NAMES
+from tests.support.batches import causal
+from tests.support.models import build_model, tensor_loss
+from tests.support.training import exact, make_trainer, train
+
+
+@pytest.mark.parametrize("name", TRAINER_NAMES)
+def test_the_trainer_has(name):
+    assert hasattr(make_trainer(build_model(tensor_loss), [causal()]), name)
+
+
+def test_the_order_of_calls_in_a_step():
+    calls = []
+
+    def noting(name, function):
+        return lambda *args, **kwargs: (calls.append(name), function(*args, **kwargs))[1]
+
+    class Events(Callback):
+        def run_event(self, event, state, logger):
+            calls.append(event.value)
+
+    spec = DataSpec([causal()])
+    trainer = make_trainer(build_model("llama"), spec, microbatch_size=8, callbacks=Events())
+    assert trainer._train_data_spec is spec
+    for owner, names in [
+        (spec, ["get_num_tokens_in_batch", "split_batch", "microbatch_transforms"]),
+        (trainer, ["_train_microbatch", "_compute_and_log_metrics"]),
+        (trainer._original_model, ["eval_forward"]),
+    ]:
+        vars(owner).update({name: noting(name, getattr(owner, name)) for name in names})
+    trainer.fit()
+    expected = (
+        "get_num_tokens_in_batch after_dataloader batch_start split_batch before_train_batch "
+        "microbatch_transforms _train_microbatch before_forward after_forward before_loss "
+        "after_loss before_backward after_backward eval_forward after_train_batch "
+        "_compute_and_log_metrics batch_end"
+    ).split()
+    assert calls[calls.index(expected[0]) : calls.index("batch_end") + 1] == expected
+
+
+class LossOfOne(Callback):
+    def before_backward(self, state, logger):
+        state.loss = state.loss * 0 + 1
+
+
+def train_with_counts_of_one():
+    spec = {"get_num_tokens_in_batch": lambda batch: {"total": 5, "loss_generating": 1}}
+    options = {"data_spec": spec, "accumulate_train_batch_on_tokens": True, "cut": 1}
+    return train(tensor_loss, causal(), callbacks=[LossOfOne()], **options)
+
+
+def test_counts_of_one_make_composer_average_over_all_microbatches(two_ranks):
+    for run in two_ranks.run(train_with_counts_of_one):
+        assert run.last("loss/train/total") == pytest.approx(1)
+        assert run.time == {"batch": 1, "sample": 8, "token": 10}
+
+
+def test_train_metrics_see_the_microbatch_as_it_was_before_the_forward_event():
+    class HideLabels(Callback):
+        def before_forward(self, state, logger):
+            state.batch["labels"] = torch.zeros_like(state.batch["labels"])
+
+    runs = [train("llama", causal(), callbacks=each) for each in ([], [HideLabels()])]
+    assert len({run.last("metrics/train/LanguageCrossEntropy") for run in runs}) == 1
+
+
+def test_the_trainer_is_as_it_was_after_a_fit():
+    spec = DataSpec([causal()])
+    trainer = make_trainer(build_model("llama"), spec, algorithms=exact(skip=True))
+    trainer.fit()
+    assert trainer._train_data_spec is spec
+    assert trainer.accumulate_train_batch_on_tokens is False
+    assert "_train_microbatch" not in vars(trainer)
+    alive = weakref.ref(trainer)
+    del trainer
+    gc.collect()
+    assert alive() is None
+
+
+@pytest.mark.parametrize("build", [LossTokenWeighting, TokenCountMonitor])
+def test_an_unsupported_version_fails_at_start_up(monkeypatch, build):
+    monkeypatch.setattr(composer, "__version__", "0.33.0")
+    with pytest.raises(MaskingError, match=r"0\.33\.0 is not supported.*>=0\.32\.1,<0\.33"):
+        build()
+
+
+def test_a_moved_name_fails_before_the_first_step(monkeypatch):
+    trainer = make_trainer(build_model("llama"), [causal()], algorithms=exact())
+    monkeypatch.delattr(Trainer, "_train_microbatch")
+    with pytest.raises(MaskingError, match="has no _train_microbatch; composer-masking needs"):
+        trainer.fit()

@@ -1,0 +1,100 @@
+"""Tiny saved models and data, so that real llm-foundry configs run without a hub."""
+
+import json
+import runpy
+import sys
+from pathlib import Path
+from unittest import mock
+
+import tokenizers
+import transformers
+from llmfoundry import registry
+from llmfoundry.command_utils import train_from_yaml
+from streaming.base.util import clean_stale_shared_memory
+
+from tests.support.models import tiny_transformer
+from tests.support.training import Logs, Probe
+
+ROOT = Path(__file__).parents[2]
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+
+
+def byte_tokenizer(pad_token):
+    """One token per byte, so that a test can count tokens without it."""
+    alphabet = [
+        "<|endoftext|>",
+        "<|im_end|>",
+        *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()),
+    ]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({t: i for i, t in enumerate(alphabet)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        eos_token="<|im_end|>",
+        pad_token=pad_token,
+        additional_special_tokens=["<|endoftext|>"],
+        chat_template=CHAT_TEMPLATE,
+        model_input_names=["input_ids", "attention_mask"],
+    )
+
+
+def save_tiny_models(folder):
+    for name, model_type, options in [
+        ("llama", "llama", {}),
+        ("teacher", "llama", {"seed": 1}),
+        ("t5", "t5", {}),
+        ("mixtral", "mixtral", {"output_router_logits": True}),
+    ]:
+        tiny_transformer(model_type, vocab_size=258, **options).save_pretrained(folder / name)
+        byte_tokenizer("<|endoftext|>" if name == "t5" else "<|im_end|>").save_pretrained(
+            folder / name
+        )
+    with mock.patch.object(sys, "argv", ["make_data.py", str(folder / "data")]):
+        runpy.run_path(str(ROOT / "scripts/make_data.py"), run_name="__main__")
+    return folder
+
+
+def example(hub, name, *overrides):
+    """An example YAML, and the overrides that point it at the tiny models."""
+    model, data = {
+        "t5": ("t5", "orders.jsonl"),
+        "packed_chat": ("llama", "chat.jsonl"),
+        "mpt_pretrain": ("llama", "text"),
+    }.get(name, ("llama", "orders.jsonl"))
+    settings = [f"variables.model={hub / model}", f"variables.data={hub / 'data' / data}"]
+    settings += {
+        "mpt_pretrain": ["model.vocab_size=258"],
+        "distillation": [f"variables.teacher={hub / 'teacher'}"],
+    }.get(name, [])
+    return [str(ROOT / "yamls" / f"{name}.yaml"), *settings, *overrides]
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+class Recorder(Probe):
+    """Also keeps each step's batch."""
+
+    def fit_start(self, state, logger):
+        self.batches = []
+
+    def batch_start(self, state, logger):
+        self.batches.append(state.batch)
+
+
+def train_yaml(path, *overrides):
+    """Run llm-foundry's own train function. Returns the Trainer, the logs and a Recorder."""
+    registry.loggers.register("test_logs", func=Logs)
+    registry.callbacks.register("test_recorder", func=Recorder)
+    extras = ["loggers.test_logs={}", "callbacks.test_recorder={}", "log_to_console=false"]
+    clean_stale_shared_memory()
+    trainer = train_from_yaml(path, [*extras, *overrides])
+    trainer.engine.close()
+    found = {type(each): each for each in trainer.state.callbacks}
+    return trainer, dict(found[Logs].values), found[Recorder]

@@ -1,0 +1,63 @@
+"""What it takes to run Composer's GPU-only paths on a CPU."""
+
+import contextlib
+from unittest import mock
+
+import torch
+import torch.distributed
+from composer import Callback
+from composer.core import Precision
+from composer.utils import dist
+
+
+@contextlib.contextmanager
+def fsdp_on_cpu(version=1):
+    reduce_scatter = torch.distributed.reduce_scatter_tensor
+
+    def reduce_scatter_with_average(output, input, op=None, group=None, async_op=False):
+        # gloo accepts AVG here, and sums.
+        reduce_scatter(output, input, group=group)
+        if op == torch.distributed.ReduceOp.AVG:
+            output /= torch.distributed.get_world_size(group)
+
+    with (
+        mock.patch.dict("os.environ", FSDP_VERSION=str(version)),
+        mock.patch("torch.cuda.current_device", return_value=torch.device("cpu")),
+        mock.patch("torch.distributed.reduce_scatter_tensor", reduce_scatter_with_average),
+    ):
+        yield
+
+
+def fsdp_config(**options):
+    return {"fsdp": {"mixed_precision": "FULL", **options}}
+
+
+@contextlib.contextmanager
+def half_precision_on_cpu(dtype):
+    """Yields the function that turns a built Trainer to that precision."""
+
+    def prepare(trainer):
+        is_fp16 = dtype == torch.float16
+        trainer.state.precision = Precision.AMP_FP16 if is_fp16 else Precision.AMP_BF16
+        trainer.state.scaler = torch.amp.GradScaler("cpu", init_scale=1024, enabled=is_fp16)
+
+    def autocast(*args, **kwargs):
+        return torch.autocast("cpu", dtype=dtype)
+
+    with mock.patch("composer.trainer.trainer.get_precision_context", autocast):
+        yield prepare
+
+
+class RunsOutOfMemory(Callback):
+    """On the last rank, whenever a microbatch has more positions than ``limit``."""
+
+    def __init__(self, limit):
+        self.limit = limit
+
+    def fit_start(self, state, logger):
+        state.auto_microbatching = True
+
+    def after_forward(self, state, logger):
+        is_last_rank = dist.get_global_rank() == dist.get_world_size() - 1
+        if is_last_rank and state.batch["input_ids"].numel() > self.limit:
+            raise RuntimeError("CUDA out of memory")
