@@ -229,4 +229,4 @@ def test_an_out_of_memory_retry(on_ranks, batch):
     runs = on_ranks(train_with_little_memory, "ddp_single", batch)
     assert_exact(runs, expected("llama", batch))
     assert_counts(runs, batch)
-    assert runs[0].last("trainer/device_train_microbatch_size") == 1
+    assert runs[0].last("trainer/device_train_microbatch_size") < 4

@@ -131,6 +131,11 @@ class MeanLogit(MeanMetric):
         super().update(logits)
 
 
+class LossByPosition(LossPerpVsContextLengthLogger):
+    def batch_end(self, state, logger):
+        """The original logs here, and only to MLflow."""
+
+
 def with_metric():
     model = models.build_model("llama")
     model.train_metrics = {"MeanLogit": MeanLogit()}
@@ -164,7 +169,7 @@ OBSTACLES = {
     "ReadsTheLoss may change": ({"algorithms": [ReadsTheLoss()]}, 2),
     "the model is passed 'logits_to_keep'": ({"batch": {"logits_to_keep": 0}}, 2),
     "reads every position": (
-        {"model": models.tiny_mpt, "callbacks": [LossPerpVsContextLengthLogger(1, 1)]},
+        {"model": models.tiny_mpt, "callbacks": [LossByPosition(1, 1)]},
         2,
     ),
 }

@@ -24,6 +24,11 @@ def fsdp_on_cpu(version=1):
         mock.patch.dict("os.environ", FSDP_VERSION=str(version)),
         mock.patch("torch.cuda.current_device", return_value=torch.device("cpu")),
         mock.patch("torch.distributed.reduce_scatter_tensor", reduce_scatter_with_average),
+        # Offloading a full checkpoint frees the device's copy, which on a CPU is the only one.
+        mock.patch(
+            "torch.distributed.fsdp._flat_param.FlatParamHandle.to_cpu",
+            staticmethod(contextlib.nullcontext),
+        ),
     ):
         yield
 

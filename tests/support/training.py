@@ -89,7 +89,12 @@ def exact(skip=False, **options):
 
 def evaluator(batch, **spec_options):
     loader = DataSpec([batch], **spec_options)
-    return Evaluator(label="eval", dataloader=loader, device_eval_microbatch_size=3)
+    return Evaluator(
+        label="eval",
+        dataloader=loader,
+        device_eval_microbatch_size=3,
+        metric_names=["LanguageCrossEntropy"],
+    )
 
 
 def make_trainer(model, loader, *, microbatch_size=3, lr=0.0, **options):
