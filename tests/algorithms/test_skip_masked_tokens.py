@@ -132,8 +132,8 @@ class MeanLogit(MeanMetric):
 
 
 class LossByPosition(LossPerpVsContextLengthLogger):
-    def batch_end(self, state, logger):
-        """The original logs here, and only to MLflow."""
+    def run_event(self, event, state, logger):
+        """The original refuses to run without an MLflow logger."""
 
 
 def with_metric():

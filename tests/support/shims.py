@@ -24,6 +24,8 @@ def fsdp_on_cpu(version=1):
         mock.patch.dict("os.environ", FSDP_VERSION=str(version)),
         mock.patch("torch.cuda.current_device", return_value=torch.device("cpu")),
         mock.patch("torch.distributed.reduce_scatter_tensor", reduce_scatter_with_average),
+        # A full checkpoint gathers each optimizer state into one buffer, and expects cpu() to copy.
+        mock.patch.object(torch.Tensor, "cpu", lambda tensor: tensor.clone()),
         # Offloading a full checkpoint frees the device's copy, which on a CPU is the only one.
         mock.patch(
             "torch.distributed.fsdp._flat_param.FlatParamHandle.to_cpu",
