@@ -1,5 +1,5 @@
 # Fine-tune an 8B model on one node of 8 GPUs: `composer -c llmfoundry train yamls/gpu_fsdp.yaml`.
-# NOT RUN ON A GPU. Only `composer-masking check --shrink` has run this config, on a CPU.
+# NOT RUN ON A GPU. The tests run `composer-masking check --shrink` on it, with a Llama config.
 # It needs llm-foundry's `gpu` extra. Point variables.data at your own prompts and responses.
 algorithms:
   loss_token_weighting: {}

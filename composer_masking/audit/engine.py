@@ -190,9 +190,16 @@ class Checker:
             raise MaskingError("--plot reads the weights from logits, and this model returns none")
         stock = torch.cat(weights).nan_to_num(0.0).roll(reference.shift, 1)
         shown, scale = (stock > 0) | (exact > 0), reference.shares.num_targets
-        ranks = dist.all_gather_object([(scale * each[shown]).tolist() for each in (stock, exact)])
-        stock_values, exact_values = (sum(part, []) for part in zip(*ranks, strict=True))
-        return {"microbatch_size": size, "stock": stock_values, "exact": exact_values}
+
+        def from_all_ranks(values: torch.Tensor) -> list[float]:
+            ranks = dist.all_gather_object((scale * values[shown]).tolist())
+            return [value for rank in ranks for value in rank]
+
+        return {
+            "microbatch_size": size,
+            "stock": from_all_ranks(stock),
+            "exact": from_all_ranks(exact),
+        }
 
 
 def _compare(

@@ -37,7 +37,7 @@ class KTOModel(Policy):
         """Return each row's log-probability of its completion."""
         return score_labels(self.language_model, batch).logprobs.sum(1)
 
-    def loss(self, outputs: Tensor, batch: Batch) -> Tensor:  # type: ignore[override]
+    def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
         require_keys(batch, ("reference_logprobs", "kl_baseline"), "add the KTOReference algorithm")
         losses = kto_loss(
             outputs,

@@ -43,7 +43,7 @@ class PPOModel(Policy):
         values = self.value_head(torch.where(scored[..., None], hidden, 0))[..., 0]
         return {"logprobs": logprobs, "values": torch.where(scored, values, 0)}
 
-    def loss(self, outputs: dict[str, Tensor], batch: Batch) -> Any:  # type: ignore[override]
+    def loss(self, outputs: dict[str, Tensor], batch: Batch) -> Any:
         keys = ("old_logprobs", "advantages", "old_values", "returns")
         require_keys(batch, keys, "train on PPORollouts")
         old_logprobs, advantages, old_values, returns = (batch[key] for key in keys)
