@@ -24,6 +24,7 @@ from composer_masking.errors import MaskingError
 from composer_masking.masks import Batch, get_labels
 from composer_masking.models.dropout import disable_dropout
 from composer_masking.step.family import ROUTER_COEFFICIENTS, ModelFamily
+from composer_masking.step.stages import model_trimming_obstacles
 
 # The tolerance is this many times the measured noise, kept between a floor and a ceiling that
 # depend on the precision. The ceiling stops an ill-conditioned model from passing everything.
@@ -140,13 +141,21 @@ class Checker:
         self.replayer.probe.evaluates |= any(dist.all_gather_object(drew))
 
     def _rounding_noise(self, reference: Reference, expected: Measurement) -> float:
-        """How far the reference moves when every weight moves by one rounding error."""
+        """How far the reference moves under changes that only rounding can tell apart."""
+        ignores_padding = self.family.has_stock_loss and not (
+            self.options.terms or self.options.teacher or any(model_trimming_obstacles(self.family))
+        )
         with _nudged(self.family.model, 2.0**-8 if self.is_half else 2.0**-23):
-            return relative_error(reference.measure().gradient, expected.gradient)
+            moved = reference.measure(unpadded=ignores_padding)
+        return relative_error(moved.gradient, expected.gradient)
 
     def _tolerance(self, noise: float) -> float:
         floor, ceiling = TOLERANCE_RANGE["half" if self.is_half else "float32"]
-        return min(max(floor, NOISE_MARGIN * noise), ceiling)
+        # A sum over the vocabulary rounds alike under any nudge, but differently in the kernel
+        # that a handful of rows gets. Its error grows with the root of its length.
+        longest_sum = max(max(each.shape, default=1) for each in self.family.model.parameters())
+        summing = 2 * torch.finfo(torch.float32).eps * math.sqrt(longest_sum)
+        return min(max(floor, NOISE_MARGIN * max(noise, summing)), ceiling)
 
     def _diagnose(
         self,

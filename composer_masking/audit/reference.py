@@ -21,7 +21,7 @@ from composer_masking.step.family import ModelFamily, call_without_labels, find_
 from composer_masking.step.graph import nodes_behind
 from composer_masking.step.options import StepOptions
 from composer_masking.step.record import SEQUENCES, TARGETS, WEIGHT
-from composer_masking.step.rows import take_rows
+from composer_masking.step.rows import crop, take_rows
 
 
 @dataclass
@@ -57,13 +57,14 @@ class Reference:
         if isinstance(mask := batch.get("loss_mask"), Tensor) and mask.shape == labels.shape:
             self.batch["loss_mask"] = mask.masked_fill(unscored, 0)
 
-    def measure(self) -> Measurement:
+    def measure(self, *, unpadded: bool = False) -> Measurement:
+        """``unpadded`` cuts off each row's trailing padding, so that other kernels run."""
         losses: dict[str, float] = defaultdict(float)
         for row, scored in enumerate(self.shares.scored):
             if not (scored.any() or self.options.terms):
                 continue
             with get_precision_context(self.state.precision, self.state.precision_config):
-                terms = self._row_terms(row)
+                terms = self._row_terms(row, unpadded)
             for name, value in terms.items():
                 losses[name] += value.item()
             if terms["total"].requires_grad:
@@ -75,9 +76,12 @@ class Reference:
         totals = {name: sum(each.get(name, 0.0) for each in ranks) for name in names}
         return Measurement(gradient.cpu(), totals)
 
-    def _row_terms(self, row: int) -> dict[str, Tensor]:
+    def _row_terms(self, row: int, unpadded: bool) -> dict[str, Tensor]:
         """This row's part of each logged loss, and of their total."""
         batch = take_rows(self.batch, [row], len(self.shares.scored))
+        if unpadded and self.shift and batch.get("attention_mask") is not None:
+            real = batch["attention_mask"][0]
+            batch = crop(batch, len(real), int(real.nonzero().max()) + 1)
         batch = self.state.device.batch_to_device(batch)
         if self.family.has_stock_loss and not self.options.terms:
             outputs = call_without_labels(self.family, batch)

@@ -132,7 +132,7 @@ def plot(results: Results, path: Path) -> None:
         memory_axes.bar_label(bars, fmt="%.1f", padding=3)
         time_axes.invert_yaxis()
         time_axes.set_title(data, loc="left", parse_math=False)
-        time_axes.margins(x=0.45)
+        time_axes.margins(x=0.7)
         memory_axes.margins(x=0.12)
     time_axes.set_xlabel("Seconds per step, with the gradient's error against float64")
     memory_axes.set_xlabel("Peak memory, GiB")

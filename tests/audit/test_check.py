@@ -142,7 +142,7 @@ def test_reports_keep_every_field_of_format_version_1(tiny_hub, command, status)
 )
 def test_pretrained_models(tiny_hub, name, model, arguments, status):
     overrides = [f"variables.model={model}", f"variables.data={tiny_hub / 'data/orders.jsonl'}"]
-    options = ["max_seq_len=64", "--rows", "4", "--steps", "1", "--microbatch-size", "2"]
+    options = ["max_seq_len=64", "--rows", "4", "--steps", "1", "--microbatch-size", "1"]
     path = str(ROOT / f"yamls/{name}.yaml")
     result = CliRunner().invoke(app, ["check", path, *overrides, *arguments, *options])
     assert result.exit_code == status, result.output

@@ -148,3 +148,9 @@ def test_dropout_is_off_and_the_users_model_is_not_changed(model):
 def test_a_batch_that_proves_nothing_does_not_pass(batch):
     with pytest.raises(MaskingError, match="proves? nothing"):
         check("llama", batch, exact())
+
+
+def test_the_tolerance_allows_for_summing_over_a_large_vocabulary():
+    model = models.wrap(models.tiny_transformer("llama", vocab_size=49152))
+    report = check(model, batches.causal(), exact(skip=True), microbatch_sizes=[1])
+    assert report.tolerance == pytest.approx(5.3e-4, rel=0.01)
