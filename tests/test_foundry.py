@@ -109,6 +109,18 @@ def test_curriculum_learning_swaps_the_loader(tiny_hub, tmp_path):
     assert relative_error(recorder.gradients[-1], expected.gradient) <= TOLERANCE
 
 
+def logged_tokens(*arguments):
+    _, logs, recorder = train_yaml(*arguments)
+    return logs["tokens/step/total"], int(recorder.batches[0]["attention_mask"].sum())
+
+
+@pytest.mark.parametrize("name", ["quickstart", "mpt_pretrain"])
+def test_the_loaders_replication_counts_once(tiny_hub, two_ranks, name):
+    arguments = example(tiny_hub, name, *FROZEN, "train_loader.dataset.replication=2")
+    for logged, on_this_rank in two_ranks.run(logged_tokens, *arguments):
+        assert logged == [on_this_rank]
+
+
 def test_the_command_needs_no_import_on_two_ranks(tiny_hub, tmp_path):
     rows = [{"prompt": "p" * (1 + row), "response": "r" * (1 + 3 * row)} for row in range(8)]
     data = write_jsonl(tmp_path / "my data.jsonl", rows)

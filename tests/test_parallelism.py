@@ -230,3 +230,10 @@ def test_an_out_of_memory_retry(on_ranks, batch):
     assert_exact(runs, expected("llama", batch))
     assert_counts(runs, batch)
     assert runs[0].last("trainer/device_train_microbatch_size") < 4
+
+
+@every_batch
+def test_an_out_of_memory_retry_under_fsdp(two_ranks, batch):
+    runs = two_ranks.run(train_with_little_memory, "fsdp1", batch, timeout=60)
+    assert_exact(runs, expected("llama", batch))
+    assert_counts(runs, batch)
