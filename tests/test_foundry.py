@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import transformers
 
+from composer_masking.audit.ranks import free_port
 from tests.support import reference
 from tests.support.foundry import example, train_yaml, write_jsonl
 from tests.support.objectives import distillation_reference
-from tests.support.ranks import free_port
 from tests.support.reference import relative_error
 from tests.support.training import TOLERANCE
 

@@ -13,9 +13,7 @@ from composer_masking.errors import MaskingError, describe_error
 
 def run_on_ranks(world_size: int, function: Callable[..., Any], *args: Any) -> Any:
     """Return rank 0's result, or raise the first error of any rank."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     context = multiprocessing.get_context("spawn")
     processes, waiting, results = [], {}, {}
     try:
@@ -47,9 +45,14 @@ def run_on_ranks(world_size: int, function: Callable[..., Any], *args: Any) -> A
             process.join()
 
 
-def _run(
-    rank: int, size: int, port: int, sender: Connection, function: Callable[..., Any], args: Any
-) -> None:
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def become_local_rank(rank: int, size: int, port: int) -> None:
+    """Set what Composer's launcher would, on the loopback address only."""
     os.environ.update(
         RANK=str(rank),
         LOCAL_RANK=str(rank),
@@ -60,6 +63,12 @@ def _run(
         MASTER_PORT=str(port),
         GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
     )
+
+
+def _run(
+    rank: int, size: int, port: int, sender: Connection, function: Callable[..., Any], args: Any
+) -> None:
+    become_local_rank(rank, size, port)
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // size)))
     try:
         sender.send((function(*args), None))

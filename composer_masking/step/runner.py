@@ -13,13 +13,14 @@ from composer_masking.errors import MaskingError
 from composer_masking.step.attach import TrainerLink
 from composer_masking.step.exchange import Faults, stop_if_any_rank_failed
 from composer_masking.step.family import ModelFamily, class_names, find_logits
+from composer_masking.step.forward_pass import ForwardPass
 from composer_masking.step.graph import silent_zero, tensors_in
 from composer_masking.step.guard import TargetGuard
 from composer_masking.step.metric_logging import log_groups_by_name
 from composer_masking.step.options import StepOptions
 from composer_masking.step.planner import StepPlanner
 from composer_masking.step.record import TARGETS, Microbatch, StepRecord
-from composer_masking.step.scaling import ForwardPass, LossScaler
+from composer_masking.step.scaling import LossScaler
 from composer_masking.step.sparse_head import SparseHead, compact_labels
 from composer_masking.step.stages import choose_stages
 from composer_masking.step.targets import write_mask
@@ -115,7 +116,12 @@ class StepRunner:
         state = self.state
         self._own_loss = state.loss
         step = ForwardPass(
-            self._microbatch, self._record, state.batch, state.outputs, self._loss_mask
+            self._microbatch,
+            self._record,
+            self.options.reduction,
+            state.batch,
+            state.outputs,
+            self._loss_mask,
         )
         try:
             scaled = self._scaler.scale(state.loss, step, self._faults)

@@ -1,10 +1,8 @@
 """Give each entry of a microbatch's loss its share of the whole batch's loss."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from composer_masking.errors import MaskingError
@@ -12,6 +10,7 @@ from composer_masking.reductions import SEQUENCE_REDUCTION_TAG, widest_float
 from composer_masking.step.entries import LossEntries
 from composer_masking.step.exchange import Faults
 from composer_masking.step.family import ModelFamily
+from composer_masking.step.forward_pass import ForwardPass
 from composer_masking.step.graph import nodes_behind, silent_zero, tensors_in
 from composer_masking.step.options import StepOptions
 from composer_masking.step.record import (
@@ -20,24 +19,9 @@ from composer_masking.step.record import (
     TOTAL,
     WEIGHT,
     Microbatch,
-    StepRecord,
 )
+from composer_masking.step.reweighting import CrossEntropyReweighter
 from composer_masking.step.sparse_head import scored_logits
-
-# How far an entry may be from the plain cross-entropy and still be taken for it plus a small
-# folded-in term, such as a z-loss. It only tells entries apart: no result is rounded by it.
-AUXILIARY_MARGIN = 0.1
-
-
-@dataclass(frozen=True)
-class ForwardPass:
-    """One microbatch after its loss has been computed."""
-
-    microbatch: Microbatch
-    record: StepRecord
-    batch: Any
-    outputs: Any
-    loss_mask: Tensor | None  # The weights as the model got them, if it could have read them.
 
 
 class LossScaler:
@@ -46,9 +30,9 @@ class LossScaler:
     def __init__(self, options: StepOptions, family: ModelFamily) -> None:
         self.options = options
         self.family = family
-        # Found once each, as both take a walk over the graph or a wait for the device.
+        self._reweighter = CrossEntropyReweighter(family)
+        # Found once, as it takes a walk over the whole graph.
         self._count_keys: dict[tuple[str, bool], str] = {}
-        self._cross_entropy_entry: dict[tuple[str, ...], str | None] = {}
 
     def zero_empty_entries(self, loss: Any, microbatch: Microbatch, faults: Faults) -> Any:
         """Replace the 0 / 0 of each entry that has nothing to average, before callbacks see it."""
@@ -81,7 +65,7 @@ class LossScaler:
             for name, value in entries.items()
             if step.microbatch.counts[keys[name]]
         }
-        reweighted = self._reweight_cross_entropy(entries, keys, live, step)
+        reweighted = self._reweighter.reweight(entries, keys, live, step, faults)
         parts = {name: live[name] for name in trained if name in live}
         dead = [value for name, value in entries.items() if name not in live]
         if parsed.own_total is not None:
@@ -135,72 +119,13 @@ class LossScaler:
         )
         return WEIGHT if applies_weights else TARGETS
 
-    def _scale_of_a_weight(self, record: StepRecord) -> float:
-        """What a target of weight 1 multiplies its loss by, given that Composer will average."""
-        denominator = WEIGHT if self.options.reduction == "token_mean" else SEQUENCES
-        return record.num_microbatches / record.counts[denominator]
-
     def _share(self, key: str, step: ForwardPass) -> float:
         local_count, record = step.microbatch.counts[key], step.record
         if key == WEIGHT:
-            return local_count * self._scale_of_a_weight(record)
+            return local_count * step.scale_of_a_weight
         if key == TARGETS:
-            return local_count * _mean_weight(record) * self._scale_of_a_weight(record)
+            return local_count * step.mean_weight * step.scale_of_a_weight
         return local_count * record.num_microbatches / record.counts[key]
-
-    def _reweight_cross_entropy(
-        self,
-        entries: dict[str, Tensor],
-        keys: dict[str, str],
-        live: dict[str, Tensor],
-        step: ForwardPass,
-    ) -> bool:
-        """Move the model's own cross-entropy from equal weights to the real ones.
-
-        Adding ``Σ(w - mean w) · loss`` does that, and keeps whatever else the entry holds.
-        """
-        unweighted = [name for name in live if keys[name] == TARGETS]
-        if step.record.has_uniform_weights or not unweighted:
-            return False
-        candidates = tuple(unweighted)
-        if self._cross_entropy_entry.get(candidates, "") is None:
-            return False
-        has_weighted_entry = bool({WEIGHT, SEQUENCES} & set(keys.values()))
-        try:
-            losses = _cross_entropies(step)
-            if candidates not in self._cross_entropy_entry:
-                self._cross_entropy_entry[candidates] = self._find_cross_entropy(
-                    {name: entries[name] for name in unweighted}, losses.mean()
-                )
-        except MaskingError:
-            if not has_weighted_entry:
-                raise
-            self._cross_entropy_entry[candidates] = None
-            return False
-        name = self._cross_entropy_entry[candidates]
-        assert name is not None
-        excess = step.microbatch.target_weights - _mean_weight(step.record)
-        factors = excess * self._scale_of_a_weight(step.record)
-        live[name] = live[name] + (factors.to(losses, non_blocking=True) * losses).sum()
-        return True
-
-    def _find_cross_entropy(self, entries: dict[str, Tensor], cross_entropy: Tensor) -> str:
-        if self.family.has_stock_loss and len(entries) == 1:
-            return next(iter(entries))
-        expected = cross_entropy.item()
-        gaps = {
-            name: abs(value.item() - expected)
-            for name, value in entries.items()
-            if value.requires_grad
-        }
-        name = min(gaps, key=gaps.__getitem__, default=None)
-        if name is None or gaps[name] > AUXILIARY_MARGIN * expected + 1e-3:
-            raise MaskingError(
-                f"the targets have unequal weights, but no entry of the model's loss "
-                f"({list(entries)}) applies them or is the mean cross-entropy of its logits; "
-                "compute the loss as masked_mean(losses, build_loss_mask(batch))"
-            )
-        return name
 
     def _add_distillation(
         self,
@@ -217,7 +142,7 @@ class LossScaler:
             return
         student = scored_logits(step.outputs, step.microbatch, is_sparse=step.microbatch.is_sparse)
         losses = teacher.losses(student, step.batch, step.microbatch)
-        factors = step.microbatch.target_weights * self._scale_of_a_weight(step.record)
+        factors = step.microbatch.target_weights * step.scale_of_a_weight
         live["distillation"] = (factors.to(losses, non_blocking=True) * losses).sum()
         for name in parts:
             if keys[name] in (TARGETS, WEIGHT, SEQUENCES):
@@ -242,17 +167,3 @@ class LossScaler:
 
 def _scalar(value: Tensor) -> Tensor:
     return value.reshape(()).to(widest_float(value))
-
-
-def _mean_weight(record: StepRecord) -> float:
-    return record.counts[WEIGHT] / record.counts[TARGETS]
-
-
-def _cross_entropies(step: ForwardPass) -> Tensor:
-    microbatch = step.microbatch
-    logits = scored_logits(step.outputs, microbatch, is_sparse=microbatch.is_sparse)
-    targets = microbatch.batch["labels"].flatten()[microbatch.label_index]
-    if targets.is_floating_point():
-        raise MaskingError("labels are not token ids; weight the loss with masked_mean")
-    targets = targets.to(logits.device, torch.long, non_blocking=True)
-    return F.cross_entropy(logits.to(widest_float(logits)), targets, reduction="none")

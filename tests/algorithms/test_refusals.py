@@ -100,6 +100,20 @@ def per_token_loss(model, logits, batch):
     return models.token_losses(logits, batch)
 
 
+def detached_weights(model, logits, batch):
+    return models.self_weighted_loss(
+        model, logits, {**batch, "loss_mask": batch["loss_mask"].detach()}
+    )
+
+
+def test_weights_applied_off_the_graph_are_refused_until_declared(on_ranks):
+    batch = with_loss_mask(causal())
+    runs = on_ranks(train, detached_weights, batch, exact(), **REFUSED)
+    assert_refused(runs, "terms: {loss: loss_mask}")
+    runs = on_ranks(train, detached_weights, batch, exact(terms={"loss": "loss_mask"}))
+    assert_exact(runs, expected_for("own_self_weighted"))
+
+
 def keys_that_differ_by_rank(*args):
     return {f"rank{dist.get_global_rank()}": models.tensor_loss(*args)}
 

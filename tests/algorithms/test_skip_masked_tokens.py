@@ -38,6 +38,13 @@ def test_every_listed_architecture_is_exact_and_cheaper(model_type):
             assert sum(map(math.prod, run.shapes)) < 0.75 * 8 * WIDTH
 
 
+def test_the_mpt_of_transformers_shares_its_type_with_llm_foundrys():
+    model = models.wrap(models.tiny_transformer("mpt"))
+    run = train(model, causal(), exact(skip=True))
+    assert_exact([run], language_model_reference(model, causal()))
+    assert not run.warned("is off")
+
+
 def test_the_monitor_logs_the_positions_that_the_model_really_ran():
     model, seen = models.build_model("llama"), {"body": 0, "head": 0}
 

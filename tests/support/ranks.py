@@ -1,20 +1,14 @@
 """Real gloo ranks that stay up between tests, as importing the stack takes longer than a test."""
 
 import multiprocessing
-import os
 import pickle
-import socket
 import time
 import traceback
 
+from composer_masking.audit.ranks import become_local_rank, free_port
+
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.support.training"])
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 class Ranks:
@@ -66,15 +60,7 @@ class Ranks:
 def _serve(rank, size, port, pipe):
     from composer.utils import dist
 
-    os.environ.update(
-        RANK=str(rank),
-        LOCAL_RANK=str(rank),
-        WORLD_SIZE=str(size),
-        LOCAL_WORLD_SIZE=str(size),
-        NODE_RANK="0",
-        MASTER_ADDR="127.0.0.1",
-        MASTER_PORT=str(port),
-    )
+    become_local_rank(rank, size, port)
     dist.initialize_dist("cpu", timeout=600)
     while True:
         try:
