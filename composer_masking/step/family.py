@@ -42,10 +42,10 @@ class ModelFamily:
 
     def is_stock(self, method: str) -> bool:
         """Whether the ComposerModel takes ``method`` unchanged from Composer or llm-foundry."""
-        # torch.compile puts its own `forward` on the instance.
-        owner = type(self.model) if method == "forward" else self.model
-        qualified_name = getattr(getattr(owner, method, None), "__qualname__", "")
-        return qualified_name.rpartition(".")[0] in _STOCK_WRAPPERS
+        function: Any = getattr(self.model, method, None)
+        while hasattr(function, "_torchdynamo_orig_callable"):
+            function = function._torchdynamo_orig_callable
+        return getattr(function, "__qualname__", "").rpartition(".")[0] in _STOCK_WRAPPERS
 
     def accepts(self, argument: str) -> bool:
         return argument in inspect.signature(self.transformer.forward).parameters

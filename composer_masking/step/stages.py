@@ -142,6 +142,11 @@ def _architecture_obstacles(family: ModelFamily) -> Iterator[str]:
     # Remote code and fused-kernel patches keep the model type, but not its behaviour.
     if not transformer.forward.__module__.startswith(("transformers.models.", "llmfoundry.")):
         yield f"{name}.forward is not the one that was tested"
+    # Prompt and prefix tuning add positions of their own, and ignore `position_ids`.
+    for module in family.model.modules():
+        for adapter in getattr(module, "peft_config", {}).values():
+            if adapter.peft_type != "LORA":
+                yield f"the adapter is not LoRA, but has a {type(adapter).__name__}"
     if family.transformer_shifts and family.model_type in TRIMS_ON_THE_RIGHT:
         is_encoder_only = hasattr(family.config, "type_vocab_size")
         if is_encoder_only and not family.config.is_decoder:

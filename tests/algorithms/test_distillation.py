@@ -1,5 +1,6 @@
 import copy
 
+import peft
 import pytest
 import torch
 from composer import Callback
@@ -8,7 +9,14 @@ from composer_masking import Distillation, MaskingError
 from tests.support import batches, models, reference
 from tests.support.foundry import byte_tokenizer
 from tests.support.objectives import distillation_reference
-from tests.support.training import assert_exact, assert_refused, exact, make_trainer, train
+from tests.support.training import (
+    TOLERANCE,
+    assert_exact,
+    assert_refused,
+    exact,
+    make_trainer,
+    train,
+)
 
 SETTINGS = {"temperature": 2.0, "alpha": 0.3}
 PAIRS = {
@@ -57,6 +65,17 @@ def test_with_skipping_the_teachers_head_is_sparse_too():
     )
     run = train("llama", batches.causal(), [Distillation(teacher), *exact(skip=True)])
     assert sum(widths) == run.last("tokens/step/loss_generating")
+
+
+def test_a_prefix_tuned_teacher_is_not_trimmed():
+    config = peft.PrefixTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM")
+    teacher = models.wrap(peft.get_peft_model(models.tiny_transformer("llama", seed=1), config))
+    whole, skipped = (
+        train("llama", batches.left_padded(), [Distillation(teacher), *exact(skip)])
+        for skip in (False, True)
+    )
+    assert reference.relative_error(skipped.gradients[0], whole.gradients[0]) <= TOLERANCE
+    assert skipped.warned("trim_padding is off, because in the teacher the adapter is not LoRA")
 
 
 def test_the_teacher_is_frozen_and_not_saved(tmp_path):

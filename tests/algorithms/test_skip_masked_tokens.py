@@ -2,6 +2,7 @@
 
 import copy
 import math
+from types import MethodType
 
 import pytest
 import torch
@@ -164,6 +165,12 @@ def patched_forward():
     return model
 
 
+def patched_wrapper():
+    model = models.build_model("llama")
+    model.forward = MethodType(lambda self, batch: type(self).forward(self, batch), model)
+    return model
+
+
 OBSTACLES = {
     "dynamic RoPE": ({"model": dynamic_rope}, 1),
     "split_batch of its own": (
@@ -172,6 +179,7 @@ OBSTACLES = {
     ),
     "is not among those tested": ({"model": lambda: models.build_model("glm")}, 2),
     "forward is not the one that was tested": ({"model": patched_forward}, 2),
+    "has a forward or loss of its own": ({"model": patched_wrapper}, 2),
     "MeanLogit may read unscored": ({"model": with_metric}, 2),
     "ReadsTheLoss may change": ({"algorithms": [ReadsTheLoss()]}, 2),
     "the model is passed 'logits_to_keep'": ({"batch": {"logits_to_keep": 0}}, 2),
