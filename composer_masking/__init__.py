@@ -12,7 +12,7 @@ _MODULES = {
     "algorithms.loss_token_weighting": ["LossTokenWeighting"],
     "algorithms.skip_masked_tokens": ["SkipMaskedTokens"],
     "callbacks.token_count_monitor": ["TokenCountMonitor"],
-    "counting": ["get_num_tokens_in_batch"],
+    "counting": ["get_num_tokens_in_batch", "get_token_counts"],
     "data_spec": ["build_data_spec"],
     "errors": ["MaskingError"],
     "masks": ["build_loss_mask"],
@@ -40,6 +40,7 @@ if TYPE_CHECKING:
         TokenCountMonitor as TokenCountMonitor,
     )
     from composer_masking.counting import get_num_tokens_in_batch as get_num_tokens_in_batch
+    from composer_masking.counting import get_token_counts as get_token_counts
     from composer_masking.data_spec import build_data_spec as build_data_spec
     from composer_masking.errors import MaskingError as MaskingError
     from composer_masking.masks import build_loss_mask as build_loss_mask

@@ -8,12 +8,14 @@ from typing import Annotated
 import typer
 from rich.progress import Progress
 
-from composer_masking.audit.check import CheckRequest, run_check
-from composer_masking.audit.config import read_config
-from composer_masking.audit.plot import plot_weights, require_plottable
-from composer_masking.audit.quiet import quietly
-from composer_masking.audit.render import make_console, print_check, print_inspection, printable
-from composer_masking.audit.report import to_json
+from composer_masking.audit.as_json import to_json
+from composer_masking.audit.check.command import CheckRequest, run_check
+from composer_masking.audit.check.plot import plot_weights, require_plottable
+from composer_masking.audit.check.render import print_check
+from composer_masking.audit.foundry.config import read_config
+from composer_masking.audit.foundry.quiet import quietly
+from composer_masking.audit.inspect.render import print_inspection
+from composer_masking.audit.terminal import make_console, printable
 from composer_masking.errors import describe_error
 
 FAILED_CHECK = 1
@@ -84,7 +86,7 @@ def check(
         with make_console(stderr=True).status("Replaying the first steps"):
             report = run_check(request)
         if as_json:
-            print(to_json(report))
+            print(to_json("check", report))
         else:
             print_check(report, make_console())
         if plot is not None and report.weights is not None:
@@ -112,7 +114,7 @@ def inspect(
         bar = Progress(console=console, transient=True, disable=not console.is_terminal)
         with bar, quietly() as caught:
             task = bar.add_task("Reading the data", total=None)
-            from composer_masking.audit.inspection import InspectRequest, run_inspection
+            from composer_masking.audit.inspect.command import InspectRequest, run_inspection
 
             report = run_inspection(
                 settings,
@@ -121,7 +123,7 @@ def inspect(
                 lambda done, total: bar.update(task, completed=done, total=total),
             )
         if as_json:
-            print(to_json(report))
+            print(to_json("inspect", report))
         else:
             print_inspection(report, make_console())
 

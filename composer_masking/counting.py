@@ -1,35 +1,67 @@
 """Token counts under the mask rule."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from composer_masking.batches import Batch, TargetKey, by_name
 from composer_masking.errors import MaskingError, choose
 from composer_masking.masks import (
     IGNORE_INDEX,
-    Batch,
     MaskRule,
     get_labels,
+    has_row_labels,
     real_positions,
-    require_mapping,
 )
 
 TOKEN_TYPES = ("total", "loss_generating", "padding")
 
 
+def get_token_counts(
+    batch: Any,
+    *,
+    shift_labels: bool = True,
+    ignore_index: int = IGNORE_INDEX,
+    mask_document_boundaries: bool = False,
+    is_encoder_decoder: bool | None = None,
+    target_key: TargetKey = None,
+) -> dict[str, int]:
+    """Return every count of :func:`get_num_tokens_in_batch`, as ``DataSpec`` expects them.
+
+    Pass this as a ``DataSpec``'s ``get_num_tokens_in_batch``. Composer never tells that function
+    which type it wants, so one that returns a single number is taken for all of them.
+
+    >>> get_token_counts({
+    ...     "labels": torch.tensor([[-100, -100, 9, 0]]),
+    ...     "attention_mask": torch.tensor([[1, 1, 1, 0]]),
+    ... })
+    {'total': 3, 'loss_generating': 1, 'padding': 1}
+    """
+    rule = MaskRule(
+        shift_labels=shift_labels,
+        ignore_index=ignore_index,
+        mask_document_boundaries=mask_document_boundaries,
+        is_encoder_decoder=is_encoder_decoder,
+    )
+    return {kind: _count(by_name(batch, target_key), kind, rule) for kind in TOKEN_TYPES}
+
+
 def get_num_tokens_in_batch(
-    batch: Batch,
+    batch: Any,
     token_type: str = "total",
     *,
     shift_labels: bool = True,
     ignore_index: int = IGNORE_INDEX,
     mask_document_boundaries: bool = False,
     is_encoder_decoder: bool | None = None,
+    target_key: TargetKey = None,
 ) -> int:
     """Count a batch's tokens from its tensors. Counts cached in the batch are not read.
 
     ``token_type`` is ``total`` (real tokens, the decoder's included), ``loss_generating`` (targets
     of non-zero weight) or ``padding`` (the slots that hold no real token). The other arguments are
-    those of :func:`build_loss_mask`.
+    those of :func:`build_loss_mask`. For a ``DataSpec``, use :func:`get_token_counts`.
 
     >>> batch = {
     ...     "labels": torch.tensor([[-100, -100, 9, 0]]),
@@ -39,13 +71,16 @@ def get_num_tokens_in_batch(
     [3, 1, 1]
     """
     token_type = choose("token_type", token_type, TOKEN_TYPES)
-    require_mapping(batch)
     rule = MaskRule(
         shift_labels=shift_labels,
         ignore_index=ignore_index,
         mask_document_boundaries=mask_document_boundaries,
         is_encoder_decoder=is_encoder_decoder,
     )
+    return _count(by_name(batch, target_key), token_type, rule)
+
+
+def _count(batch: Batch, token_type: str, rule: MaskRule) -> int:
     if token_type == "loss_generating":
         return int(rule.weights(batch).count_nonzero())
     real = torch.cat(real_tokens(batch, rule), dim=1)
@@ -56,6 +91,8 @@ def real_tokens(batch: Batch, rule: MaskRule) -> list[Tensor]:
     """Mark the real tokens: one mask for the inputs, then one for the decoder if there is one."""
     keys = ("input_ids", "inputs_embeds", "attention_mask", "labels")
     key = next((key for key in keys if isinstance(batch.get(key), Tensor)), None)
+    if key == "labels" and has_row_labels(batch):
+        return [torch.ones_like(batch["labels"], dtype=torch.bool)[:, None]]
     if key is None or batch[key].ndim < 2:
         raise MaskingError(
             f"the batch has {list(batch)} and no tensor of (rows, positions) to count; "

@@ -5,18 +5,23 @@ from typing import Any
 
 from composer import DataSpec
 
+from composer_masking.batches import TargetKey, require_target_key
 from composer_masking.counting import get_num_tokens_in_batch
 from composer_masking.masks import IGNORE_INDEX, MaskRule
 
 
 class _RuleDataSpec(DataSpec):
     # A subclass, because DataSpec does not pass `token_type` on to a counting function.
-    def __init__(self, dataloader: Iterable[Any], rule: MaskRule, **options: Any) -> None:
+    def __init__(
+        self, dataloader: Iterable[Any], rule: MaskRule, target_key: TargetKey, **options: Any
+    ) -> None:
         super().__init__(dataloader, **options)
-        self.rule = rule
+        self.rule, self.target_key = rule, target_key
 
     def get_num_tokens_in_batch(self, batch: Any, token_type: str = "total") -> int:
-        return get_num_tokens_in_batch(batch, token_type, **vars(self.rule))
+        return get_num_tokens_in_batch(
+            batch, token_type, target_key=self.target_key, **vars(self.rule)
+        )
 
 
 def build_data_spec(
@@ -26,6 +31,7 @@ def build_data_spec(
     ignore_index: int = IGNORE_INDEX,
     mask_document_boundaries: bool = False,
     is_encoder_decoder: bool | None = None,
+    target_key: TargetKey = None,
     **data_spec_options: Any,
 ) -> DataSpec:
     """Wrap ``dataloader`` in a DataSpec whose counts come from :func:`get_num_tokens_in_batch`.
@@ -43,4 +49,5 @@ def build_data_spec(
         mask_document_boundaries=mask_document_boundaries,
         is_encoder_decoder=is_encoder_decoder,
     )
-    return _RuleDataSpec(dataloader, rule, **data_spec_options)
+    require_target_key(target_key)
+    return _RuleDataSpec(dataloader, rule, target_key, **data_spec_options)

@@ -1,35 +1,35 @@
 """The mask rule: which labels are targets, and how much each weighs."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from composer_masking.batches import Batch, TargetKey, by_name
 from composer_masking.errors import MaskingError, require_bool
-
-Batch = Mapping[str, Any]
 
 IGNORE_INDEX = -100
 DECODER_KEYS = ("decoder_attention_mask", "decoder_input_ids", "decoder_inputs_embeds")
 
 
 def build_loss_mask(
-    batch: Batch,
+    batch: Any,
     *,
     shift_labels: bool = True,
     ignore_index: int = IGNORE_INDEX,
     mask_document_boundaries: bool = False,
     is_encoder_decoder: bool | None = None,
+    target_key: TargetKey = None,
 ) -> Tensor:
-    """Return float weights aligned with ``batch['labels']``, of shape (rows, positions).
+    """Return one float weight per label, of shape (rows, positions) or (rows,).
 
     The weight is ``(labels != ignore_index) * attention_mask * loss_mask``, each factor where the
-    batch has it. ``loss_mask`` may be fractional, and per token or per row.
+    batch has it. ``loss_mask`` may be fractional, and per token or per row. Labels of shape
+    (rows,) are one target per row, which neither shifts nor reads ``attention_mask``.
 
     Args:
-        batch: Any mapping with ``labels``. It is not changed.
+        batch: A mapping or a tuple that holds labels. It is not changed.
         shift_labels: Whether position t predicts label t + 1, as in a causal model. Column 0 then
             weighs 0, and so does a target that follows padding.
         ignore_index: The label that marks a position as unscored.
@@ -37,6 +37,7 @@ def build_loss_mask(
             by ``sequence_id`` or a restart of ``position_ids``.
         is_encoder_decoder: If true, ``decoder_attention_mask`` replaces ``attention_mask`` and
             nothing shifts. ``None`` tells from the batch; see :func:`has_decoder`.
+        target_key: Where the labels are: by default ``labels`` in a mapping, and 1 in a tuple.
 
     >>> build_loss_mask({
     ...     "labels": torch.tensor([[7, 8, 9, 0]]),
@@ -44,20 +45,21 @@ def build_loss_mask(
     ... })
     tensor([[0., 1., 1., 0.]])
     """
+    batch = by_name(batch, target_key)
     labels = get_labels(batch)
+    scored = labels != ignore_index
     if is_encoder_decoder is None:
         is_encoder_decoder = has_decoder(batch, shift_labels=shift_labels)
-    inputs_key = "decoder_input_ids" if is_encoder_decoder else "input_ids"
-    _aligned(batch, inputs_key, labels)
-    real = real_positions(
-        batch, "decoder_attention_mask" if is_encoder_decoder else "attention_mask", labels
-    )
-    scored = (labels != ignore_index) & real
-    if shift_labels and not is_encoder_decoder:
-        scored[:, :1] = False
-        scored[:, 1:] &= real[:, :-1]
-        if mask_document_boundaries:
-            scored &= ~document_starts(batch)
+    if labels.ndim == 2:
+        side = "decoder_" if is_encoder_decoder else ""
+        _aligned(batch, f"{side}input_ids", labels)
+        real = real_positions(batch, f"{side}attention_mask", labels)
+        scored &= real
+        if shift_labels and not is_encoder_decoder:
+            scored[:, :1] = False
+            scored[:, 1:] &= real[:, :-1]
+            if mask_document_boundaries:
+                scored &= ~document_starts(batch)
 
     if batch.get("loss_mask") is None:
         return scored.float()
@@ -69,12 +71,12 @@ def build_loss_mask(
             f"loss_mask has shape {tuple(weights.shape)} but labels has {tuple(labels.shape)}; "
             "give one weight per label or per row"
         )
-    return weights * scored
+    return (weights.flatten() if labels.ndim == 1 else weights) * scored
 
 
 @dataclass(frozen=True, kw_only=True)
 class MaskRule:
-    """The arguments of :func:`build_loss_mask`, fixed for a run."""
+    """The arguments of :func:`build_loss_mask`, fixed for a run. It reads :func:`by_name`."""
 
     shift_labels: bool = True
     ignore_index: int = IGNORE_INDEX
@@ -91,12 +93,14 @@ class MaskRule:
         return build_loss_mask(batch, **vars(self))
 
     def has_decoder(self, batch: Batch) -> bool:
+        if has_row_labels(batch):
+            return False
         if self.is_encoder_decoder is not None:
             return self.is_encoder_decoder
         return has_decoder(batch, shift_labels=self.shift_labels)
 
     def shifts(self, batch: Batch) -> bool:
-        return self.shift_labels and not self.has_decoder(batch)
+        return self.shift_labels and not (self.has_decoder(batch) or has_row_labels(batch))
 
 
 def has_decoder(batch: Batch, *, shift_labels: bool) -> bool:
@@ -112,26 +116,32 @@ def has_decoder(batch: Batch, *, shift_labels: bool) -> bool:
     return inputs.shape[1:] != labels.shape[1:]
 
 
-def require_mapping(batch: object) -> None:
-    if not isinstance(batch, Mapping):
-        raise MaskingError(
-            f"the batch is a {type(batch).__name__}; have the collator return a mapping with "
-            "'input_ids' and 'labels'"
-        )
+def has_row_labels(batch: Batch) -> bool:
+    """Whether each row has one label, as for a classifier."""
+    labels = batch.get("labels")
+    return isinstance(labels, Tensor) and labels.ndim == 1
 
 
 def get_labels(batch: Batch) -> Tensor:
-    """Return the batch's labels, checked to be a tensor of shape (rows, positions)."""
-    require_mapping(batch)
+    """Return the batch's labels, checked to be a tensor of shape (rows, positions) or (rows,)."""
     labels = batch.get("labels")
     if labels is None:
         raise MaskingError(
             f"the batch has no 'labels', only {list(batch)}; have the collator add them "
-            "(for a causal model, a copy of input_ids)"
+            "(for a causal model, a copy of input_ids), or set target_key to where they are"
         )
-    if not isinstance(labels, Tensor) or labels.ndim != 2:
-        raise MaskingError(f"labels is {_describe(labels)}; give a tensor of (rows, positions)")
+    if not isinstance(labels, Tensor) or labels.ndim not in (1, 2):
+        raise MaskingError(
+            f"labels is {_describe(labels)}; give a tensor of (rows, positions) or (rows,)"
+        )
     return labels
+
+
+def get_token_labels(batch: Batch) -> Tensor:
+    """As :func:`get_labels`, for what only a language model can do."""
+    if has_row_labels(batch):
+        raise MaskingError(f"labels is {_describe(batch['labels'])}; give (rows, positions)")
+    return get_labels(batch)
 
 
 def real_positions(batch: Batch, key: str, like: Tensor, like_key: str = "labels") -> Tensor:

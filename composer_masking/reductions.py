@@ -13,9 +13,27 @@ from composer_masking.masks import as_weights
 
 REDUCTIONS = ("token_mean", "sequence_mean", "sequence_sum")
 
-# Left on the autograd node of a result that is a mean over sequences, so that the step can give
-# it the matching denominator however the model scales it afterwards.
-SEQUENCE_REDUCTION_TAG = "composer_masking.reduction"
+
+class SequenceMark:
+    """How ``reduce_loss`` tells the step that a result is a mean over sequences.
+
+    The mark is left on the result's autograd node, so it holds however the model scales the result.
+    Compiled code has no such node. There only ``was_compiled`` is set, and the step clears it.
+    """
+
+    KEY = "composer_masking.reduction"
+
+    def __init__(self) -> None:
+        self.was_compiled = False
+
+    def leave_on(self, loss: Tensor, reduction: str) -> None:
+        if torch.compiler.is_compiling():
+            self.was_compiled = True
+        elif loss.grad_fn is not None:
+            loss.grad_fn.metadata[self.KEY] = reduction  # type: ignore[index]
+
+
+SEQUENCE_MARK = SequenceMark()
 
 
 def masked_mean(
@@ -94,8 +112,7 @@ def reduce_loss(
     sums, counts = sum_by_document(weights * losses, document), sum_by_document(weights, document)
     per_sequence = safe_divide(sums, counts) if reduction == "sequence_mean" else sums
     loss = safe_divide(per_sequence.sum(), (counts > 0).sum())
-    if not torch.compiler.is_compiling() and loss.grad_fn is not None:
-        loss.grad_fn.metadata[SEQUENCE_REDUCTION_TAG] = reduction  # type: ignore[index]
+    SEQUENCE_MARK.leave_on(loss, reduction)
     return loss
 
 

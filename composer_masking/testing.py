@@ -7,16 +7,17 @@ from typing import Any
 from composer import Algorithm, DataSpec
 from torch import nn
 
-from composer_masking.audit.engine import Checker
-from composer_masking.audit.render import check_as_text
-from composer_masking.audit.report import CheckReport
+from composer_masking.audit.check.engine import Checker, read_declarations
+from composer_masking.audit.check.render import check_as_text
+from composer_masking.audit.check.report import CheckReport
+from composer_masking.batches import TargetKey, by_name
 from composer_masking.errors import MaskingError
-from composer_masking.masks import Batch, get_labels
+from composer_masking.masks import get_labels
 
 
 def assert_microbatch_invariant(
     model: nn.Module,
-    batch: Batch,
+    batch: Any,
     *,
     algorithms: Sequence[Algorithm] = (),
     microbatch_sizes: Sequence[int] | None = None,
@@ -24,6 +25,7 @@ def assert_microbatch_invariant(
     accumulate_train_batch_on_tokens: bool = False,
     shift_labels: bool | None = None,
     tolerance: float | None = None,
+    target_key: TargetKey = None,
     **trainer_options: Any,
 ) -> CheckReport:
     """Raise ``AssertionError``, naming the likely cause, unless every cut gives the exact gradient.
@@ -36,6 +38,7 @@ def assert_microbatch_invariant(
         data_spec: Supplies counting functions and transforms. Its loader is not read.
         shift_labels: Needed only if neither the model nor ``LossTokenWeighting`` says.
         tolerance: The relative error allowed. By default it follows the measured rounding noise.
+        target_key: Where the labels are, if ``LossTokenWeighting`` does not say.
         trainer_options: Further Trainer arguments, such as ``device``. The precision is ``fp32``.
 
     >>> import torch, transformers
@@ -50,7 +53,8 @@ def assert_microbatch_invariant(
     """
     data_spec = DataSpec([]) if data_spec is None else data_spec
     batch = data_spec.batch_transforms(copy.deepcopy(batch))
-    num_rows = len(get_labels(batch))
+    declared = read_declarations(algorithms, shift_labels=shift_labels, target_key=target_key)
+    num_rows = len(get_labels(by_name(batch, declared.target_key)))
     sizes = (
         sorted({1, min(3, num_rows), num_rows}) if microbatch_sizes is None else microbatch_sizes
     )
@@ -60,7 +64,7 @@ def assert_microbatch_invariant(
         copy.deepcopy(model),
         algorithms,
         data_spec,
-        shift_labels=shift_labels,
+        declared,
         accumulate_train_batch_on_tokens=accumulate_train_batch_on_tokens,
         **{"precision": "fp32", **trainer_options},
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import transformers
 
-from composer_masking.audit.ranks import free_port
+from composer_masking.audit.check.ranks import free_port
 from tests.support import reference
 from tests.support.foundry import example, train_yaml, write_jsonl
 from tests.support.objectives import distillation_reference

@@ -12,7 +12,7 @@ import typer
 
 import composer_masking
 from composer_masking.cli import app
-from composer_masking.step.attach import TRAINER_NAMES
+from composer_masking.trainer.link import TRAINER_NAMES
 from tests.support.foundry import ROOT, example
 
 SOURCES = sorted((ROOT / "composer_masking").rglob("*.py"))

@@ -6,9 +6,9 @@ from typing import Any
 from composer import Algorithm, Event, Logger, State
 
 from composer_masking.errors import MaskingError
-from composer_masking.step.attach import TrainerLink, require_supported_composer
-from composer_masking.step.options import StepOptions
-from composer_masking.step.runner import StepRunner
+from composer_masking.trainer.events import EVENTS, handle_event
+from composer_masking.trainer.link import require_supported_composer
+from composer_masking.trainer.options import StepOptions
 
 
 class StepAlgorithm(Algorithm):
@@ -28,17 +28,10 @@ class StepAlgorithm(Algorithm):
         """Write this algorithm's settings into the step's."""
 
     def match(self, event: Event, state: State) -> bool:
-        return event in StepRunner.EVENTS and step_algorithms(state)[0] is self
+        return event in EVENTS and step_algorithms(state)[0] is self
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
-        link = TrainerLink.of(state)
-        if event == Event.FIT_START or link.runner is None:
-            # A fit that ended in an exception never reached FIT_END.
-            if link.runner is not None:
-                link.runner.detach()
-            link.restore()
-            link.runner = StepRunner(state, logger, collect_options(step_algorithms(state)))
-        getattr(link.runner, event.value)()
+        handle_event(event, state, logger, collect_options(step_algorithms(state)))
 
 
 def step_algorithms(state: State) -> list[StepAlgorithm]:

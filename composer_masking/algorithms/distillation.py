@@ -7,9 +7,9 @@ from torch import nn
 
 from composer_masking.algorithms.base import StepAlgorithm
 from composer_masking.errors import MaskingError, require_number
+from composer_masking.loss.distillation import DistillationObjective
 from composer_masking.objectives.distillation import require_temperature
-from composer_masking.step.options import StepOptions
-from composer_masking.step.teacher import Teacher
+from composer_masking.trainer.options import StepOptions
 
 
 class Distillation(StepAlgorithm):
@@ -48,8 +48,8 @@ class Distillation(StepAlgorithm):
             )
         self.temperature = temperature
         self.alpha = alpha
-        self._teacher = Teacher(teacher, temperature=temperature, alpha=alpha)
+        self.objective = DistillationObjective(teacher, temperature=temperature, alpha=alpha)
         super().__init__(teacher=name, temperature=temperature, alpha=alpha)
 
     def configure(self, options: StepOptions) -> None:
-        options.teacher = self._teacher
+        options.objectives.append(self.objective)

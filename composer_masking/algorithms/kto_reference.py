@@ -9,17 +9,32 @@ from composer.core import get_precision_context
 from composer.utils import dist
 from torch import Tensor, nn
 
+from composer_masking.batches import Batch, by_name
 from composer_masking.errors import MaskingError
-from composer_masking.masks import IGNORE_INDEX, Batch, MaskRule, document_starts, real_positions
+from composer_masking.loss.frozen import freeze_beside
+from composer_masking.masks import (
+    IGNORE_INDEX,
+    MaskRule,
+    document_starts,
+    get_token_labels,
+    real_positions,
+)
 from composer_masking.models.base import require_keys
 from composer_masking.models.scoring import in_chunks, pad_rows, rule_for, score_labels
 from composer_masking.objectives.kto import estimate_kl_baseline
-from composer_masking.step.attach import TrainerLink
-from composer_masking.step.exchange import stop_if_any_rank_failed
-from composer_masking.step.family import freeze_beside
+from composer_masking.reductions import widest_float
+from composer_masking.trainer.link import TrainerLink
+from composer_masking.trainer.ranks import gather, retry_if_any_rank_is_out_of_memory
 
 Part = dict[str, list[int]]  # A stretch of one row, by batch key.
 _PAD_VALUES = {"input_ids": 0, "attention_mask": 0, "labels": IGNORE_INDEX}
+_EVENTS = (
+    Event.BATCH_START,
+    Event.BEFORE_TRAIN_BATCH,
+    Event.AFTER_TRAIN_BATCH,
+    Event.EVAL_BATCH_START,
+    Event.EVAL_BEFORE_FORWARD,
+)
 
 
 class KTOReference(Algorithm):
@@ -36,49 +51,77 @@ class KTOReference(Algorithm):
     def __init__(self, reference: nn.Module) -> None:
         self.reference: Any = reference
         self.rule = rule_for(reference)
+        self._unscored: tuple[Batch, list[tuple[Part, Part]]] | None = None
+        self._targets_scored: Tensor | None = None
 
     def __repr__(self) -> str:
         return f"KTOReference(reference={type(self.reference).__name__!r})"
 
     def match(self, event: Event, state: State) -> bool:
-        return event in (Event.BATCH_START, Event.EVAL_BATCH_START)
+        return event in _EVENTS
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
-        policy = TrainerLink.of(state).model
-        freeze_beside(policy, self.reference, "reference")
-        device = state.device.module_to_device(self.reference).device
+        if event in (Event.BATCH_START, Event.EVAL_BATCH_START):
+            rows = self._add_columns(state)
+            self._unscored = (state.batch, rows) if event == Event.BATCH_START else None
+        # Composer retries a step that runs out of memory from BEFORE_TRAIN_BATCH on. It has cut
+        # the batch by then, but into views, which see the columns being filled in.
+        scores_now = Event.BEFORE_TRAIN_BATCH if state.auto_microbatching else Event.BATCH_START
+        if event == scores_now and self._unscored is not None:
+            batch, rows = self._unscored
+            batch["reference_logprobs"].copy_(self._run(self._reference, batch, state))
+            baseline = self._baseline(rows, state)
+            batch["kl_baseline"].fill_(baseline)
+            logger.log_metrics({"kto/kl_baseline": baseline})
+            self._unscored, self._targets_scored = None, self.rule.weights(batch) != 0
+        elif event == Event.AFTER_TRAIN_BATCH:
+            self._require_same_targets(state)
+        elif event == Event.EVAL_BEFORE_FORWARD:
+            # Evaluation reports rewards, which do not use the baseline.
+            logprobs = self._run(self._reference, state.batch, state, len(state.batch["labels"]))
+            state.batch["reference_logprobs"] = state.device.tensor_to_device(logprobs)
+
+    def _add_columns(self, state: State) -> list[tuple[Part, Part]]:
+        freeze_beside(TrainerLink.of(state).model, self.reference, "reference")
+        state.device.module_to_device(self.reference)
         batch, rows, error = state.batch, [], None
         try:
             rows = _split_rows(batch, self.rule)
         except MaskingError as masking_error:
             error = masking_error
-        stop_if_any_rank_failed(error, state.device)
-
-        def reference(chunk: Batch) -> Tensor:
-            return score_labels(self.reference, chunk).logprobs.sum(1)
-
-        size = int(state.device_train_microbatch_size or 1)
-        with get_precision_context(state.precision, state.precision_config):
-            reference_logprobs = in_chunks(reference, batch, size, device)
-            if event == Event.BATCH_START:
-                baseline = self._baseline(rows, policy, reference, size, device)
-                logger.log_metrics({"kto/kl_baseline": baseline})
-            else:
-                baseline = 0.0  # Evaluation reports rewards, which do not use it.
+        gather(state, error=error)
+        dtype = widest_float(next(self.reference.parameters()))
         state.batch = {
             **batch,
             "desirable": torch.as_tensor(batch["desirable"]),
-            "reference_logprobs": reference_logprobs,
-            "kl_baseline": torch.full_like(reference_logprobs, baseline),
+            "reference_logprobs": torch.full((len(batch["labels"]),), math.nan, dtype=dtype),
+            "kl_baseline": torch.zeros(len(batch["labels"]), dtype=dtype),
         }
+        return rows
 
-    def _baseline(
-        self, rows: list[tuple[Part, Part]], policy: Any, reference: Any, size: int, device: Any
-    ) -> float:
+    def _require_same_targets(self, state: State) -> None:
+        assert self._targets_scored is not None
+        error = None
+        if not torch.equal(self.rule.weights(state.batch) != 0, self._targets_scored):
+            error = MaskingError(
+                "a callback changed the targets after KTO's reference had scored them; make the "
+                "change in the collator or in the DataSpec's batch_transforms"
+            )
+        gather(state, error=error)
+
+    def _reference(self, batch: Batch) -> Tensor:
+        return score_labels(self.reference, batch).logprobs.sum(1)
+
+    def _run(self, model: Any, batch: Batch, state: State, size: int | None = None) -> Tensor:
+        with get_precision_context(state.precision, state.precision_config):
+            return in_chunks(model, batch, size or _chunk_size(state), self.reference.device)
+
+    def _baseline(self, rows: list[tuple[Part, Part]], state: State) -> float:
+        retry_if_any_rank_is_out_of_memory(state)
         ranks = dist.all_gather_object((len(rows), [completion for _, completion in rows[:1]]))
         if sum(count for count, _ in ranks) < 2:
             return 0.0  # A lone row could only be paired with itself.
-        after = dist.get_global_rank() + 1
+        after, size = dist.get_global_rank() + 1, _chunk_size(state)
         firsts = [first for _, found in ranks[after:] + ranks[:after] for first in found]
         completions = [completion for _, completion in rows[1:]] + firsts[:1]
         pairs = list(zip((prompt for prompt, _ in rows), completions, strict=False))
@@ -86,9 +129,11 @@ class KTOReference(Algorithm):
         num_rows = (math.ceil(max(count for count, _ in ranks) / size) - 1) * size + 1
         spare = ({"input_ids": [0], "attention_mask": [1]}, {"labels": [IGNORE_INDEX]})
         mismatched = self._join(pairs + [spare] * (num_rows - len(pairs)))
-        logprobs = [in_chunks(model, mismatched, size, device) for model in (policy, reference)]
+        models = TrainerLink.of(state).model, self._reference
+        logprobs = [self._run(model, mismatched, state) for model in models]
+        retry_if_any_rank_is_out_of_memory(state)
         is_pair = torch.arange(len(logprobs[0])) < len(pairs)
-        on_device = [each.to(device) for each in (*logprobs, is_pair)]
+        on_device = [each.to(self.reference.device) for each in (*logprobs, is_pair)]
         return estimate_kl_baseline(*on_device, across_ranks=True).item()
 
     def _join(self, pairs: list[tuple[Part, Part]]) -> dict[str, Tensor]:
@@ -100,8 +145,13 @@ class KTOReference(Algorithm):
         }
 
 
+def _chunk_size(state: State) -> int:
+    return max(int(state.device_train_microbatch_size or 1), 1)
+
+
 def _split_rows(batch: Batch, rule: MaskRule) -> list[tuple[Part, Part]]:
     """The unpadded prompt and completion of each row that has a target."""
+    get_token_labels(by_name(batch))
     scored = rule.weights(batch) != 0
     require_keys(batch, ("input_ids", "desirable"), "give each row its tokens and one boolean")
     desirable = torch.as_tensor(batch["desirable"])

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 
 from composer_masking.algorithms.base import StepAlgorithm
+from composer_masking.batches import TargetKey, require_target_key
 from composer_masking.errors import MaskingError, choose
 from composer_masking.masks import IGNORE_INDEX, MaskRule
+from composer_masking.plan.weighting import NAMED_UNITS, Declaration, Weighting
 from composer_masking.reductions import REDUCTIONS
-from composer_masking.step.options import NAMED_DENOMINATORS, StepOptions, Term
+from composer_masking.trainer.options import StepOptions
 
 
 class LossTokenWeighting(StepAlgorithm):
@@ -20,6 +22,7 @@ class LossTokenWeighting(StepAlgorithm):
         terms: What each named entry of the loss is a mean over: ``loss_generating`` (the default),
             ``total``, ``sequences``, a batch key that holds a mask, or a function from the batch
             to weights.
+        target_key: Where the labels are: by default ``labels`` in a mapping, and 1 in a tuple.
 
     >>> LossTokenWeighting("Sequence_Mean").reduction
     'sequence_mean'
@@ -32,13 +35,16 @@ class LossTokenWeighting(StepAlgorithm):
         shift_labels: bool | None = None,
         ignore_index: int = IGNORE_INDEX,
         mask_document_boundaries: bool = False,
-        terms: Mapping[str, Term] | None = None,
+        terms: Mapping[str, Declaration] | None = None,
+        target_key: TargetKey = None,
     ) -> None:
         MaskRule(  # Checks the arguments now, and not at the first step.
             shift_labels=True if shift_labels is None else shift_labels,
             ignore_index=ignore_index,
             mask_document_boundaries=mask_document_boundaries,
         )
+        require_target_key(target_key)
+        self.target_key = target_key
         self.reduction = choose("reduction", reduction, REDUCTIONS)
         self.shift_labels = shift_labels
         self.ignore_index = ignore_index
@@ -49,21 +55,26 @@ class LossTokenWeighting(StepAlgorithm):
             shift_labels=shift_labels,
             ignore_index=ignore_index,
             mask_document_boundaries=mask_document_boundaries,
-            terms={
-                name: over if isinstance(over, str) else getattr(over, "__name__", "callable")
-                for name, over in self.terms.items()
-            },
+            terms={name: _without_addresses(over) for name, over in self.terms.items()},
+            **({} if target_key is None else {"target_key": _without_addresses(target_key)}),
         )
 
     def configure(self, options: StepOptions) -> None:
-        options.reduction = self.reduction
-        options.shift_labels = self.shift_labels
-        options.ignore_index = self.ignore_index
-        options.mask_document_boundaries = self.mask_document_boundaries
-        options.terms = self.terms
+        options.weighting = Weighting(
+            reduction=self.reduction,
+            shift_labels=self.shift_labels,
+            ignore_index=self.ignore_index,
+            mask_document_boundaries=self.mask_document_boundaries,
+            terms=self.terms,
+            target_key=self.target_key,
+        )
 
 
-def _read_terms(terms: Mapping[str, Term]) -> dict[str, Term]:
+def _without_addresses(value: object) -> object:
+    return value if isinstance(value, str | int) else getattr(value, "__name__", "callable")
+
+
+def _read_terms(terms: Mapping[str, Declaration]) -> dict[str, Declaration]:
     if not isinstance(terms, Mapping) or not all(
         isinstance(over, str) or callable(over) for over in terms.values()
     ):
@@ -72,6 +83,6 @@ def _read_terms(terms: Mapping[str, Term]) -> dict[str, Term]:
             "'sequences', a batch key or a function"
         )
     return {
-        name: over.lower() if isinstance(over, str) and over.lower() in NAMED_DENOMINATORS else over
+        name: over.lower() if isinstance(over, str) and over.lower() in NAMED_UNITS else over
         for name, over in terms.items()
     }

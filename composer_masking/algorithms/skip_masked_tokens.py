@@ -2,7 +2,7 @@
 
 from composer_masking.algorithms.base import StepAlgorithm
 from composer_masking.errors import require_bool
-from composer_masking.step.options import StepOptions
+from composer_masking.trainer.options import StepOptions
 
 
 class SkipMaskedTokens(StepAlgorithm):

@@ -5,15 +5,15 @@ from typing import Any
 from composer import Callback, Logger, State
 
 from composer_masking.algorithms.base import step_algorithms
+from composer_masking.batches import TargetKey, require_target_key
 from composer_masking.errors import MaskingError
 from composer_masking.masks import IGNORE_INDEX, MaskRule
-from composer_masking.step.attach import TrainerLink, require_supported_composer
-from composer_masking.step.metric_logging import log_groups_by_name
-from composer_masking.step.observer import StepObserver
-from composer_masking.step.options import StepOptions
-from composer_masking.step.record import PADDING, TARGETS, TOTAL
-from composer_masking.step.replicas import count_replicas
-from composer_masking.step.resuming import allow_missing_state
+from composer_masking.plan.weighting import Weighting
+from composer_masking.trainer.link import TrainerLink, require_supported_composer
+from composer_masking.trainer.metric_logging import log_groups_by_name
+from composer_masking.trainer.replicas import count_replicas
+from composer_masking.trainer.resuming import allow_missing_state
+from composer_masking.trainer.watching import Watcher
 
 FORMAT_VERSION = 1
 
@@ -24,22 +24,30 @@ class TokenCountMonitor(Callback):
     Args:
         shift_labels: Whether the model's loss shifts its labels. ``None`` asks the model.
         ignore_index: The label that marks a position as unscored.
+        target_key: Where the labels are: by default ``labels`` in a mapping, and 1 in a tuple.
 
-    Both apply only when none of this library's algorithms is in the run: those set the rule.
+    These apply only when none of this library's algorithms is in the run: those set the rule.
 
     >>> TokenCountMonitor().state_dict()
     {'format_version': 1, 'total': 0, 'loss_generating': 0}
     """
 
     def __init__(
-        self, *, shift_labels: bool | None = None, ignore_index: int = IGNORE_INDEX
+        self,
+        *,
+        shift_labels: bool | None = None,
+        ignore_index: int = IGNORE_INDEX,
+        target_key: TargetKey = None,
     ) -> None:
         require_supported_composer()
         MaskRule(  # Checks the arguments now, and not at the first step.
             shift_labels=True if shift_labels is None else shift_labels, ignore_index=ignore_index
         )
-        self._options = StepOptions(shift_labels=shift_labels, ignore_index=ignore_index)
-        self._cumulative = {TOTAL: 0, TARGETS: 0}
+        require_target_key(target_key)
+        self._weighting = Weighting(
+            shift_labels=shift_labels, ignore_index=ignore_index, target_key=target_key
+        )
+        self._cumulative = {"total": 0, "loss_generating": 0}
 
     def state_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **self._cumulative}
@@ -60,8 +68,9 @@ class TokenCountMonitor(Callback):
 
     def fit_start(self, state: State, logger: Logger) -> None:
         if not step_algorithms(state):
-            TrainerLink.of(state).restore()
-            StepObserver(state, self._options)
+            link = TrainerLink.of(state)
+            link.restore()
+            link.direct_steps(Watcher(state, link, self._weighting).watch_step)
             log_groups_by_name(state, logger, hide_empty_steps=False)
 
     def eval_standalone_start(self, state: State, logger: Logger) -> None:
@@ -73,23 +82,30 @@ class TokenCountMonitor(Callback):
 
     def batch_end(self, state: State, logger: Logger) -> None:
         # Only here, as SAM and an out-of-memory retry go through a step's other events again.
-        record = TrainerLink.of(state).record
-        assert record is not None
-        replicas = count_replicas(state, record)
-        step = {key: round(record.counts[key] / replicas) for key in (TOTAL, TARGETS, PADDING)}
+        plan = TrainerLink.of(state).plan
+        if plan is None:
+            return
+        replicas, counts = count_replicas(state, plan), plan.global_counts
+        summed = {
+            "step/total": counts.tokens,
+            "step/loss_generating": counts.targets,
+            "step/padding": counts.padding,
+            "step/body_positions": plan.body_positions,
+            "step/head_positions": plan.head_positions,
+            "microbatch/empty": plan.empty_microbatches,
+        }
+        step = {key: round(count / replicas) for key, count in summed.items()}
         for key in self._cumulative:
-            self._cumulative[key] += step[key]
-        logger.log_metrics(
-            {
-                **{f"tokens/step/{key}": count for key, count in step.items()},
-                "tokens/step/effective": record.effective_targets / replicas,
-                "tokens/step/body_positions": round(record.body_positions / replicas),
-                "tokens/step/head_positions": round(record.head_positions / replicas),
-                "tokens/microbatch/loss_generating_min": record.min_microbatch_targets,
-                "tokens/microbatch/loss_generating_max": record.max_microbatch_targets,
-                "tokens/microbatch/empty": round(record.num_empty_microbatches / replicas),
-                "tokens/rank/loss_generating_min": min(record.rank_targets),
-                "tokens/rank/loss_generating_max": max(record.rank_targets),
-                **{f"tokens/cumulative/{key}": count for key, count in self._cumulative.items()},
-            }
-        )
+            self._cumulative[key] += step[f"step/{key}"]
+        fewest, most = plan.targets_per_microbatch
+        rank_targets = [int(rank.counts.targets) for rank in plan.ranks]
+        values = {
+            **step,
+            "step/effective": counts.effective_targets / replicas,
+            "microbatch/loss_generating_min": fewest,
+            "microbatch/loss_generating_max": most,
+            "rank/loss_generating_min": min(rank_targets),
+            "rank/loss_generating_max": max(rank_targets),
+            **{f"cumulative/{key}": count for key, count in self._cumulative.items()},
+        }
+        logger.log_metrics({f"tokens/{key}": value for key, value in values.items()})

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from composer_masking.masks import Batch
+from composer_masking.batches import Batch
 from composer_masking.metrics import GroupedMean
 from composer_masking.models.base import Policy, require_keys
 from composer_masking.models.scoring import score_labels

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from composer_masking.masks import IGNORE_INDEX, Batch, MaskRule, get_labels
+from composer_masking.adapters.transformer import Transformer
+from composer_masking.batches import Batch
+from composer_masking.masks import IGNORE_INDEX, MaskRule, get_token_labels
 from composer_masking.objectives.logprobs import token_logprobs
-from composer_masking.step.family import ModelFamily
-from composer_masking.step.rows import take_rows
+from composer_masking.plan.rows import take_rows
 
 
 class Scores(NamedTuple):
@@ -34,17 +35,18 @@ def score_labels(language_model: Any, batch: Batch, *, hidden_states: bool = Fal
     >>> score_labels(model, batch).logprobs < 0
     tensor([[False, False,  True]])
     """
-    rule, labels = rule_for(language_model), get_labels(batch)
+    rule, labels = rule_for(language_model), get_token_labels(batch)
     weights = rule.weights(batch)
     keys = ["input_ids", "attention_mask"]
     keys += (
         ["position_ids"] if rule.shift_labels else ["decoder_input_ids", "decoder_attention_mask"]
     )
     inputs = {key: batch[key] for key in keys if batch.get(key) is not None}
-    family = ModelFamily(language_model)
+    transformer = Transformer.inside(language_model)
+    assert transformer is not None
     if not rule.shift_labels and "decoder_input_ids" not in inputs:
-        inputs["decoder_input_ids"] = family.decoder_inputs(labels)
-    if rule.shift_labels and "attention_mask" in inputs and family.accepts("position_ids"):
+        inputs["decoder_input_ids"] = transformer.decoder_inputs(labels)
+    if rule.shift_labels and "attention_mask" in inputs and transformer.accepts("position_ids"):
         # As generate() numbers them, so that left padding does not move learned positions.
         positions = (inputs["attention_mask"].long().cumsum(1) - 1).clamp(min=0)
         inputs.setdefault("position_ids", positions)

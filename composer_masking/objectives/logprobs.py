@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from composer_masking.errors import MaskingError
-from composer_masking.masks import IGNORE_INDEX, build_loss_mask
+from composer_masking.masks import IGNORE_INDEX, build_loss_mask, get_token_labels
 from composer_masking.reductions import expand_mask, widest_float
 
 
@@ -28,7 +28,7 @@ def token_logprobs(
     >>> token_logprobs(torch.zeros(1, 3, 4), torch.tensor([[1, 2, -100]]))
     tensor([[ 0.0000, -1.3863,  0.0000]])
     """
-    batch = {"labels": labels, "attention_mask": attention_mask}
+    batch = {"labels": get_token_labels({"labels": labels}), "attention_mask": attention_mask}
     scored = build_loss_mask(batch, shift_labels=shift_labels, ignore_index=ignore_index) != 0
     if logits.shape[:-1] != labels.shape:
         raise MaskingError(

@@ -175,20 +175,20 @@ def main() -> None:
     print_races(results)
     plot(results, args.plot)
 
-    planner, rows = workloads.make_planner(bench.model), []
+    rows = []
     for path, batches in data.items():
-        positions = workloads.count_positions(planner, batches, size)
-        seconds = workloads.planning_seconds(planner, batches[0], size)
+        positions = workloads.count_positions(batches, size)
+        seconds = workloads.planning_seconds(batches[0], size)
         share = seconds / results[path.stem][OURS][0].seconds
         ratios = [f"{positions[part]:.3f}" for part in ("body", "head")]
         rows.append([path.stem, *ratios, f"{1000 * seconds:.1f} ms", f"{share:.3%}"])
     print_table(["Data", "Body / real tokens", "Head / targets", "Planning", "Of a step"], rows)
     rows = []
     for shape in [(args.rows * a, args.width * b) for a in (1, 10) for b in (1, 10)]:
-        seconds = workloads.planning_seconds(planner, workloads.ragged_batch(*shape), size)
+        seconds = workloads.planning_seconds(workloads.ragged_batch(*shape), size)
         rows.append([*shape, f"{1000 * seconds:.1f} ms"])
     print_table(["Rows", "Width", "Planning"], rows)
-    seconds = workloads.planning_seconds(planner, workloads.dense_batch(first), size)
+    seconds = workloads.planning_seconds(workloads.dense_batch(first), size)
     print(f"Planning a dense batch takes {1000 * seconds:.1f} ms.")
 
 

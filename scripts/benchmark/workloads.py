@@ -11,10 +11,13 @@ import torch
 from llmfoundry.data.dataloader import build_dataloader
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
-from composer_masking.step.family import ModelFamily
-from composer_masking.step.options import StepOptions
-from composer_masking.step.planner import StepPlanner
-from composer_masking.step.stages import Stages
+from composer_masking.masks import MaskRule
+from composer_masking.plan.counts import Counts
+from composer_masking.plan.examples import read_examples
+from composer_masking.plan.labelling import Labelling
+from composer_masking.plan.layouts.trimmed import Trimmed
+from composer_masking.plan.plan import Plan, make_plan
+from composer_masking.plan.weighting import Weighting
 
 Row = dict[str, list[int]]
 
@@ -68,26 +71,23 @@ def dense_batch(batches: list[Any]) -> dict[str, torch.Tensor]:
     return {"input_ids": input_ids, "labels": input_ids.clone()}
 
 
-def make_planner(model: torch.nn.Module) -> StepPlanner:
-    family, options = ModelFamily(model), StepOptions()
-    stages = Stages(trim_padding=True, trim_left=True, sparse_logits=True)
-    return StepPlanner(options, family, family.build_rule(options), stages)
+def plan_for(batch: Any, size: int) -> Plan:
+    source = read_examples(batch, MaskRule(), Weighting(), Labelling())
+    return make_plan([source], Trimmed(trims_left=True), size, gather_multiple=1)
 
 
-def count_positions(planner: StepPlanner, batches: list[Any], size: int) -> dict[str, float]:
+def count_positions(batches: list[Any], size: int) -> dict[str, float]:
     """Over a whole data set: positions per real token in the body, and per target in the head."""
-    plans = [planner.plan_locally(batch, size) for batch in batches]
-    microbatches = [microbatch for plan in plans for microbatch in plan[0]]
-    real, targets = (sum(plan[2][key] for plan in plans) for key in ("total", "loss_generating"))
+    plans = [plan_for(batch, size) for batch in batches]
+    counts = Counts.total(plan.global_counts for plan in plans)
     return {
-        "body": sum(each.body_positions for each in microbatches) / real,
-        "head": sum(each.head_positions for each in microbatches) / targets,
+        "body": sum(plan.body_positions for plan in plans) / counts.tokens,
+        "head": sum(plan.head_positions for plan in plans) / counts.targets,
     }
 
 
-def planning_seconds(planner: StepPlanner, batch: Any, size: int) -> float:
-    times = timeit.repeat(lambda: planner.plan_locally(batch, size), number=1, repeat=21)
-    return statistics.median(times)
+def planning_seconds(batch: Any, size: int) -> float:
+    return statistics.median(timeit.repeat(lambda: plan_for(batch, size), number=1, repeat=21))
 
 
 def ragged_batch(rows: int, width: int) -> dict[str, torch.Tensor]:

@@ -14,7 +14,7 @@ from llmfoundry.callbacks import LossPerpVsContextLengthLogger
 from torchmetrics import MeanMetric
 
 from composer_masking import SkipMaskedTokens
-from composer_masking.step.stages import TRIMS_BOTH_SIDES, TRIMS_ON_THE_RIGHT
+from composer_masking.adapters.pinned import TRIMS_BOTH_SIDES, TRIMS_ON_THE_RIGHT
 from tests.support import batches, models
 from tests.support.batches import WIDTH, causal
 from tests.support.cases import expected_for

@@ -5,7 +5,7 @@ import pickle
 import time
 import traceback
 
-from composer_masking.audit.ranks import become_local_rank, free_port
+from composer_masking.audit.check.ranks import become_local_rank, free_port
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.support.training"])

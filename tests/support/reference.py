@@ -64,7 +64,7 @@ def forward(model, batch):
     """The outputs for the whole batch. A seq2seq model derives its inputs from the raw labels."""
     softmax = torch.nn.functional.softmax
 
-    def softmax_without_downcast(scores, dim, dtype=None):
+    def softmax_without_downcast(scores, dim, dtype=None, **_):
         return softmax(scores, dim)
 
     # transformers drops to float32 in attention, where float64's lowest value overflows.

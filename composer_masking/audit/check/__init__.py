@@ -1,0 +1,1 @@
+"""`composer-masking check`: replay fixed rows at several cuts, and compare with a reference."""

@@ -1,0 +1,1 @@
+"""Read an llm-foundry YAML, and build its tokenizer and loader."""

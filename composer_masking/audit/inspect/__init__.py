@@ -1,0 +1,1 @@
+"""`composer-masking inspect`: what a config trains on, and what its loader loses."""

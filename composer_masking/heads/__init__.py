@@ -1,0 +1,1 @@
+"""From a model's last hidden states to one prediction per target."""

@@ -1,0 +1,50 @@
+"""What comes to light during a step, held back until all ranks can act on it together.
+
+Raising at once would leave the other ranks waiting in backward, and reading a flag that is on the
+device would stall it in every microbatch.
+"""
+
+from collections.abc import Iterable
+from enum import IntFlag
+
+import torch
+from torch import Tensor
+
+
+class Doubt(IntFlag):
+    """What has to be measured before the optimizer may step."""
+
+    NONE = 0
+    SHAPE = 1  # Is an entry of shape (1,) a scalar, or the loss of the only row?
+    GRAPH = 2  # What does compiled code hide about an entry?
+    WEIGHTS = 4  # Does an entry read loss_mask off the graph?
+
+
+class Findings:
+    def __init__(self) -> None:
+        self.doubts = Doubt.NONE
+        self.loss_keys: dict[str, None] = {}
+        self._found: list[tuple[Tensor | bool, str, bool]] = []
+
+    def refuse(self, message: str, when: Tensor | bool = True) -> None:
+        self._found.append((when, message, True))
+
+    def warn(self, message: str, when: Tensor | bool = True) -> None:
+        self._found.append((when, message, False))
+
+    def note_loss_keys(self, keys: Iterable[str]) -> None:
+        self.loss_keys.update(dict.fromkeys(keys))
+
+    def read(self) -> tuple[list[str], list[str]]:
+        """Return the refusals and the warnings that apply, with one wait for the device."""
+        flags = [when for when, *_ in self._found if isinstance(when, Tensor)]
+        stacked = torch.stack([each.to(flags[0].device) for each in flags]) if flags else None
+        values = iter([] if stacked is None else stacked.tolist())
+        found = [
+            (message, is_refusal)
+            for when, message, is_refusal in self._found
+            if (next(values) if isinstance(when, Tensor) else when)
+        ]
+        self._found.clear()
+        refusals = [message for message, is_refusal in found if is_refusal]
+        return refusals, [message for message, is_refusal in found if not is_refusal]

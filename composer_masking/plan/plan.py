@@ -1,0 +1,147 @@
+"""A step's microbatches on this rank, and its counts over all ranks."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+
+from composer_masking.batches import by_name, with_values
+from composer_masking.plan.counts import Counts, Over, Unit
+from composer_masking.plan.examples import ExampleBatch
+from composer_masking.plan.layouts.base import Layout
+from composer_masking.plan.microbatch import Microbatch
+from composer_masking.plan.tally import Tally
+
+# Up to this many positions per target, gathering them would cost more than it saves.
+DENSE_HEAD_RATIO = 1.05
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Sums over ranks include replicas, as the gradient average does."""
+
+    cut: tuple[Microbatch, ...]
+    #: Real inputs that count for nothing. Without one, each rank runs only its own cut.
+    filler: Microbatch | None
+    ranks: tuple[Tally, ...]
+    reduction: str
+    spare_turns: int = 0
+
+    def among(self, ranks: Sequence[Tally]) -> "Plan":
+        """This rank's plan, once it has heard from every rank."""
+        return replace(self, ranks=tuple(ranks))
+
+    @property
+    def microbatches(self) -> tuple[Microbatch, ...]:
+        """FSDP, some DDP strategies and automatic microbatching hang on unequal numbers."""
+        if self.filler is None:
+            return self.cut
+        return self.cut + (self.filler,) * (self.turns - len(self.cut))
+
+    @cached_property
+    def turns(self) -> int:
+        return max(1, *(int(rank.microbatches) for rank in self.ranks)) + self.spare_turns
+
+    @cached_property
+    def global_counts(self) -> Counts:
+        return Counts.total(rank.counts for rank in self.ranks)
+
+    @cached_property
+    def has_equal_weights(self) -> bool:
+        heaviest = max(rank.heaviest_weight for rank in self.ranks)
+        return heaviest <= min(rank.lightest_weight for rank in self.ranks)
+
+    @property
+    def mean_weight(self) -> float:
+        return self.global_counts.weight / (self.global_counts.targets or 1)
+
+    def global_denominator(self, over: Over) -> float:
+        """What the weighted sum of a term over the whole batch is divided by."""
+        is_per_sequence = over == Unit.TARGETS and self.reduction != "token_mean"
+        return self.global_counts.of(Unit.SEQUENCES if is_per_sequence else over)
+
+    @property
+    def body_positions(self) -> int:
+        return sum(
+            int(rank.body_positions + self._fillers(rank) * rank.filler_body_positions)
+            for rank in self.ranks
+        )
+
+    @property
+    def head_positions(self) -> int:
+        return sum(
+            int(rank.head_positions + self._fillers(rank) * rank.filler_head_positions)
+            for rank in self.ranks
+        )
+
+    @property
+    def empty_microbatches(self) -> int:
+        return sum(int(rank.empty_microbatches) + self._fillers(rank) for rank in self.ranks)
+
+    @property
+    def targets_per_microbatch(self) -> tuple[int, int]:
+        """The fewest and the most, on any rank."""
+        fewest = 0 if self.empty_microbatches else min(rank.fewest_targets for rank in self.ranks)
+        return int(fewest), int(max(rank.most_targets for rank in self.ranks))
+
+    def _fillers(self, rank: Tally) -> int:
+        return 0 if self.filler is None else self.turns - int(rank.microbatches)
+
+
+def make_plan(
+    sources: Sequence[ExampleBatch],
+    layout: Layout,
+    microbatch_size: float,
+    *,
+    reduction: str = "token_mean",
+    gather_multiple: int | None = None,
+) -> Plan:
+    """Plan a step for a rank on its own. :meth:`Plan.among` then joins it to the others.
+
+    Args:
+        sources: The device batch, or the pieces that a DataSpec has cut it into.
+        gather_multiple: Let the head gather the targets' positions, in multiples of this.
+    """
+
+    def for_the_head(microbatch: Microbatch) -> Microbatch:
+        num_targets = len(microbatch.targets)
+        if not gather_multiple or microbatch.weights.numel() <= DENSE_HEAD_RATIO * num_targets:
+            return microbatch
+        # The head needs one position to stay on the graph, even when nothing is scored.
+        gathered = math.ceil(max(num_targets, 1) / gather_multiple) * gather_multiple
+        return replace(microbatch, gathered_positions=gathered)
+
+    cut = tuple(
+        for_the_head(layout.lay_out(source, group))
+        for source in sources
+        for group in layout.cut(source, microbatch_size)
+    )
+    first, filler = sources[0], None
+    if first.labelling is not None:
+        cheapest = layout.lay_out(first, layout.cheapest_group(first, microbatch_size))
+        filler = for_the_head(_as_filler(cheapest, first, first.labelling.ignored_label))
+    counts = Counts.total(example.counts for source in sources for example in source.examples)
+    return Plan(cut, filler, (Tally.of(counts, cut, filler),), reduction)
+
+
+def _as_filler(microbatch: Microbatch, source: ExampleBatch, ignored_label: int) -> Microbatch:
+    """Keep the inputs, so that the model runs as usual, and remove all that could count."""
+    named, values = by_name(microbatch.batch, source.target_key), {}
+    if not source.has_row_labels and named["labels"].dtype.is_signed:
+        values["labels"] = torch.full_like(named["labels"], ignored_label)
+    if named.get("loss_mask") is not None:
+        values["loss_mask"] = torch.zeros_like(named["loss_mask"])
+    targets = microbatch.targets
+    nothing = {
+        name: getattr(targets, name)[:0] for name in ("labels", "weights", "rows", "positions")
+    }
+    return replace(
+        microbatch,
+        batch=with_values(microbatch.batch, values, source.target_key),
+        targets=replace(targets, **nothing),
+        row_counts=(Counts(),) * len(microbatch.row_counts),
+        label_weights={over: 0 * each for over, each in microbatch.label_weights.items()},
+        is_filler=True,
+    )

@@ -1,1 +1,0 @@
-"""One training step: plan it, scale its losses, and attach both to the Trainer."""

@@ -1,0 +1,1 @@
+"""The link to Composer's Trainer. Start reading at ``step.py``."""

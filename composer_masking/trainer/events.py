@@ -1,0 +1,33 @@
+"""Answer the Trainer's events on behalf of all the algorithms in a run."""
+
+from functools import partial
+
+from composer import Event, Logger, State
+
+from composer_masking.trainer.evaluation import mask_evaluation_batch
+from composer_masking.trainer.fit import Fit
+from composer_masking.trainer.link import TrainerLink
+from composer_masking.trainer.metric_logging import log_groups_by_name
+from composer_masking.trainer.options import StepOptions
+from composer_masking.trainer.planner import Planner
+from composer_masking.trainer.step import train_step
+
+EVENTS = (Event.FIT_START, Event.BATCH_END, Event.FIT_END, Event.EVAL_BATCH_START)
+
+
+def handle_event(event: Event, state: State, logger: Logger, options: StepOptions) -> None:
+    link = TrainerLink.of(state)
+    # A fit that ended in an exception never reached FIT_END.
+    if event in (Event.FIT_START, Event.FIT_END):
+        link.restore()
+    if event == Event.FIT_START or link.planner is None:
+        link.planner = Planner(state, link.model, options.weighting)
+        log_groups_by_name(state, logger, hide_empty_steps=True)
+    if event == Event.FIT_START:
+        link.fit = Fit(link.planner, link, options)
+        link.fit.take_over_the_cut()
+        link.direct_steps(partial(train_step, link.fit))
+    elif event == Event.BATCH_END:
+        link.fit.end_step()
+    elif event == Event.EVAL_BATCH_START:
+        mask_evaluation_batch(link.planner)

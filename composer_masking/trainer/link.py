@@ -1,0 +1,215 @@
+"""The link to Composer's Trainer. No other file touches Composer's private names.
+
+An Algorithm sees neither the train DataSpec nor the accumulation mode, and Composer logs the loss
+before backward, so no public hook can make both the gradient and the log right.
+"""
+
+import copy
+import inspect
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import composer
+from composer import DataSpec, State, Trainer
+from composer.distributed.shared_utils import generate_oom_hook
+from composer.trainer import trainer as trainer_module
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from composer_masking.counting import get_num_tokens_in_batch
+from composer_masking.errors import MaskingError
+from composer_masking.plan.plan import Plan
+from composer_masking.trainer.cues import MICROBATCH, Prompter, Script
+
+SUPPORTED_COMPOSER = "mosaicml>=0.32.1,<0.33"
+TRAINER_NAMES = (
+    "_compute_and_log_metrics",
+    "_original_model",
+    "_train_data_spec",
+    "_train_microbatch",
+    "_train_microbatches",
+    "accumulate_train_batch_on_tokens",
+    "num_consecutive_non_OOM_batches",
+)
+# After this many steps without running out of memory, Composer stops watching for it under FSDP.
+STEPS_TO_TRUST_A_SIZE = 3
+_LINK = "_composer_masking_link"
+
+Metrics = dict[str, Metric]
+
+
+def require_supported_composer() -> None:
+    version = composer.__version__
+    if not version.startswith("0.32.") or version == "0.32.0":
+        raise _unsupported(f"Composer {version} is not supported")
+
+
+def counts_one_token_type(data_spec: DataSpec) -> bool:
+    """Whether it was given ``get_num_tokens_in_batch``, which Composer never tells the type."""
+    function = getattr(data_spec, "_get_num_tokens_in_batch", None)
+    if isinstance(function, partial) and "token_type" not in function.keywords:
+        function = function.func
+    return function is get_num_tokens_in_batch
+
+
+class Attempt:
+    """Composer's loop over the microbatches of one step, to be run under a script."""
+
+    def __init__(
+        self, trainer: Any, microbatches: Sequence[Any], losses: dict[str, Tensor], options: Any
+    ) -> None:
+        #: A script may change these until BEFORE_TRAIN_BATCH is over.
+        self.microbatches = list(microbatches)
+        self._trainer, self._losses, self._options = trainer, losses, options
+        self._losses_before = {key: value.clone() for key, value in losses.items()}
+        self._device_batch = trainer.state.batch
+
+    def run(self, script: Script) -> Any:
+        trainer, trainer_class = self._trainer, self._trainer.__class__
+        prompter, run_event = Prompter(script), trainer.engine.run_event
+        patches = _Patches()
+        patches.set(
+            trainer.engine, "run_event", lambda event: prompter.around(event, run_event, event)
+        )
+        patches.set(
+            trainer,
+            "_train_microbatch",
+            partial(prompter.around, MICROBATCH, trainer._train_microbatch),
+        )
+        with closing(script), closing(patches):
+            result = trainer_class._train_microbatches(
+                trainer, self.microbatches, self._losses, *self._options[0], **self._options[1]
+            )
+        if prompter.awaited is not None:
+            raise _unsupported(f"this Trainer's step never came to {prompter.awaited.moment}")
+        return result
+
+    def discard(self) -> None:
+        """Forget a run. Composer clears the gradients at the start of the next."""
+        state = self._trainer.state
+        state.batch, state.outputs, state.loss = self._device_batch, None, None
+        self._losses.clear()
+        self._losses.update(self._losses_before)
+        for metric in (state.train_metrics or {}).values():
+            metric.reset()
+
+
+class _Patches:
+    """Attributes set on objects that are not ours, until ``close``."""
+
+    def __init__(self) -> None:
+        self._undo: list[tuple[Any, str, Any, Any]] = []
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        self._undo.append((owner, name, value, owner.__dict__.get(name)))
+        setattr(owner, name, value)
+
+    def close(self) -> None:
+        """Undo each change, except where the user has since set something else."""
+        while self._undo:
+            owner, name, ours, original = self._undo.pop()
+            if getattr(owner, name) is not ours:
+                continue
+            if original is None:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)
+
+
+class TrainerLink:
+    """What the library has changed on one Trainer, and the plan of its latest step."""
+
+    @classmethod
+    def of(cls, state: State) -> "TrainerLink":
+        """Return the state's link. The first call must come from inside one of its events."""
+        if not hasattr(state, _LINK):
+            setattr(state, _LINK, cls(_find_trainer(state)))
+        return getattr(state, _LINK)
+
+    def __init__(self, trainer: Trainer) -> None:
+        require_supported_composer()
+        for name in TRAINER_NAMES:
+            if not hasattr(trainer, name):
+                raise _unsupported(f"this Composer's Trainer has no {name}")
+        # Composer keeps every State until exit and closes a Trainer when it is collected, so a
+        # strong reference from here would leave the Trainer's callbacks open for good.
+        self._trainer: Any = weakref.proxy(trainer)
+        self._trainer_class = type(trainer)
+        self._patches = _Patches()
+        self.plan: Plan | None = None
+        # Kept here for the algorithms, which several Trainers may share.
+        self.planner: Any = None
+        self.fit: Any = None
+
+    @property
+    def model(self) -> nn.Module:
+        """The ComposerModel, outside any DDP wrapper."""
+        return self._trainer._original_model
+
+    @property
+    def data_spec(self) -> DataSpec:
+        return self._trainer._train_data_spec
+
+    @property
+    def accumulates_on_tokens(self) -> bool:
+        return self._trainer.accumulate_train_batch_on_tokens
+
+    def replace_data_spec(self, **functions: Callable[..., Any]) -> None:
+        """Train through a copy of the user's DataSpec in which these functions are replaced."""
+        data_spec = copy.copy(self.data_spec)
+        vars(data_spec).update(functions)
+        self._patches.set(self._trainer, "_train_data_spec", data_spec)
+
+    def accumulate_on_tokens(self) -> None:
+        self._patches.set(self._trainer, "accumulate_train_batch_on_tokens", True)
+
+    def direct_steps(self, direct: Callable[[Attempt], Any]) -> None:
+        """Hand each pass over a step's microbatches to ``direct``, which must run it."""
+
+        def train_microbatches(microbatches: Any, losses: Any, *args: Any, **kwargs: Any) -> Any:
+            return direct(Attempt(self._trainer, microbatches, losses, (args, kwargs)))
+
+        self._patches.set(self._trainer, "_train_microbatches", train_microbatches)
+
+    def watch_memory_again(self, state: State) -> None:
+        """Put back the hooks by which FSDP ranks hear that one is out of memory."""
+        self._trainer.num_consecutive_non_OOM_batches = 0
+        if state.fsdp_enabled and not state.automicrobatch_fsdp_hook_handles:
+            state.automicrobatch_fsdp_hook_handles = trainer_module._readd_fsdp_sync_hooks(
+                state.fsdp_modules, generate_oom_hook(state.device)
+            )
+
+    def filter_metrics(self, keep: Callable[[str, Metrics], Metrics]) -> None:
+        """Let Composer log only ``keep(label, metrics)``. This outlives a fit."""
+
+        def compute_and_log(dataloader_label: str, metrics: Metrics) -> None:
+            kept = keep(dataloader_label, metrics)
+            self._trainer_class._compute_and_log_metrics(self._trainer, dataloader_label, kept)
+
+        self._trainer._compute_and_log_metrics = compute_and_log
+
+    def restore(self) -> None:
+        """Undo all that was done for a fit."""
+        self._patches.close()
+        fit, self.fit = self.fit, None
+        if fit is not None:
+            fit.close()
+
+
+def _find_trainer(state: State) -> Trainer:
+    frame = inspect.currentframe()
+    while frame is not None:
+        caller = frame.f_locals.get("self")
+        if isinstance(caller, Trainer) and getattr(caller, "state", None) is state:
+            return caller
+        frame = frame.f_back
+    raise MaskingError(
+        "no composer.Trainer is running this event; pass the algorithm or callback to a Trainer"
+    )
+
+
+def _unsupported(problem: str) -> MaskingError:
+    return MaskingError(f"{problem}; composer-masking needs {SUPPORTED_COMPOSER}")

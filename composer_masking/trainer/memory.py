@@ -1,0 +1,70 @@
+"""Keep automatic microbatching from trusting a size that only small microbatches have tried.
+
+Once a size has held for a few steps, Composer stops asking whether another rank has run out of
+memory, and one that then does hangs the rest. Stock's microbatches are all alike, and ours are not.
+"""
+
+from dataclasses import replace
+
+from composer import State
+from composer.utils import dist
+
+from composer_masking.plan.microbatch import Microbatch
+from composer_masking.plan.plan import Plan
+from composer_masking.trainer.link import STEPS_TO_TRUST_A_SIZE, TrainerLink
+from composer_masking.trainer.ranks import gather
+
+Demand = tuple[int, ...]
+
+
+class MemoryTrial:
+    def __init__(self, state: State, link: TrainerLink) -> None:
+        self._state, self._link = state, link
+        self._size: float | None = None
+        self._steps_held = 0
+        self._held: list[Demand] = []
+
+    @property
+    def is_on(self) -> bool:
+        """Whether the step must run stock's shapes, which no skipping one exceeds."""
+        has_held = self._is_same_size and self._steps_held >= STEPS_TO_TRUST_A_SIZE
+        return self._state.auto_microbatching and not has_held
+
+    def guard(self, plan: Plan) -> Plan:
+        """Watch for a rank out of memory again, if any needs more than it has so far.
+
+        That happens when the loader's width varies, or a term's memory grows with the targets.
+        """
+        state = self._state
+        if not state.auto_microbatching or self.is_on or dist.get_world_size() == 1:
+            return plan
+        has_held = all(self._has_held(_demand(each)) for each in plan.microbatches)
+        if all(each for (each,) in gather(state, [has_held])):
+            return plan
+        self._link.watch_memory_again(state)
+        # DDP cannot leave the backward pass in which it averages, so a small filler takes that one.
+        return plan if state.fsdp_enabled else replace(plan, spare_turns=1)
+
+    def note_step(self, plan: Plan) -> None:
+        if not self._state.auto_microbatching:
+            return
+        if not self._is_same_size:
+            self._size, self._steps_held = self._state.device_train_microbatch_size, 0
+            self._held.clear()
+        # The first step proves little, as the optimizer has no state yet.
+        for demand in map(_demand, plan.microbatches if self._steps_held else ()):
+            if not self._has_held(demand):
+                self._held.append(demand)
+        self._steps_held += 1
+
+    @property
+    def _is_same_size(self) -> bool:
+        return self._size == self._state.device_train_microbatch_size
+
+    def _has_held(self, demand: Demand) -> bool:
+        return any(all(map(int.__le__, demand, held)) for held in self._held)
+
+
+def _demand(microbatch: Microbatch) -> Demand:
+    width = microbatch.body_positions // len(microbatch.row_counts)
+    return microbatch.body_positions, width, microbatch.head_positions, len(microbatch.targets)

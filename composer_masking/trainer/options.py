@@ -1,0 +1,14 @@
+"""The settings that the algorithms give to the one step that they share."""
+
+from dataclasses import dataclass, field
+
+from composer_masking.loss.objective import Objective
+from composer_masking.plan.weighting import Weighting
+
+
+@dataclass
+class StepOptions:
+    weighting: Weighting = field(default_factory=Weighting)
+    trim_padding: bool = False
+    sparse_logits: bool = False
+    objectives: list[Objective] = field(default_factory=list)

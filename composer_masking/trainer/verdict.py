@@ -1,0 +1,60 @@
+"""Decide with all ranks whether the optimizer may use a step."""
+
+import functools
+import operator
+import zlib
+from typing import Any
+
+from composer.utils import dist
+from torch import Tensor
+
+from composer_masking.errors import MaskingError
+from composer_masking.loss.findings import Doubt, Findings
+from composer_masking.loss.handover import offer_weights
+from composer_masking.plan.plan import Plan
+from composer_masking.trainer.apart import leaving_no_trace
+from composer_masking.trainer.fit import Fit
+from composer_masking.trainer.ranks import gather
+
+
+class RunAgain(Exception):
+    """The step was run on an assumption, and what it needs has been measured since."""
+
+
+def settle(fit: Fit, plan: Plan, findings: Findings, *, is_second_try: bool) -> None:
+    """Raise any rank's refusal on all of them. Without doubts, this takes one collective."""
+    refusals, warnings = findings.read()
+    keys = list(findings.loss_keys)
+    # What a step found under a wrong assumption says nothing.
+    is_sound = not findings.doubts & (Doubt.SHAPE | Doubt.GRAPH)
+    error = MaskingError(refusals[0]) if refusals and is_sound else None
+    ranks = gather(fit.state, [findings.doubts, zlib.crc32(repr(keys).encode())], error)
+    doubts = functools.reduce(operator.or_, (Doubt(int(each)) for each, _ in ranks))
+    if doubts:
+        is_void = fit.inference.measure(doubts, functools.partial(_run_apart, fit), plan, findings)
+        refusals, more_warnings = findings.read()
+        warnings += more_warnings
+        votes = gather(fit.state, [is_void], MaskingError(refusals[0]) if refusals else None)
+        # A second try can only have learnt that a logged entry is weighted, which can wait a step.
+        if any(vote for (vote,) in votes) and not is_second_try:
+            raise RunAgain
+    if len({checksum for _, checksum in ranks}) > 1:
+        # Composer would add up unrelated entries, or wait for one that never comes.
+        raise MaskingError(
+            f"the entries of the loss differ between ranks: {dist.all_gather_object(keys)}; "
+            "return the same keys in the same order, even when an entry is empty"
+        )
+    for message in warnings:
+        fit.notices.warn(message)
+
+
+def _run_apart(fit: Fit, batch: Any, weights: Tensor | None) -> Any:
+    state, model = fit.state, fit.adapter.model
+    weights = None if weights is None else state.device.tensor_to_device(weights)
+    try:
+        with leaving_no_trace(state, model):
+            batch = fit.data_spec.microbatch_transforms(state.device.batch_to_device(batch))
+            batch = offer_weights(batch, weights, to="forward")
+            return model.loss(model(batch), offer_weights(batch, weights, to="loss"))
+    except Exception:
+        return None  # A loss may need gradients, for instance.
