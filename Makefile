@@ -1,4 +1,8 @@
-PYTHON ?= python3.11
+# The first of these that runs and is 3.11 or 3.12. Choose another with `make PYTHON=...`.
+IS_SUPPORTED := import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3, 12)])
+PYTHON ?= $(or $(firstword $(foreach name,python3 python3.11 python3.12,\
+	$(shell $(name) -c '$(IS_SUPPORTED)' 2>/dev/null && echo $(name)))),\
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(error Python 3.11 or 3.12 is needed)))
 CONFIG ?= yamls/quickstart.yaml
 BIN := .venv/bin
 

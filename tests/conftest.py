@@ -8,10 +8,15 @@ os.environ.update(
     OMP_NUM_THREADS="1",
 )
 
+import multiprocessing.forkserver  # noqa: E402
+
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 
 from tests.support.ranks import Ranks  # noqa: E402
+
+# The ranks' server imports the stack on another core, while this process does the same.
+multiprocessing.forkserver.ensure_running()
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -35,6 +40,17 @@ def on_ranks(request):
     if request.param == 1:
         return lambda function, *args, **kwargs: [function(*args, **kwargs)]
     return request.getfixturevalue("two_ranks").run
+
+
+@pytest.fixture
+def alone_and_on_two_ranks(two_ranks):
+    """The two cuts that differ most: rows by threes in one process, and one by one on two ranks."""
+
+    def run(function, *args, **kwargs):
+        alone = function(*args, microbatch_size=3, **kwargs)
+        return [alone, *two_ranks.run(function, *args, microbatch_size=1, **kwargs)]
+
+    return run
 
 
 @pytest.fixture(scope="session")

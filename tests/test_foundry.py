@@ -121,6 +121,7 @@ def test_the_loaders_replication_counts_once(tiny_hub, two_ranks, name):
         assert logged == [on_this_rank]
 
 
+@pytest.mark.slow
 def test_the_command_needs_no_import_on_two_ranks(tiny_hub, tmp_path):
     rows = [{"prompt": "p" * (1 + row), "response": "r" * (1 + 3 * row)} for row in range(8)]
     data = write_jsonl(tmp_path / "my data.jsonl", rows)

@@ -19,7 +19,13 @@ from tests.support.reference import relative_error
 from tests.support.shims import fsdp_config, fsdp_on_cpu
 from tests.support.training import TOLERANCE, Logs, Probe, exact, flatten, make_trainer, rank_rows
 
-LAYOUTS = ["ddp", "fsdp1_full", "fsdp1_sharded", "fsdp2_sharded"]
+LAYOUTS = [
+    "fsdp1_sharded",
+    *(
+        pytest.param(name, marks=pytest.mark.slow)
+        for name in ("ddp", "fsdp1_full", "fsdp2_sharded")
+    ),
+]
 
 
 class DiesInStepThree(Callback):

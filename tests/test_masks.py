@@ -6,7 +6,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from composer_masking import MaskingError, build_data_spec, build_loss_mask, get_num_tokens_in_batch
+from composer_masking import (
+    MaskingError,
+    build_data_spec,
+    build_loss_mask,
+    get_num_tokens_in_batch,
+    get_token_counts,
+)
 from tests.support import strategies
 from tests.support.reference import list_targets
 
@@ -134,8 +140,9 @@ def test_the_rule_equals_the_reference_for_any_mix_of_masks(drawn, boundaries):
     ("batch", "message"),
     [
         (batch_of(input_ids=[[1]]), "no 'labels', only .'input_ids'.; have the collator"),
-        ((torch.ones(1), torch.ones(1)), "is a tuple; have the collator return a mapping"),
-        (batch_of(labels=[1, 2]), r"labels is a tensor of shape \(2,\)"),
+        (torch.ones(1), "is a Tensor; have the collator return a mapping"),
+        ((torch.ones(1),), "no labels are at 1, as the batch is a tuple of length 1"),
+        (batch_of(labels=[[[1, 2]]]), r"labels is a tensor of shape \(1, 1, 2\)"),
         (batch_of(labels=[[1, 2]], loss_mask=[[1, 1, 1]]), r"loss_mask has shape \(1, 3\) but"),
         (batch_of(labels=[[1, 2]], attention_mask=[[1]]), "attention_mask is a tensor of shape"),
         (batch_of(labels=[[1, 2]], input_ids=[[1]]), "input_ids is a tensor of shape"),
@@ -149,6 +156,34 @@ def test_the_rule_equals_the_reference_for_any_mix_of_masks(drawn, boundaries):
 def test_bad_batches_are_refused(batch, message):
     with pytest.raises(MaskingError, match=message):
         build_loss_mask(batch)
+
+
+def get_inner(batch):
+    return batch["inner"]["y"]
+
+
+@pytest.mark.parametrize(
+    ("wrap", "target_key"),
+    [
+        (lambda labels: ("inputs", labels), None),
+        (lambda labels: [labels, "inputs"], 0),
+        (lambda labels: {"y": labels, "labels": "something else"}, "y"),
+        (lambda labels: {"inner": {"y": labels}}, (get_inner, lambda batch, labels: batch)),
+    ],
+)
+def test_target_key_says_where_the_labels_are(wrap, target_key):
+    batch = wrap(torch.tensor([[5, X, 7]]))
+    assert build_loss_mask(batch, target_key=target_key).tolist() == [[0, 0, 1]]
+    counts = {"total": 3, "loss_generating": 1, "padding": 0}
+    assert get_token_counts(batch, target_key=target_key) == counts
+    spec = build_data_spec([], target_key=target_key)
+    assert {kind: spec.get_num_tokens_in_batch(batch, kind) for kind in counts} == counts
+
+
+def test_one_label_per_row_never_shifts():
+    batch = batch_of(labels=[1, X, 0], loss_mask=[0.5, 1, 2], attention_mask=[[1, 0]] * 3)
+    assert build_loss_mask(batch).tolist() == [0.5, 0, 2]
+    assert get_token_counts(batch) == {"total": 3, "loss_generating": 2, "padding": 3}
 
 
 def test_an_unknown_token_type_is_refused():

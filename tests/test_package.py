@@ -1,6 +1,7 @@
 """The package's shape: its public names, the direction of its imports, and its wheel."""
 
 import ast
+import graphlib
 import inspect
 import os
 import re
@@ -17,9 +18,13 @@ from tests.support.foundry import ROOT, example
 
 SOURCES = sorted((ROOT / "composer_masking").rglob("*.py"))
 LAYERS = [
-    {"errors", "masks", "counting", "reductions", "metrics"},
+    {"errors", "batches", "masks", "counting", "reductions", "metrics"},
     {"objectives"},
-    {"data_spec", "step"},
+    {"plan"},
+    {"data_spec", "adapters"},
+    {"heads"},
+    {"loss"},
+    {"trainer"},
     {"models"},
     {"algorithms"},
     {"callbacks"},
@@ -46,35 +51,77 @@ def public_surface():
         )
 
 
-def test_the_public_names_and_signatures_are_as_recorded():
-    """Add to the record freely. Changing or removing what is in it breaks people's programs."""
-    assert (
-        list(public_surface()) == (ROOT / "tests/fixtures/public-api.txt").read_text().splitlines()
-    )
+def arguments_in(line):
+    name, *arguments = re.split(r"\(|, | |\)$", line)
+    return name, [each for each in arguments if each]
+
+
+def test_every_released_name_and_argument_is_still_there():
+    """Changing or removing what is in the record breaks people's programs. Keywords may join."""
+    current = dict(map(arguments_in, public_surface()))
+    for line in (ROOT / "tests/fixtures/public-api.txt").read_text().splitlines():
+        name, released = arguments_in(line)
+        assert [each for each in current[name] if each in released] == released, name
+        positional = released[: released.index("*")] if "*" in released else []
+        assert current[name][: len(positional)] == positional, name
+        assert all("=" in each or "--" in each for each in set(current[name]) - set(released)), name
 
 
 def layer_of(name):
     return next(number for number, names in enumerate(LAYERS) if name in names)
 
 
-@pytest.mark.parametrize("path", SOURCES, ids=lambda path: f"{path.parent.name}/{path.name}")
-def test_imports_point_one_way(path):
-    part = path.relative_to(ROOT / "composer_masking").parts[0].removesuffix(".py")
-    for node in ast.walk(ast.parse(path.read_text())):
-        modules = [node.module] if isinstance(node, ast.ImportFrom) else []
-        modules += [each.name for each in node.names] if isinstance(node, ast.Import) else []
-        for package, *inner in (module.split(".") for module in modules):
-            if package == "composer_masking":
-                assert layer_of(inner[0]) <= layer_of(part)
-            elif package == "composer":
-                assert layer_of(part) >= layer_of("step")
-            elif package == "llmfoundry":
-                assert part == "audit" or path.name == "teacher.py"
+def name_of(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts)
+
+
+MODULES = {name_of(path): path for path in SOURCES}
+
+
+def imports_of(source):
+    """Every module that this text imports, inside functions and for type checking too."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (each.name for each in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level
+            submodules = {f"{node.module}.{each.name}" for each in node.names} & MODULES.keys()
+            yield from submodules or [node.module]
+
+
+IMPORTS = {name: set(imports_of(path.read_text())) for name, path in MODULES.items()}
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_imports_point_one_way(name):
+    part = name.split(".")[1]
+    for package, *inner in (module.split(".") for module in IMPORTS[name]):
+        if package == "composer_masking":
+            assert layer_of(inner[0]) <= layer_of(part)
+        elif package == "composer":
+            assert layer_of(part) > layer_of("plan")
+        elif package == "llmfoundry":
+            assert part == "audit" or name == "composer_masking.loss.distillation"
+
+
+def test_no_import_cycle_even_inside_a_folder():
+    assert MODULES.keys() <= set(graphlib.TopologicalSorter(IMPORTS).static_order())
+    back = set(imports_of("def late():\n    from composer_masking.plan import plan"))
+    with pytest.raises(graphlib.CycleError):
+        graphlib.TopologicalSorter({**IMPORTS, "composer_masking.plan.counts": back}).prepare()
+
+
+def test_the_checkers_reference_shares_only_the_mask_rule():
+    reference = "composer_masking.audit.check.reference."
+    imported = {each for name in IMPORTS if name.startswith(reference) for each in IMPORTS[name]}
+    ours = {each for each in imported if each.startswith("composer_masking.")}
+    shared = {each.partition(".")[2] for each in ours if not each.startswith(reference)}
+    assert shared == {"batches", "counting", "errors", "masks"}
 
 
 def test_one_file_touches_the_trainers_private_names():
     private = re.compile("|".join(rf"\b{name}\b" for name in TRAINER_NAMES if name[0] == "_"))
-    assert [path.name for path in SOURCES if private.search(path.read_text())] == ["attach.py"]
+    assert [path.name for path in SOURCES if private.search(path.read_text())] == ["link.py"]
 
 
 PLAIN_COMPOSER = """

@@ -59,8 +59,16 @@ def train_under(setup, model, batch, algorithms=None, **options):
         return train(model, [batch] * 2, algorithms or exact(skip=True), **options)
 
 
-@every_batch
-@pytest.mark.parametrize("model", ["mpt", "mpt_untied", "llama"])
+@pytest.mark.parametrize(
+    ("model", "batch"),
+    [
+        ("mpt", "empty_rank"),
+        ("llama", "uneven"),
+        pytest.param("mpt", "uneven", marks=pytest.mark.slow),
+        pytest.param("llama", "empty_rank", marks=pytest.mark.slow),
+        *(pytest.param("mpt_untied", batch, marks=pytest.mark.slow) for batch in BATCHES),
+    ],
+)
 @pytest.mark.parametrize("setup", [setup for setup in SETUPS if setup != "hsdp"])
 def test_two_ranks(two_ranks, setup, model, batch):
     runs = two_ranks.run(train_under, setup, model, BATCHES[batch])

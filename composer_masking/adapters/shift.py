@@ -33,10 +33,14 @@ def measure_loss(
         if key != "position_ids" and value is not None
     }
     labels, name = row["labels"], transformer.router_coefficient_name
+    label = labels.max().clamp(min=1)
+    if transformer.has_decoder and "decoder_inputs_embeds" not in inputs:
+        # The model would derive these from the labels, and some cannot from none.
+        inputs["decoder_input_ids"] = label.expand_as(labels).contiguous()
 
     def loss_of(columns: slice, router_coefficient: float = 0.0) -> float:
         only = torch.full_like(labels, IGNORE_INDEX)
-        only[:, columns] = labels.max().clamp(min=0)
+        only[:, columns] = label
         if name is not None:
             setattr(transformer.module, name, router_coefficient)
         outputs = forward({**inputs, "labels": only})

@@ -10,6 +10,8 @@ from enum import IntFlag
 import torch
 from torch import Tensor
 
+from composer_masking.errors import MaskingError
+
 
 class Doubt(IntFlag):
     """What has to be measured before the optimizer may step."""
@@ -18,10 +20,13 @@ class Doubt(IntFlag):
     SHAPE = 1  # Is an entry of shape (1,) a scalar, or the loss of the only row?
     GRAPH = 2  # What does compiled code hide about an entry?
     WEIGHTS = 4  # Does an entry read loss_mask off the graph?
+    VOIDS_THE_STEP = SHAPE | GRAPH
 
 
 class Findings:
-    def __init__(self) -> None:
+    def __init__(self, settled: Doubt = Doubt.NONE) -> None:
+        #: The doubts for which this step is being run again.
+        self.settled = settled
         self.doubts = Doubt.NONE
         self.loss_keys: dict[str, None] = {}
         self._found: list[tuple[Tensor | bool, str, bool]] = []
@@ -31,6 +36,12 @@ class Findings:
 
     def warn(self, message: str, when: Tensor | bool = True) -> None:
         self._found.append((when, message, False))
+
+    def doubt(self, doubt: Doubt, refusal: str) -> None:
+        """Ask for a measurement, or refuse if one has been made and did not help."""
+        if doubt & self.settled:
+            raise MaskingError(refusal)
+        self.doubts |= doubt
 
     def note_loss_keys(self, keys: Iterable[str]) -> None:
         self.loss_keys.update(dict.fromkeys(keys))

@@ -22,8 +22,6 @@ class ForwardPass:
     outputs: Any
     loss_mask: Tensor | None  # The weights as the model's own loss got them, if it did.
     findings: Findings
-    #: Whether the step is being run again, without compilation, to settle a doubt.
-    is_second_try: bool = False
 
     def predictions(self) -> Predictions:
         return self.head.read(self.outputs, self.microbatch)

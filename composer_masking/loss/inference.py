@@ -62,8 +62,7 @@ class Inference:
             return is_per_row  # On one row, the two readings then come to the same.
         if is_per_row and num_rows == 1:
             if name not in self._is_per_row:
-                _doubt(
-                    forward,
+                forward.findings.doubt(
                     Doubt.SHAPE,
                     f"the model's loss {name!r} has shape (1,) for one row, which may be a scalar "
                     f"or that row's loss; return a scalar of shape (), or add terms: {{{name}: "
@@ -105,16 +104,13 @@ class Inference:
 
     def measure(self, doubts: Doubt, run: RunApart, plan: Plan, findings: Findings) -> bool:
         """Settle what any rank doubts; all must call. Returns whether the step must run again."""
-        is_void = bool(doubts & (Doubt.SHAPE | Doubt.GRAPH))
         if doubts & Doubt.SHAPE:
             first = plan.microbatches[0]
             loss = run(take_rows(first.batch, [0, 0], len(first.row_counts)), None)
             for name, value in ({} if loss is None else name_entries(loss)).items():
                 if value.ndim == 1:
                     self._is_per_row[name] = len(value) == 2
-        if doubts & Doubt.WEIGHTS and not is_void:
-            is_void = self._measure_weights(run, plan, findings)
-        return is_void
+        return bool(doubts & Doubt.VOIDS_THE_STEP) or self._measure_weights(run, plan, findings)
 
     def _read_graph(self, name: str, value: Tensor, forward: ForwardPass) -> Mean | None:
         predictions = forward.predictions_if_any()
@@ -143,9 +139,9 @@ class Inference:
             or any(SEQUENCE_MARK.KEY in node.metadata for node in hidden)
             or (not applies_weights and any(map(is_mask, hidden)))
         )
-        if may_be_otherwise and not (forward.is_second_try and name in self.weighting.terms):
-            _doubt(
-                forward,
+        is_left_to_terms = forward.findings.settled & Doubt.GRAPH and name in self.weighting.terms
+        if may_be_otherwise and not is_left_to_terms:
+            forward.findings.doubt(
                 Doubt.GRAPH,
                 f"cannot tell what the model's loss {name!r} is a mean over, as its graph is "
                 f"hidden; add terms: {{{name}: sequences}}, or loss_mask if it applies that "
@@ -217,9 +213,3 @@ def _rounding(value: Tensor, magnitude: Tensor) -> Tensor:
     """The error of ``value``'s own type, and that of float32 sums of numbers of this magnitude."""
     own = 2 * torch.finfo(value.dtype).eps * value.abs() if value.is_floating_point() else 0
     return own + 16 * torch.finfo(torch.float32).eps * magnitude
-
-
-def _doubt(forward: ForwardPass, doubt: Doubt, refusal: str) -> None:
-    if forward.is_second_try:
-        raise MaskingError(refusal)
-    forward.findings.doubts |= doubt

@@ -7,6 +7,7 @@ import torch
 from composer import State
 from composer.core.data_spec import default_split_batch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from composer_masking.adapters.base import Adapter
 from composer_masking.batches import by_name
@@ -148,6 +149,9 @@ class Fit:
     def _leave_whole(self, batch: Any, microbatch_size: float) -> list[Any]:
         # After running out of memory, Composer leaves the microbatch that failed in its place.
         self.state.batch = batch
+        if self.state.auto_microbatching and isinstance(self.state.model, DistributedDataParallel):
+            # A forward pass that failed on one rank leaves DDP's ranks at odds about this.
+            self.state.model.require_forward_param_sync = True
         return []
 
     def _count_tokens(self, batch: Any, token_type: str = "total") -> int:

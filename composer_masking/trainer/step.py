@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from composer import Event, State
 from torch import Tensor
 
 from composer_masking.errors import MaskingError
-from composer_masking.loss.findings import Findings
+from composer_masking.loss.findings import Doubt, Findings
 from composer_masking.loss.forward_pass import ForwardPass
 from composer_masking.loss.graph import silent_zero, tensors_in
 from composer_masking.loss.handover import offer_weights, weights_for_own_loss
@@ -29,31 +29,32 @@ from composer_masking.trainer.verdict import RunAgain, settle
 
 
 def train_step(fit: Fit, attempt: Attempt) -> Any:
-    """Run the step, and once more without compilation if something about the loss was in doubt."""
-    try:
-        return attempt.run(_step(fit, attempt, is_second_try=False))
-    except RunAgain:
+    """Run the step, and again whenever something about the loss had to be measured first."""
+    settled = Doubt.NONE
+    while True:
+        shows_graph = settled & Doubt.GRAPH
+        try:
+            with torch.compiler.set_stance("force_eager") if shows_graph else nullcontext():
+                return attempt.run(_step(fit, attempt, Findings(settled)))
+        except RunAgain as again:
+            settled |= again.settled
         attempt.discard()
-    with torch.compiler.set_stance("force_eager"):
-        return attempt.run(_step(fit, attempt, is_second_try=True))
 
 
-def _step(fit: Fit, attempt: Attempt, *, is_second_try: bool) -> Script:
+def _step(fit: Fit, attempt: Attempt, findings: Findings) -> Script:
     yield after(Event.BEFORE_TRAIN_BATCH)  # The last moment at which callbacks may edit the batch.
     retry_if_any_rank_is_out_of_memory(fit.state)
-    plan, findings = fit.plan(fit.state.batch), Findings()
+    plan = fit.plan(fit.state.batch)
     attempt.microbatches[:] = [microbatch.batch for microbatch in plan.microbatches]
     for microbatch in plan.microbatches:
         with _metrics_ignoring_fillers(fit.state, microbatch):
-            yield from _microbatch(fit, plan, microbatch, findings, is_second_try)
+            yield from _microbatch(fit, plan, microbatch, findings)
     retry_if_any_rank_is_out_of_memory(fit.state)
-    settle(fit, plan, findings, is_second_try=is_second_try)
+    settle(fit, plan, findings)
     fit.link.plan = plan
 
 
-def _microbatch(
-    fit: Fit, plan: Plan, microbatch: Microbatch, findings: Findings, is_second_try: bool
-) -> Script:
+def _microbatch(fit: Fit, plan: Plan, microbatch: Microbatch, findings: Findings) -> Script:
     state, head = fit.state, fit.head_for(microbatch)
     guard = TargetGuard(microbatch.batch, fit.weighting, findings)
 
@@ -73,6 +74,7 @@ def _microbatch(
         objective: model.scored_logits(batch, microbatch, fit.head_for(microbatch, model))
         for objective, model in fit.objectives.items()
     }
+    retry_if_any_rank_is_out_of_memory(state)
     device = state.device.tensor_to_device(torch.zeros(0)).device
     loss_mask = weights_for_own_loss(fit.adapter, plan, microbatch, batch, device)
     state.batch = head.present(offer_weights(batch, loss_mask, to="forward"), microbatch)
@@ -84,9 +86,7 @@ def _microbatch(
 
     # The objectives' terms come first, as a fused loss may overwrite the logits.
     yield after(Event.BEFORE_LOSS)
-    forward = ForwardPass(
-        plan, microbatch, fit.adapter, head, state.outputs, loss_mask, findings, is_second_try
-    )
+    forward = ForwardPass(plan, microbatch, fit.adapter, head, state.outputs, loss_mask, findings)
     model_loss = ModelLoss(forward, fit.inference)
     added: list[Term] = []
     with _refusing_later(findings):

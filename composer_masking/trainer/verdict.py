@@ -20,13 +20,16 @@ from composer_masking.trainer.ranks import gather
 class RunAgain(Exception):
     """The step was run on an assumption, and what it needs has been measured since."""
 
+    def __init__(self, settled: Doubt) -> None:
+        self.settled = settled
 
-def settle(fit: Fit, plan: Plan, findings: Findings, *, is_second_try: bool) -> None:
+
+def settle(fit: Fit, plan: Plan, findings: Findings) -> None:
     """Raise any rank's refusal on all of them. Without doubts, this takes one collective."""
     refusals, warnings = findings.read()
     keys = list(findings.loss_keys)
     # What a step found under a wrong assumption says nothing.
-    is_sound = not findings.doubts & (Doubt.SHAPE | Doubt.GRAPH)
+    is_sound = not findings.doubts & Doubt.VOIDS_THE_STEP
     error = MaskingError(refusals[0]) if refusals and is_sound else None
     ranks = gather(fit.state, [findings.doubts, zlib.crc32(repr(keys).encode())], error)
     doubts = functools.reduce(operator.or_, (Doubt(int(each)) for each, _ in ranks))
@@ -35,9 +38,9 @@ def settle(fit: Fit, plan: Plan, findings: Findings, *, is_second_try: bool) -> 
         refusals, more_warnings = findings.read()
         warnings += more_warnings
         votes = gather(fit.state, [is_void], MaskingError(refusals[0]) if refusals else None)
-        # A second try can only have learnt that a logged entry is weighted, which can wait a step.
-        if any(vote for (vote,) in votes) and not is_second_try:
-            raise RunAgain
+        # After a forward pass alone, FSDP keeps gathered weights that the optimizer would not see.
+        if any(vote for (vote,) in votes) or fit.state.fsdp_enabled:
+            raise RunAgain(doubts)
     if len({checksum for _, checksum in ranks}) > 1:
         # Composer would add up unrelated entries, or wait for one that never comes.
         raise MaskingError(

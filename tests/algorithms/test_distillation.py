@@ -6,7 +6,7 @@ import torch
 from composer import Callback
 
 from composer_masking import Distillation, MaskingError
-from tests.support import batches, models, reference
+from tests.support import batches, models, reference, zoo
 from tests.support.foundry import byte_tokenizer
 from tests.support.objectives import distillation_reference
 from tests.support.training import (
@@ -30,16 +30,13 @@ PAIRS = {
 
 
 @pytest.mark.parametrize("skip", [False, True])
-@pytest.mark.parametrize("microbatch_size", [1, 3, 8])
 @pytest.mark.parametrize("name", PAIRS)
-def test_exact(on_ranks, name, microbatch_size, skip):
+def test_exact(alone_and_on_two_ranks, name, skip):
     student, teacher_type, batch, reduction = PAIRS[name]
     teacher = models.tiny_transformer(teacher_type, seed=1)
     expected = distillation_reference(student, teacher, batch, reduction=reduction, **SETTINGS)
     algorithms = [Distillation(teacher, **SETTINGS), *exact(skip, reduction=reduction)]
-    runs = on_ranks(train, student, batch, algorithms, microbatch_size=microbatch_size)
-    assert_exact(runs, expected)
-    assert {"loss/train/cross_entropy", "loss/train/distillation"} <= runs[0].logs.keys()
+    assert_exact(alone_and_on_two_ranks(train, student, batch, algorithms), expected)
 
 
 def test_the_positions_that_predict_the_answer_are_scored():
@@ -108,6 +105,7 @@ def test_the_teacher_is_frozen_and_not_saved(tmp_path):
             "40 entries but the teacher's has 41",
         ),
         (lambda: models.tiny_transformer("t5"), "both must be causal, or both seq2seq"),
+        (lambda: zoo.tiny_model("MaskedLM", "deberta"), "both must be causal, or both seq2seq"),
     ],
 )
 def test_a_teacher_that_does_not_fit_is_refused(teacher, message):

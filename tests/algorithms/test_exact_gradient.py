@@ -17,17 +17,9 @@ def train_stock(name, **options):
     return train(case.model, case.batch, microbatch_size=1, **options)
 
 
-@pytest.mark.parametrize("on_tokens", [False, True], ids=["on_samples", "on_tokens"])
-@pytest.mark.parametrize("microbatch_size", [1, 3, 8])
 @pytest.mark.parametrize("name", CASES)
-def test_exact_with_and_without_skipping(on_ranks, name, microbatch_size, on_tokens):
-    options = {
-        "microbatch_size": microbatch_size,
-        "accumulate_train_batch_on_tokens": on_tokens,
-        "foundry_counts": on_tokens,
-    }
-    plain = on_ranks(train_case, name, False, **options)
-    skipping = on_ranks(train_case, name, True, **options)
+def test_exact_with_and_without_skipping(alone_and_on_two_ranks, name):
+    plain, skipping = (alone_and_on_two_ranks(train_case, name, skip) for skip in (False, True))
     assert_exact(plain + skipping, expected_for(name))
 
     case = CASES[name]
@@ -41,6 +33,14 @@ def test_exact_with_and_without_skipping(on_ranks, name, microbatch_size, on_tok
             if not key.startswith(("tokens/microbatch", "tokens/step/body", "tokens/step/head")):
                 assert run.logs[key] == pytest.approx(without.logs[key], rel=TOLERANCE), key
         assert run.warned("is off") == (0 if isinstance(case.model, str) else 2)
+
+
+@pytest.mark.parametrize("name", ["stale_counts", "empty_rank", "t5", "fractional", "own_total"])
+def test_exact_uncut_and_whatever_composer_counts(on_ranks, name):
+    on_tokens = {"accumulate_train_batch_on_tokens": True, "foundry_counts": True}
+    runs = on_ranks(train_case, name, False, microbatch_size=8)
+    runs += on_ranks(train_case, name, True, microbatch_size=2, **on_tokens)
+    assert_exact(runs, expected_for(name))
 
 
 @pytest.mark.parametrize("skip", [False, True])
@@ -62,8 +62,8 @@ WRONG_WITH_FOUNDRY_COUNTS = [
 
 @pytest.mark.parametrize("on_tokens", [False, True])
 @pytest.mark.parametrize("name", ["prompts_masked", "one_empty_row", *WRONG_WITH_FOUNDRY_COUNTS])
-def test_control_stock_composer_is_wrong(on_ranks, name, on_tokens):
-    run, *_ = on_ranks(train_stock, name, accumulate_train_batch_on_tokens=on_tokens)
+def test_control_stock_composer_is_wrong(name, on_tokens):
+    run = train_stock(name, accumulate_train_batch_on_tokens=on_tokens)
     assert relative_error(run.gradients[0], expected_for(name).gradient) > 0.01
 
 

@@ -14,7 +14,7 @@ from tests.support.batches import causal, seq2seq, with_loss_mask
 from tests.support.cases import expected_for
 from tests.support.training import assert_exact, assert_refused, evaluator, exact, rank_rows, train
 
-REFUSED = {"catch": MaskingError, "lr": 1.0}
+REFUSED = {"catch": MaskingError}
 
 
 def is_last_rank():
@@ -100,20 +100,6 @@ def per_token_loss(model, logits, batch):
     return models.token_losses(logits, batch)
 
 
-def detached_weights(model, logits, batch):
-    return models.self_weighted_loss(
-        model, logits, {**batch, "loss_mask": batch["loss_mask"].detach()}
-    )
-
-
-def test_weights_applied_off_the_graph_are_refused_until_declared(on_ranks):
-    batch = with_loss_mask(causal())
-    runs = on_ranks(train, detached_weights, batch, exact(), **REFUSED)
-    assert_refused(runs, "terms: {loss: loss_mask}")
-    runs = on_ranks(train, detached_weights, batch, exact(terms={"loss": "loss_mask"}))
-    assert_exact(runs, expected_for("own_self_weighted"))
-
-
 def keys_that_differ_by_rank(*args):
     return {f"rank{dist.get_global_rank()}": models.tensor_loss(*args)}
 
@@ -130,13 +116,10 @@ def without_shift_labels():
         (without_shift_labels(), causal(), {}, "set shift_labels in loss_token_weighting"),
         ("llama", causal(), {"shift_labels": False}, "the loss of LlamaForCausalLM shifts"),
         ("t5", seq2seq(), {"shift_labels": True}, "does not shift"),
-        (per_token_loss, causal(), {}, "return a scalar tensor"),
-        (
-            models.z_loss,
-            with_loss_mask(causal()),
-            {},
-            "masked_mean(losses, build_loss_mask(batch))",
-        ),
+        (per_token_loss, causal(), {}, "F.pad(losses, (1, 0))"),
+        (models.unreduced_loss, causal(), {"terms": {"loss": "sequences"}}, "no weight per label"),
+        ("llama", {**causal(), "y": causal()["labels"]}, {"target_key": "y"}, "reads 'labels'"),
+        (models.tensor_loss, causal(), {"target_key": "y"}, "no labels are at 'y'"),
         (models.dict_loss, causal(), {"terms": {"kl": "total"}}, "terms names ['kl']"),
         (models.dict_loss, causal(), {"terms": {"z": "is_bad"}}, "the mask 'is_bad'"),
         (
@@ -159,7 +142,12 @@ def test_loss_keys_that_differ_between_ranks(two_ranks):
 
 def evaluate_with_one_bad_rank():
     batch = BAD_BATCHES["loss_mask holds nan"](causal()) if is_last_rank() else causal()
-    return train("llama", causal(), exact(), eval_dataloader=evaluator(batch), catch=MaskingError)
+    options = {"eval_dataloader": evaluator(batch), "prepare": evaluate_before_fitting}
+    return train("llama", causal(), exact(), **options, **REFUSED)
+
+
+def evaluate_before_fitting(trainer):
+    trainer.fit = trainer.eval
 
 
 def test_a_bad_evaluation_batch_on_one_rank(two_ranks):
@@ -180,6 +168,7 @@ TEACHER = torch.nn.Identity()
         (lambda: LossTokenWeighting(shift_labels="false"), "use true or false, without quotes"),
         (lambda: LossTokenWeighting(ignore_index="x"), "ignore_index is 'x'"),
         (lambda: LossTokenWeighting(terms=["z"]), "map each entry of the loss"),
+        (lambda: LossTokenWeighting(target_key=1.5), "target_key is 1.5"),
         (lambda: SkipMaskedTokens(trim_padding="no"), "trim_padding is 'no'"),
         (lambda: Distillation(TEACHER, temperature=-1.0), "temperature is -1.0; use a positive"),
         (lambda: Distillation(TEACHER, alpha=1.5), "alpha is 1.5; use a number from 0 to 1"),

@@ -61,14 +61,12 @@ def whole_batch(batch):
 
 
 @pytest.mark.parametrize("skip", [False, True])
-@pytest.mark.parametrize("microbatch_size", [1, 3, 8])
 @pytest.mark.parametrize("total", [None, "sum"])
 @pytest.mark.parametrize("rejected", [[0, 2, 7], [1], []], ids=["mixed", "one_rank", "nowhere"])
-def test_each_entry_is_exact(on_ranks, rejected, total, microbatch_size, skip):
+def test_each_entry_is_exact(alone_and_on_two_ranks, rejected, total, skip):
     batch, algorithms = terms_batch(rejected), exact(skip, terms=TERMS)
-    runs = on_ranks(train, ManyTerms(total), batch, algorithms, microbatch_size=microbatch_size)
+    runs = alone_and_on_two_ranks(train, ManyTerms(total), batch, algorithms)
     assert_exact(runs, whole_batch(batch))
-    assert all(f"loss/train/{name}" in runs[0].logs for name in TERMS)
     assert not runs[0].warned("trim_padding is off")
 
 

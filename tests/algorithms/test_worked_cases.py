@@ -6,6 +6,7 @@ import pytest
 import torch
 from composer import Callback, ComposerModel, Evaluator
 from composer.callbacks import NaNMonitor
+from composer.core.data_spec import default_split_batch
 from composer.metrics import LanguageCrossEntropy, LanguagePerplexity
 
 from tests.support import batches, models, reference
@@ -117,6 +118,38 @@ def test_metrics_and_evaluation_score_the_targets_of_the_loss(name):
     for split in ("train", "eval"):
         logged = run.last(f"metrics/{split}/LanguageCrossEntropy")
         assert logged == pytest.approx(expected_for(name).losses["total"], rel=1e-5)
+
+
+@pytest.mark.parametrize("mode", ["chat", ["icl_task"] * 8], ids=["text", "column"])
+def test_a_key_called_mode_does_not_change_the_evaluation(mode):
+    spec = evaluator(
+        {**CASES["loss_mask"].batch, "mode": mode}, get_num_samples_in_batch=lambda _: 8
+    )
+    run = train("llama", batches.causal(), exact(), eval_dataloader=spec)
+    logged = run.last("metrics/eval/LanguageCrossEntropy")
+    assert logged == pytest.approx(expected_for("loss_mask").losses["total"], rel=1e-5)
+
+
+@pytest.mark.parametrize("microbatch_size", [1, 3])
+def test_the_logged_loss_equals_the_metric_on_padded_microbatches(on_ranks, microbatch_size):
+    def gap(run):
+        return abs(run.last("loss/train/total") - run.last("metrics/train/LanguageCrossEntropy"))
+
+    batch, options = batches.causal(), {"microbatch_size": microbatch_size}
+    assert max(map(gap, on_ranks(train, "gpt2", batch, exact(skip=True), **options))) < 1e-5
+    assert min(map(gap, on_ranks(train, "gpt2", batch, **options))) > 1e-2
+
+
+def test_a_float_microbatch_size_is_met_as_in_stock():
+    for algorithms in ([], exact()):
+        run = train("llama", batches.causal(), algorithms, microbatch_size=2.0, catch=ValueError)
+        assert "does not support floating point" in str(run.error)
+    own_split = {"split_batch": lambda batch, size: default_split_batch(batch, int(size))}
+    runs = [
+        train("llama", batches.causal(), exact(), microbatch_size=2.0, data_spec=own_split),
+        train("llama", batches.causal(), exact(skip=True), microbatch_size=2.0),
+    ]
+    assert_exact(runs, expected_for("prompts_masked"))
 
 
 def test_in_context_learning_batches_are_left_alone():

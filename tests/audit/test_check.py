@@ -46,6 +46,7 @@ def test_the_plotted_weights_are_measured(tiny_hub, tmp_path):
     assert max(weights["stock"]) > 2 * min(weights["stock"])
 
 
+@pytest.mark.slow
 def test_two_ranks_name_weighting_by_rows(tiny_hub):
     arguments = [STOCK, "accumulate_train_batch_on_tokens=false", "--world-size", 2, "--steps", 1]
     found = report("check", tiny_hub, "quickstart", *arguments, "--microbatch-size", 4, status=1)
@@ -132,12 +133,13 @@ def test_reports_keep_every_field_of_format_version_1(tiny_hub, command, status)
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "model", "arguments", "status"),
     [
         ("t5", "google-t5/t5-small", [STOCK], 1),
         ("quickstart", "distilbert/distilgpt2", [], 0),
-        pytest.param("quickstart", "HuggingFaceTB/SmolLM2-135M", [], 0, marks=pytest.mark.slow),
+        ("quickstart", "HuggingFaceTB/SmolLM2-135M", [], 0),
     ],
 )
 def test_pretrained_models(tiny_hub, name, model, arguments, status):

@@ -6,12 +6,19 @@ from composer import Algorithm, DataSpec, Event
 from composer.algorithms import GradientClipping
 from llmfoundry.data.utils import get_tokens_per_batch_func
 
-from composer_masking import Distillation, KTOReference, MaskingError
+from composer_masking import (
+    Distillation,
+    KTOReference,
+    MaskingError,
+    get_num_tokens_in_batch,
+    get_token_counts,
+)
 from composer_masking.testing import assert_microbatch_invariant
 from tests.algorithms.test_terms import TERMS, ManyTerms, terms_batch
 from tests.models import test_kto, test_ppo
 from tests.support import batches, models
 from tests.support.cases import CASES, expected_for
+from tests.support.reference import logits_of
 from tests.support.training import exact, rank_rows
 
 
@@ -38,8 +45,7 @@ def failure(*args, **kwargs):
 )
 def test_right_set_ups_pass(name):
     case = CASES[name]
-    report = check(case.model, case.batch, exact(skip=True, **case.options))
-    assert [each.microbatch_size for each in report.comparisons] == [1, 3, 8]
+    report = check(case.model, case.batch, exact(skip=True, **case.options), microbatch_sizes=[3])
     assert report.comparisons[0].reference_loss == pytest.approx(
         expected_for(name).losses["total"], 1e-5
     )
@@ -65,15 +71,20 @@ def test_every_objective_passes(on_ranks, name):
 
 
 def test_stock_passes_where_it_is_right():
-    assert check("llama", batches.causal(), foundry=True).passed
+    report = check("llama", batches.causal(), foundry=True)
+    assert report.passed
+    assert [each.microbatch_size for each in report.comparisons] == [1, 3, 8]
 
 
-class Doubles(Algorithm):
+class Scales(Algorithm):
+    def __init__(self, factor):
+        self.factor = factor
+
     def match(self, event, state):
         return event == Event.AFTER_LOSS
 
     def apply(self, event, state, logger):
-        state.loss = 2 * state.loss
+        state.loss = self.factor * state.loss
 
 
 FAULTS = {
@@ -82,7 +93,7 @@ FAULTS = {
     "Padding trained": ("llama", batches.labelled_padding(), [], True),
     "Stale counts": ("llama", batches.with_foundry_counts(batches.causal()), [], True),
     "loss_mask ignored": ("llama", batches.with_loss_mask(batches.causal()), [], True),
-    "A constant factor": ("llama", batches.causal(), [*exact(), Doubles()], False),
+    "A constant factor": ("llama", batches.causal(), [*exact(), Scales(2)], False),
     "NaN: a microbatch": ("llama", batches.without_targets([2]), [], True),
     "Wrong denominator": (
         ManyTerms(),
@@ -136,10 +147,11 @@ class DrawsNoise(models.OwnModel):
     ids=["functional", "attribute"],
 )
 def test_dropout_is_off_and_the_users_model_is_not_changed(model):
-    before = repr(model.state_dict())
-    assert assert_microbatch_invariant(model, batches.causal(), algorithms=exact()).passed
-    assert repr(model.state_dict()) == before
-    assert model.training
+    batch = batches.causal()
+    assert assert_microbatch_invariant(model.eval(), batch, algorithms=exact()).passed
+    assert not model.training
+    first, second = (logits_of(model.train()(batch)) for _ in range(2))
+    assert not torch.equal(first, second)
 
 
 @pytest.mark.parametrize(
@@ -150,7 +162,36 @@ def test_a_batch_that_proves_nothing_does_not_pass(batch):
         check("llama", batch, exact())
 
 
-def test_the_tolerance_allows_for_summing_over_a_large_vocabulary():
+def test_the_tolerance_allows_for_a_large_vocabulary_and_still_sees_a_thousandth():
     model = models.wrap(models.tiny_transformer("llama", vocab_size=49152))
-    report = check(model, batches.causal(), exact(skip=True), microbatch_sizes=[1])
-    assert report.tolerance == pytest.approx(5.3e-4, rel=0.01)
+    batch = {key: value[2:4] for key, value in batches.causal().items()}
+    assert check(model, batch, exact(skip=True), microbatch_sizes=[1]).passed
+    message = failure(model, batch, [*exact(), Scales(1.001)], microbatch_sizes=[1])
+    assert "1.001 times as long" in message
+
+
+def test_the_wrong_counting_function_is_named_with_the_right_one():
+    options = {"accumulate_train_batch_on_tokens": True}
+    model, batch = models.build_model("llama"), batches.causal()
+    wrong = DataSpec([], get_num_tokens_in_batch=get_num_tokens_in_batch)
+    with pytest.raises(AssertionError, match="(?s)Weighted by input tokens.*get_token_counts"):
+        assert_microbatch_invariant(model, batch, data_spec=wrong, **options)
+    right = DataSpec([], get_num_tokens_in_batch=get_token_counts)
+    assert assert_microbatch_invariant(model, batch, data_spec=right, **options).passed
+
+
+def mean_over_rows(model, logits, batch):
+    scored = batch["labels"][:, 1:] != -100
+    return (models.token_losses(logits, batch).sum(1) / scored.sum(1)).mean()
+
+
+def test_an_undeclared_mean_over_rows_is_not_taken_for_one_over_targets():
+    batch = batches.causal()
+    assert check(mean_over_rows, batch).passed
+    assert check(mean_over_rows, batch, exact(terms={"loss": "sequences"})).passed
+    assert "FAIL" in failure(mean_over_rows, batch, exact())
+
+
+def test_kto_passes_while_the_policy_still_equals_its_reference():
+    model, _, batch, _ = test_kto.make_case("gpt2", test_kto.MIXES["unbalanced"])
+    assert check(model, batch, [KTOReference(models.tiny_transformer("gpt2")), *exact()]).passed

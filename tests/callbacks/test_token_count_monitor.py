@@ -3,10 +3,17 @@ import torch
 from composer.utils import dist
 from torch.utils.data import DataLoader
 
-from composer_masking import MaskingError, TokenCountMonitor
+from composer_masking import (
+    MaskingError,
+    TokenCountMonitor,
+    get_num_tokens_in_batch,
+    get_token_counts,
+)
 from tests.support import batches, models
+from tests.support.cases import expected_for
 from tests.support.foundry import ROOT
-from tests.support.training import Logs, evaluator, exact, make_trainer, train
+from tests.support.reference import relative_error
+from tests.support.training import TOLERANCE, Logs, evaluator, exact, make_trainer, rank_rows, train
 
 
 def tokens(run):
@@ -63,6 +70,58 @@ def test_alone_it_says_when_it_has_to_assume_the_shift():
     model = models.OwnModel(models.tensor_loss)
     model.shift_labels = None
     assert train(model, batches.causal()).warned("set shift_labels in token_count_monitor") == 1
+
+
+UNCOUNTABLE = {
+    "no 'labels'": lambda batch: {"input_ids": batch["input_ids"], "y": batch["labels"]},
+    "loss_mask holds -100": lambda batch: {**batch, "loss_mask": batch["labels"]},
+    "is a Tensor": lambda batch: batch["input_ids"],
+}
+
+
+class TakesAnything(models.OwnModel):
+    def forward(self, batch):
+        return super().forward(batch if isinstance(batch, dict) else {"input_ids": batch})
+
+    def loss(self, logits, batch):
+        return logits.square().mean()
+
+
+def watch_with_one_bad_rank(reason):
+    good = rank_rows(batches.causal())
+    is_last_rank = dist.get_global_rank() == dist.get_world_size() - 1
+    bad = UNCOUNTABLE[reason](good) if is_last_rank else good
+    return train(TakesAnything(None), [bad, bad, good], shard=False)
+
+
+@pytest.mark.parametrize("reason", UNCOUNTABLE)
+def test_alone_it_says_once_what_it_cannot_count_and_the_run_goes_on(on_ranks, reason):
+    for run in on_ranks(watch_with_one_bad_rank, reason):
+        assert run.warned("cannot count") == run.warned(reason) == 1
+        assert len(run.logs["loss/train/total"]) == 3
+        assert run.logs["tokens/cumulative/loss_generating"] == [62]
+
+
+def test_alone_a_wrong_shift_of_its_own_does_not_end_the_run():
+    monitor = TokenCountMonitor(shift_labels=False)
+    run = train("llama", batches.causal(), monitor=False, callbacks=[monitor])
+    assert (run.warned("leave shift_labels out"), run.time["batch"]) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("function", "num_warnings"),
+    [
+        (get_num_tokens_in_batch, 1),
+        (lambda batch: int(batch["attention_mask"].sum()), 1),
+        (get_token_counts, 0),
+    ],
+)
+def test_alone_it_names_the_counting_function_that_a_data_spec_needs(function, num_warnings):
+    options = {"data_spec": {"get_num_tokens_in_batch": function}}
+    run = train("llama", [batches.causal()] * 2, accumulate_train_batch_on_tokens=True, **options)
+    assert run.warned("pass composer_masking.get_token_counts") == num_warnings
+    error = relative_error(run.gradients[0], expected_for("prompts_masked").gradient)
+    assert error > 0.05 if num_warnings else error <= TOLERANCE
 
 
 def ten_tokens():

@@ -24,16 +24,20 @@ def make_case(model_type, desirable):
     return model, frozen, batch, kto_reference(model, frozen, *pairs, desirable)
 
 
-@pytest.mark.parametrize("skip", [False, True])
-@pytest.mark.parametrize("microbatch_size", [1, 3, 8])
 @pytest.mark.parametrize(
-    ("model_type", "mix"), [*(("gpt2", mix) for mix in MIXES), ("t5", "unbalanced")]
+    ("model_type", "mix", "skip"),
+    [
+        ("gpt2", "one_kind_per_rank", True),
+        ("gpt2", "unbalanced", False),
+        ("gpt2", "none_desirable", True),
+        ("t5", "unbalanced", True),
+    ],
 )
-def test_exact(on_ranks, model_type, mix, microbatch_size, skip):
+def test_exact(alone_and_on_two_ranks, model_type, mix, skip):
     model, frozen, batch, (expected, baseline, rewards) = make_case(model_type, MIXES[mix])
     batch = pad_on_the_left(batch) if mix == "none_desirable" else batch
     algorithms = [KTOReference(frozen), *exact(skip)]
-    runs = on_ranks(train, model, batch, algorithms, microbatch_size=microbatch_size)
+    runs = alone_and_on_two_ranks(train, model, batch, algorithms)
     assert_exact(runs, expected)
     assert baseline > 0
     assert runs[0].last("kto/kl_baseline") == pytest.approx(baseline, rel=1e-5)

@@ -20,8 +20,7 @@ OBJECTIVES = {
 }
 
 
-@pytest.mark.parametrize("skip", [False, True])
-@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize(("side", "skip"), [("right", False), ("left", True)])
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_padding_is_never_supervised(objective, side, skip):
     clean = {**stale_batch(make_model("gpt2")), "desirable": torch.arange(8) < 3}

@@ -28,24 +28,22 @@ def stale_batch(model):
     return make_rollouts(older).build_batch(PROMPTS, COMPLETIONS)
 
 
-@pytest.mark.parametrize("skip", [False, True])
-@pytest.mark.parametrize("microbatch_size", [1, 3, 8])
 @pytest.mark.parametrize(
-    ("model_type", "side", "reduction"),
+    ("model_type", "side", "reduction", "skip"),
     [
-        ("gpt2", "right", "token_mean"),
-        ("gpt2", "left", "sequence_mean"),
-        ("t5", "right", "sequence_mean"),
-        ("t5", "left", "token_mean"),
+        ("gpt2", "right", "token_mean", False),
+        ("gpt2", "left", "sequence_mean", True),
+        ("t5", "right", "sequence_mean", False),
+        ("t5", "left", "token_mean", True),
     ],
 )
-def test_exact(on_ranks, model_type, side, reduction, microbatch_size, skip):
+def test_exact(alone_and_on_two_ranks, model_type, side, reduction, skip):
     model = make_model(model_type)
     batch = stale_batch(model)
     expected = ppo_reference(model, PROMPTS, COMPLETIONS, batch, reduction)
     batch = pad_on_the_left(batch) if side == "left" else batch
     algorithms = exact(skip, reduction=reduction)
-    runs = on_ranks(train, model, batch, algorithms, microbatch_size=microbatch_size)
+    runs = alone_and_on_two_ranks(train, model, batch, algorithms)
     assert_exact(runs, expected)
     assert runs[0].last("metrics/train/score") == pytest.approx(batch["score"].mean().item())
     assert not runs[0].warned("trim_padding is off")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from tests.support import batches, models
 from tests.support.batches import causal, seq2seq, with_loss_mask, without_targets
-from tests.support.reference import language_model_reference
+from tests.support.reference import cross_entropy, language_model_reference
 
 
 @dataclass
@@ -14,7 +14,15 @@ class Case:
     batch: dict
     kind: str = "causal"
     options: dict = field(default_factory=dict)
-    z_loss: bool = False
+    entries: dict | None = None
+    unweighted: tuple = ()
+
+
+def z_loss(scores, label):
+    return 0.01 * scores.logsumexp(0) ** 2
+
+
+CE_AND_Z = {"ce": cross_entropy, "z": z_loss}
 
 
 BOUNDARIES = {"mask_document_boundaries": True}
@@ -49,13 +57,25 @@ CASES = {
     "masked_lm": Case("bert", batches.masked_lm(), "masked"),
     "own_tensor": Case(models.tensor_loss, without_targets([0, 1, 2, 3, 7])),
     "own_no_targets": Case(models.tensor_loss, without_targets(range(8))),
-    "own_tuple": Case(models.tuple_loss, without_targets([2, 7]), z_loss=True),
-    "own_dict": Case(models.dict_loss, without_targets([2, 7]), z_loss=True),
-    "own_total": Case(models.dict_loss_with_total, without_targets(range(4)), z_loss=True),
+    "own_tuple": Case(
+        models.tuple_loss,
+        without_targets([2, 7]),
+        entries={"loss0": cross_entropy, "loss1": z_loss},
+    ),
+    "own_dict": Case(models.dict_loss, without_targets([2, 7]), entries=CE_AND_Z),
+    "own_total": Case(models.dict_loss_with_total, without_targets(range(4)), entries=CE_AND_Z),
     "own_guard": Case(models.constant_when_empty, without_targets([0, 1, 2, 3, 7])),
-    "own_weighted_total": Case(models.dict_loss_with_total, WEIGHTED, z_loss=True),
-    "own_weighted_folded": Case(models.folded_loss, WEIGHTED, z_loss=True),
+    "own_weighted_total": Case(
+        models.dict_loss_with_total, WEIGHTED, entries=CE_AND_Z, unweighted=("z",)
+    ),
+    "own_weighted_folded": Case(
+        models.folded_loss,
+        WEIGHTED,
+        entries={"total": lambda *target: cross_entropy(*target) + z_loss(*target)},
+        unweighted=("total",),
+    ),
     "own_self_weighted": Case(models.self_weighted_loss, WEIGHTED),
+    "own_unreduced": Case(models.unreduced_loss, with_loss_mask(without_targets(range(4)))),
     "sequence_mean": Case("llama", without_targets([2]), options=SEQUENCE_MEAN),
     "sequence_sum": Case("llama", without_targets([2]), options=SEQUENCE_SUM),
     "sequence_mean_packed": Case(
@@ -71,5 +91,10 @@ def expected_for(name):
     case = CASES[name]
     model = models.build_model(case.model)
     return language_model_reference(
-        model, case.batch, case.kind, z_loss=case.z_loss, **case.options
+        model,
+        case.batch,
+        case.kind,
+        entries=case.entries,
+        unweighted=case.unweighted,
+        **case.options,
     )

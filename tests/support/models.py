@@ -102,6 +102,10 @@ def token_losses(logits, batch):
     return F.cross_entropy(logits[:, :-1].transpose(1, 2), targets, reduction="none")
 
 
+def unreduced_loss(model, logits, batch):
+    return F.pad(token_losses(logits, batch), (1, 0))
+
+
 def unguarded_mean(values, batch):
     scored = batch["labels"][:, 1:] != -100
     return (values * scored).sum() / scored.sum()

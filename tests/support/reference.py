@@ -86,7 +86,7 @@ def predictions(logits, targets, kind):
 
 def cross_entropies(scores, targets, batch):
     return [
-        row.logsumexp(0) - row[batch["labels"][target.row, target.column]]
+        cross_entropy(row, batch["labels"][target.row, target.column])
         for row, target in zip(scores, targets, strict=True)
     ]
 
@@ -110,17 +110,31 @@ def differentiate(model, losses):
     return Expected(gradient, {name: float(value) for name, value in losses.items()})
 
 
+def cross_entropy(scores, label):
+    return scores.logsumexp(0) - scores[label]
+
+
 def language_model_reference(
-    model, batch, kind="causal", *, z_loss=False, reduction="token_mean", **rule
+    model, batch, kind="causal", *, entries=None, unweighted=(), reduction="token_mean", **rule
 ):
+    """``entries`` maps each logged name to a function of one target's scores and its label.
+
+    Those in ``unweighted`` have the weighted gradient, but are logged as their plain mean.
+    """
     model = in_float64(model)
     targets = list_targets(batch, kind, **rule)
     scores = predictions(logits_of(forward(model, batch)), targets, kind)
+    labels = [batch["labels"][target.row, target.column] for target in targets]
     shares = target_shares(targets, reduction)
-    losses = {"ce": weighted_sum(shares, cross_entropies(scores, targets, batch))}
-    if z_loss:
-        equal_shares = [sum(shares) / len(shares) for _ in shares]
-        losses["z"] = 0.01 * weighted_sum(equal_shares, [row.logsumexp(0) ** 2 for row in scores])
+    equal_shares = [sum(shares) / len(shares) for _ in shares]
+    losses = {}
+    for name, function in (entries or {"total": cross_entropy}).items():
+        values = list(map(function, scores, labels))
+        losses[name] = weighted_sum(shares, values)
+        if name in unweighted:
+            losses[name] = (
+                losses[name] + (weighted_sum(equal_shares, values) - losses[name]).detach()
+            )
     return differentiate(model, losses)
 
 

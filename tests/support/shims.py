@@ -7,7 +7,10 @@ import torch
 import torch.distributed
 from composer import Callback
 from composer.core import Precision
+from composer.distributed.shared_utils import add_fsdp_oom_hooks
 from composer.utils import dist
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 
 @contextlib.contextmanager
@@ -24,6 +27,8 @@ def fsdp_on_cpu(version=1):
         mock.patch.dict("os.environ", FSDP_VERSION=str(version)),
         mock.patch("torch.cuda.current_device", return_value=torch.device("cpu")),
         mock.patch("torch.distributed.reduce_scatter_tensor", reduce_scatter_with_average),
+        # Automatic microbatching patches this for the whole process.
+        mock.patch.object(FlatParamHandle, "unshard", FlatParamHandle.unshard),
         # A full checkpoint gathers each optimizer state into one buffer, and expects cpu() to copy.
         mock.patch.object(torch.Tensor, "cpu", lambda tensor: tensor.clone()),
         # Offloading a full checkpoint frees the device's copy, which on a CPU is the only one.
@@ -55,14 +60,22 @@ def half_precision_on_cpu(dtype):
         yield prepare
 
 
-class RunsOutOfMemory(Callback):
+class Automatic(Callback):
+    """What `device_train_microbatch_size: auto` sets up, which Composer allows only on a GPU."""
+
+    def fit_start(self, state, logger):
+        state.auto_microbatching = True
+        for module in state.model.children():
+            if isinstance(module, FullyShardedDataParallel):
+                state.automicrobatch_fsdp_hook_handles += add_fsdp_oom_hooks(module, state.device)
+                state.fsdp_modules.update(module.named_modules())
+
+
+class RunsOutOfMemory(Automatic):
     """On the last rank, whenever a microbatch has more positions than ``limit``."""
 
     def __init__(self, limit):
         self.limit = limit
-
-    def fit_start(self, state, logger):
-        state.auto_microbatching = True
 
     def after_forward(self, state, logger):
         is_last_rank = dist.get_global_rank() == dist.get_world_size() - 1

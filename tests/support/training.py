@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -47,8 +48,9 @@ class Probe(Callback):
         self.gradients, self.shapes, self.logit_shapes = [], [], []
 
     def after_forward(self, state, logger):
-        self.shapes.append(tuple(state.batch["input_ids"].shape))
-        if hasattr(state.outputs, "logits"):
+        inputs = state.batch["input_ids"] if isinstance(state.batch, Mapping) else state.batch[0]
+        self.shapes.append(tuple(inputs.shape))
+        if getattr(state.outputs, "logits", None) is not None:
             self.logit_shapes.append(tuple(state.outputs.logits.shape[:2]))
 
     def after_train_batch(self, state, logger):
@@ -76,10 +78,12 @@ class Run:
 def rank_rows(batch, replicas=1, cut=None):
     """This rank's rows: equal shares in order, or split in two at ``cut``."""
     num_shards, shard = dist.get_world_size() // replicas, dist.get_global_rank() // replicas
-    size = len(batch["input_ids"]) // num_shards
+    size = len(batch["input_ids"] if isinstance(batch, Mapping) else batch[0]) // num_shards
     rows = slice(shard * size, (shard + 1) * size)
     if cut is not None and num_shards == 2:
         rows = slice(cut, None) if shard else slice(cut)
+    if isinstance(batch, tuple):
+        return tuple(value[rows] for value in batch)
     return {key: value[rows] for key, value in batch.items()}
 
 
@@ -129,6 +133,8 @@ def train(
 ):
     """Fit once. ``batches`` are global, and an exception of a type in ``catch`` is returned."""
     model = build_model(model)
+    if catch:
+        options.setdefault("lr", 1.0)  # Or no weight could move, refused or not.
     batches = batches if isinstance(batches, list) else [batches]
     loader = [rank_rows(batch, replicas, cut) if shard else batch for batch in batches]
     spec_options = dict(data_spec or {})
@@ -171,11 +177,11 @@ def train(
 
 def assert_exact(runs, expected, tolerance=TOLERANCE):
     """Every rank has the reference's gradient and logged losses, and no NaN in any log."""
+    assert runs
     for run in runs:
         assert relative_error(run.gradients[-1], expected.gradient) <= tolerance
         for name, value in expected.losses.items():
-            if name == "total" or f"loss/train/{name}" in run.logs:
-                assert relative_error(run.last(f"loss/train/{name}"), value) <= tolerance, name
+            assert relative_error(run.last(f"loss/train/{name}"), value) <= tolerance, name
         assert not nan_keys(run)
 
 
@@ -185,6 +191,7 @@ def nan_keys(run):
 
 def assert_refused(runs, *words):
     """Every rank stopped with an error that has these words, and no weight moved."""
+    assert runs
     for run in runs:
         assert run.error is not None
         assert all(word in str(run.error) for word in words), str(run.error)

@@ -35,13 +35,14 @@ def test_the_order_of_calls_in_a_step():
     assert trainer._train_data_spec is spec
     for owner, names in [
         (spec, ["get_num_tokens_in_batch", "split_batch", "microbatch_transforms"]),
-        (trainer, ["_train_microbatch", "_compute_and_log_metrics"]),
+        (trainer, ["_train_microbatches", "_train_microbatch", "_compute_and_log_metrics"]),
         (trainer._original_model, ["eval_forward"]),
     ]:
         vars(owner).update({name: noting(name, getattr(owner, name)) for name in names})
     trainer.fit()
     expected = (
-        "get_num_tokens_in_batch after_dataloader batch_start split_batch before_train_batch "
+        "get_num_tokens_in_batch after_dataloader batch_start split_batch "
+        "_train_microbatches before_train_batch "
         "microbatch_transforms _train_microbatch before_forward after_forward before_loss "
         "after_loss before_backward after_backward eval_forward after_train_batch "
         "_compute_and_log_metrics batch_end"
@@ -81,7 +82,8 @@ def test_the_trainer_is_as_it_was_after_a_fit():
     trainer.fit()
     assert trainer._train_data_spec is spec
     assert trainer.accumulate_train_batch_on_tokens is False
-    assert "_train_microbatch" not in vars(trainer)
+    assert not {"_train_microbatch", "_train_microbatches"} & vars(trainer).keys()
+    assert "run_event" not in vars(trainer.engine)
     alive = weakref.ref(trainer)
     del trainer
     gc.collect()

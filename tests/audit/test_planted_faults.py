@@ -1,0 +1,163 @@
+"""The checker is a second opinion: a fault in any part of the trainer makes it fail."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from composer_masking import Distillation, reductions
+from composer_masking.adapters import pinned, transformer
+from composer_masking.adapters.shift import MeasuredLoss
+from composer_masking.heads.base import Predictions
+from composer_masking.heads.sparse import SparseHead
+from composer_masking.loss import distillation, inference, model_loss, reweighting
+from composer_masking.loss.terms import Term
+from composer_masking.plan import examples
+from composer_masking.plan.labelling import Labelling
+from composer_masking.plan.layouts import trimmed
+from composer_masking.plan.plan import Plan
+from composer_masking.plan.tally import Tally
+from composer_masking.testing import assert_microbatch_invariant
+from composer_masking.trainer.fit import Fit
+from composer_masking.trainer.planner import Planner
+from tests.algorithms.test_own_loss import over_sequences, per_row, smoothed
+from tests.support import batches, models
+from tests.support.cases import WEIGHTED
+from tests.support.training import exact
+
+
+def changing(owner, name, change):
+    """Pass what a function returns through ``change``."""
+    original = getattr(owner, name)
+    return owner, name, lambda *args, **kwargs: change(original(*args, **kwargs))
+
+
+def without_the_last(groups):
+    return [*groups[:-1], groups[-1][:-1]]
+
+
+def reversed_labels(batch):
+    return {**batch, "labels": batch["labels"].flip(1).roll(1, 1)}
+
+
+def one_token_short(spans):
+    return [(range(span.start, max(span.stop - 8, 1)),) for (span,) in spans]
+
+
+def with_teacher():
+    return [Distillation(models.tiny_transformer("gpt2"), temperature=2.0), *exact(True)]
+
+
+PADDED, SEQUENCE_MEAN = batches.labelled_padding(), exact(reduction="sequence_mean")
+# The model, the batch, the algorithms, and then the owner, the name and the faulty replacement.
+FAULTS = {
+    "adapter: a pinned shift": (
+        *("llama", PADDED, exact()),
+        (transformer, "LOSS_SHIFTS", {**pinned.LOSS_SHIFTS, "LlamaForCausalLM": False}),
+    ),
+    "adapter: a measured shift": (
+        *("glm", PADDED, exact()),
+        (Planner, "_measure", lambda *_: MeasuredLoss(shift=0)),
+    ),
+    "adapter: the decoder's inputs": (
+        *("t5", batches.seq2seq(decoder_keys=False), exact()),
+        changing(transformer.Transformer, "decoder_inputs", lambda inputs: inputs.flip(1)),
+    ),
+    "labelling: the mask is not written": (
+        *("llama", PADDED, exact()),
+        (Labelling, "_hide", lambda self, labels, *_: labels),
+    ),
+    "example: its span": (
+        *("llama", WEIGHTED, exact(True)),
+        changing(examples, "_needed_spans", one_token_short),
+    ),
+    "example: a reduction's weights": (
+        *("llama", WEIGHTED, SEQUENCE_MEAN),
+        (examples, "safe_divide", lambda weights, _: weights),
+    ),
+    "layout: a row is lost": (
+        *("llama", WEIGHTED, exact(True)),
+        changing(trimmed.Trimmed, "cut", without_the_last),
+    ),
+    "layout: positions restart": (
+        *("gpt2", batches.left_padded(), exact(True)),
+        changing(
+            trimmed,
+            "rows_of",
+            lambda rows: ({**rows[0], "position_ids": 0 * rows[0]["labels"]}, rows[1]),
+        ),
+    ),
+    "plan: a denominator": (
+        *("llama", WEIGHTED, exact()),
+        (Plan, "global_denominator", lambda plan, _: plan.global_counts.targets),
+    ),
+    "plan: weights taken for equal": (
+        *("llama", WEIGHTED, exact()),
+        changing(Tally, "of", lambda tally: replace(tally, heaviest_weight=0)),
+    ),
+    "head: its labels": (
+        *("llama", batches.causal(), exact(True)),
+        changing(SparseHead, "present", reversed_labels),
+    ),
+    "head: where the weights go": (
+        *("llama", WEIGHTED, exact(True)),
+        changing(Predictions, "spread", lambda values: values.roll(1, 1)),
+    ),
+    "term: its scale": (
+        *(models.unreduced_loss, WEIGHTED, exact()),
+        changing(Term, "part", lambda part: 1.01 * part),
+    ),
+    "term: an unreduced loss": (
+        *(models.unreduced_loss, WEIGHTED, exact()),
+        (model_loss, "weighted_sum", lambda values, weights: values[weights != 0].mean()),
+    ),
+    "term: only the logged value": (
+        *(models.tensor_loss, WEIGHTED, exact()),
+        (reweighting, "equals_cross_entropy", lambda *_: torch.tensor(False)),
+    ),
+    "inference: a resemblance is taken for the cross-entropy": (
+        *(smoothed, WEIGHTED, exact()),
+        (reweighting, "nodes_between", lambda *_: set()),
+        (reweighting, "equals_cross_entropy", lambda *_: torch.tensor(True)),
+    ),
+    "inference: weights are applied twice": (
+        *(models.self_weighted_loss, WEIGHTED, exact()),
+        (inference.Inference, "mean_of", lambda *_: inference.EVEN_MEAN),
+        (reweighting, "_require_logits_alone", lambda *_: None),
+    ),
+    "inference: a mean over sequences is missed": (
+        *(over_sequences, batches.causal(), exact()),
+        (reductions.SequenceMark, "leave_on", lambda *_: None),
+    ),
+    "inference: a row's loss is taken for a scalar": (
+        *(per_row, batches.causal(), exact()),
+        changing(inference.Inference, "is_per_row", lambda _: False),
+    ),
+    "objective: its arithmetic": (
+        *("llama", WEIGHTED, with_teacher()),
+        changing(distillation, "distillation_loss", lambda losses: losses / 4),
+    ),
+    "frozen model: its positions": (
+        *("llama", WEIGHTED, with_teacher()),
+        changing(distillation.FrozenModel, "scored_logits", lambda logits: logits.roll(1, 0)),
+    ),
+    "trainer: Composer's own factor": (
+        *("llama", batches.causal(), exact()),
+        (
+            Fit,
+            "_count_tokens",
+            lambda fit, batch, token_type="total": int(batch["input_ids"].sum()),
+        ),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_the_checker_passes_without_the_fault_and_fails_with_it(monkeypatch, name):
+    model, batch, algorithms, *patches = FAULTS[name]
+    options = {"algorithms": algorithms, "microbatch_sizes": [1 if model is per_row else 3]}
+    assert assert_microbatch_invariant(models.build_model(model), batch, **options).passed
+    for patch in patches:
+        monkeypatch.setattr(*patch)
+    with pytest.raises(AssertionError, match="FAIL"):
+        assert_microbatch_invariant(models.build_model(model), batch, **options)

@@ -1,0 +1,120 @@
+"""Plain PyTorch in place of GPU kernels, with the behaviour of theirs that matters here."""
+
+import contextlib
+import itertools
+import sys
+import types
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from composer.core import Precision
+from transformers import modeling_flash_attention_utils
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+_TORCH_CROSS_ENTROPY = F.cross_entropy
+
+
+def _attend(query, key, value, dropout_p=0.0, softmax_scale=None, causal=False, **_):
+    heads_first = (each.transpose(-3, -2) for each in (query, key, value))
+    result = F.scaled_dot_product_attention(*heads_first, is_causal=causal, scale=softmax_scale)
+    return result.transpose(-3, -2)
+
+
+def _attend_to_each_sequence(query, key, value, cu_seqlens_q, **options):
+    spans = (slice(*ends) for ends in itertools.pairwise(cu_seqlens_q.tolist()))
+    return torch.cat([_attend(query[at], key[at], value[at], **options) for at in spans])
+
+
+def _pad(values, indices, rows, width):
+    padded = values.new_zeros(rows * width, *values.shape[1:]).index_copy(0, indices, values)
+    return padded.unflatten(0, (rows, width))
+
+
+def flash_attention():
+    """Transformers' own code then chooses between the kernels, as it does on a GPU."""
+    return mock.patch.multiple(
+        modeling_flash_attention_utils,
+        create=True,
+        flash_attn_func=_attend,
+        flash_attn_varlen_func=_attend_to_each_sequence,
+        index_first_axis=lambda values, indices: values[indices],
+        pad_input=_pad,
+        _flash_supports_window_size=False,
+    )
+
+
+class _OverwritingCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(context, logits, labels):
+        with torch.enable_grad():
+            copy = logits.detach().clone().requires_grad_()
+            loss = _TORCH_CROSS_ENTROPY(copy, labels)
+            (context.gradient,) = torch.autograd.grad(loss, copy)
+        logits.data.copy_(context.gradient)  # A kernel's write does not show in the version either.
+        return loss.detach()
+
+    @staticmethod
+    def backward(context, scale):
+        return scale * context.gradient, None
+
+
+def ligers_cross_entropy():
+    def cross_entropy(logits, labels, **_):
+        return _OverwritingCrossEntropy.apply(logits, labels)
+
+    return mock.patch.object(F, "cross_entropy", cross_entropy)
+
+
+def with_ligers_fused_head(transformer):
+    """While it trains, the model computes its loss from the head's weight and returns no logits."""
+
+    def forward(self, input_ids, attention_mask=None, labels=None):
+        hidden = self.model(input_ids, attention_mask)[0]
+        if labels is None:
+            return CausalLMOutputWithPast(logits=self.lm_head(hidden))
+        logits = hidden @ self.lm_head.weight.T
+        return CausalLMOutputWithPast(loss=self.loss_function(logits, labels, logits.shape[-1]))
+
+    transformer.forward = types.MethodType(forward, transformer)
+    return transformer
+
+
+@contextlib.contextmanager
+def megablocks(model):
+    """llm-foundry's own loss() then adds `lbl`, here a mean over a block's output."""
+    seen = []
+    moe = types.SimpleNamespace(
+        clear_load_balancing_loss=seen.clear,
+        batched_load_balancing_loss=lambda _: 0.1 * seen[0].square().mean(),
+    )
+    model.config.ffn_config["ffn_type"] = "mb_dmoe"
+    model.model.transformer.blocks[0].ffn.register_forward_hook(lambda *call: seen.append(call[2]))
+    names = ["megablocks", "megablocks.layers", "megablocks.layers.moe"]
+    sys.modules.update(dict.fromkeys(names, moe))
+    try:
+        with mock.patch("llmfoundry.models.mpt.modeling_mpt.ffns_with_megablocks", ["mb_dmoe"]):
+            yield
+    finally:
+        for name in names:
+            del sys.modules[name]
+
+
+@contextlib.contextmanager
+def fp8():
+    """Yields the function that makes a built Trainer's layers as strict as Transformer Engine's."""
+
+    def require_multiple(module, inputs):
+        assert inputs[0].shape[:-1].numel() % 16 == 0, f"fp8 cannot run {inputs[0].shape}"
+
+    def prepare(trainer):
+        trainer.state.precision = Precision.AMP_FP8
+        for module in trainer.state.model.modules():
+            if isinstance(module, torch.nn.Linear):
+                module.register_forward_hook(lambda *call: require_multiple(*call[:2]))
+
+    def no_context(*args, **kwargs):
+        return contextlib.nullcontext()
+
+    with mock.patch("composer.trainer.trainer.get_precision_context", no_context):
+        yield prepare

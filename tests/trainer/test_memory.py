@@ -1,0 +1,148 @@
+"""Automatic microbatching, with out-of-memory errors that the tests raise themselves."""
+
+import contextlib
+import gc
+import weakref
+
+import pytest
+from composer.utils import dist
+
+from composer_masking import Distillation, KTOReference
+from tests.models.test_kto import MIXES, make_case
+from tests.support import batches, models
+from tests.support.cases import WEIGHTED
+from tests.support.objectives import distillation_reference
+from tests.support.reference import language_model_reference
+from tests.support.shims import Automatic, RunsOutOfMemory, fsdp_config, fsdp_on_cpu
+from tests.support.training import assert_exact, exact, train
+
+SHORT, LONG = batches.causal([8] * 8), batches.causal([32] * 8)
+
+
+def out_of_memory(*_):
+    raise RuntimeError("CUDA out of memory")
+
+
+def is_last_rank():
+    return dist.get_global_rank() == dist.get_world_size() - 1
+
+
+class FailsInBackward(Automatic):
+    """Notes, at the start of each try, how many of the earlier tries' activations are alive."""
+
+    def __init__(self):
+        self.activations, self.alive = [], []
+
+    def fit_start(self, state, logger):
+        super().fit_start(state, logger)
+        last = [each for name, each in state.model.named_modules() if name.endswith("head")][-1]
+        last.register_forward_hook(lambda _, args, out: self.watch(state, args[0], out))
+
+    def watch(self, state, hidden, logits):
+        self.activations += [weakref.ref(hidden), weakref.ref(logits)]
+        if state.device_train_microbatch_size > 2 and logits.requires_grad:
+            logits.register_hook(out_of_memory)
+
+    def before_train_batch(self, state, logger):
+        self.alive.append(sum(each() is not None for each in self.activations))
+
+
+@pytest.mark.parametrize(
+    ("model", "algorithms"),
+    [
+        ("llama", []),
+        ("llama", exact(skip=True)),
+        ("llama", [Distillation(models.tiny_transformer("gpt2")), *exact(skip=True)]),
+        (models.dict_loss_with_total, exact()),
+    ],
+    ids=["stock", "skipping", "teacher", "own_loss"],
+)
+def test_nothing_of_a_failed_pass_outlives_it(model, algorithms):
+    watcher = FailsInBackward()
+    gc.disable()  # A cycle would hold the memory until some later collection.
+    try:
+        run = train(model, WEIGHTED, algorithms, callbacks=[watcher], microbatch_size=8)
+    finally:
+        gc.enable()
+    assert watcher.alive == [0, 0, 0]
+    assert run.last("trainer/device_train_microbatch_size") == 2
+
+
+def model_for(sharded):
+    """FSDP shards each of MPT's blocks, and DDP sends Llama's buffers before a forward pass."""
+    return "mpt" if sharded else "llama"
+
+
+def expected_on_long_rows(sharded):
+    return language_model_reference(models.build_model(model_for(sharded)), LONG)
+
+
+def train_on(steps, limit, *, sharded):
+    options = {"parallelism_config": fsdp_config()} if sharded else {}
+    with fsdp_on_cpu() if sharded else contextlib.nullcontext():
+        return train(
+            model_for(sharded), steps, exact(True), callbacks=[limit], microbatch_size=4, **options
+        )
+
+
+@pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp"])
+def test_a_size_that_has_held_on_short_rows_holds_on_long_ones(two_ranks, sharded):
+    steps, limit = [SHORT] * 4 + [LONG], RunsOutOfMemory(2 * batches.WIDTH)
+    runs = two_ranks.run(train_on, steps, limit, sharded=sharded, timeout=30)
+    assert_exact(runs, expected_on_long_rows(sharded))
+    for run in runs:
+        assert run.logs["trainer/device_train_microbatch_size"] == [2] * 5
+        *on_trial, trimmed, _ = run.logs["tokens/step/body_positions"]
+        assert on_trial == [256] * 3
+        assert trimmed <= 64
+
+
+class RunsOutInALayer(Automatic):
+    """On the last rank, in the middle of the forward pass under FSDP and of backward under DDP."""
+
+    def fit_start(self, state, logger):
+        super().fit_start(state, logger)
+        layer = next(
+            each for name, each in state.model.named_modules() if name.endswith((".mlp", ".ffn"))
+        )
+
+        def check(module, args, output):
+            if is_last_rank() and output.shape[:2].numel() > 2 * batches.WIDTH:
+                out_of_memory() if state.fsdp_enabled else output.register_hook(out_of_memory)
+
+        layer.register_forward_hook(check)
+
+
+@pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp"])
+def test_a_wider_batch_than_any_before_is_retried_on_all_ranks(two_ranks, sharded):
+    narrow = {key: value[:, :8] for key, value in SHORT.items()}
+    runs = two_ranks.run(
+        train_on, [narrow] * 4 + [LONG], RunsOutInALayer(), sharded=sharded, timeout=30
+    )
+    assert_exact(runs, expected_on_long_rows(sharded))
+    assert runs[0].logs["trainer/device_train_microbatch_size"] == [4, 4, 4, 4, 2]
+
+
+def fits_two_rows(module, args, output):
+    if is_last_rank() and len(args[0]) > 2:
+        out_of_memory()
+
+
+def test_a_teacher_runs_inside_the_retry(on_ranks):
+    teacher = models.tiny_transformer("gpt2")
+    expected = distillation_reference("llama", teacher, WEIGHTED, temperature=1.0, alpha=0.5)
+    teacher.transformer.ln_f.register_forward_hook(fits_two_rows)
+    options = {"callbacks": [Automatic()], "microbatch_size": 4}
+    runs = on_ranks(train, "llama", WEIGHTED, [Distillation(teacher)], **options)
+    assert_exact(runs, expected)
+    assert runs[0].last("trainer/device_train_microbatch_size") == 2
+
+
+@pytest.mark.parametrize("algorithms", [[], exact()], ids=["stock", "weighted"])
+def test_ktos_reference_runs_inside_the_retry(on_ranks, algorithms):
+    model, frozen, batch, (expected, *_) = make_case("gpt2", MIXES["unbalanced"])
+    frozen.transformer.ln_f.register_forward_hook(fits_two_rows)
+    options = {"callbacks": [Automatic()], "microbatch_size": 4}
+    runs = on_ranks(train, model, batch, [KTOReference(frozen), *algorithms], **options)
+    assert_exact(runs, expected)
+    assert runs[0].last("trainer/device_train_microbatch_size") == 2
