@@ -114,6 +114,7 @@ def logged_tokens(*arguments):
     return logs["tokens/step/total"], int(recorder.batches[0]["attention_mask"].sum())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["quickstart", "mpt_pretrain"])
 def test_the_loaders_replication_counts_once(tiny_hub, two_ranks, name):
     arguments = example(tiny_hub, name, *FROZEN, "train_loader.dataset.replication=2")

@@ -60,6 +60,7 @@ def test_a_router_loss_is_named(tiny_hub):
     assert "trim_padding is off" in found["notes"][0]
 
 
+@pytest.mark.slow
 def test_shrink_checks_a_70b_gpu_config_without_weights(tiny_hub, tmp_path):
     transformers.LlamaConfig(
         vocab_size=128256,

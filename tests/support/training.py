@@ -1,5 +1,7 @@
 """Train through the real Trainer, on whatever ranks are running, and report what happened."""
 
+import functools
+import gc
 import math
 import warnings
 from collections import defaultdict
@@ -10,7 +12,7 @@ import torch
 from composer import Callback, DataSpec, Evaluator, Trainer
 from composer.callbacks import NaNMonitor
 from composer.loggers import LoggerDestination
-from composer.utils import dist
+from composer.utils import collect_env, dist
 from llmfoundry.data.utils import get_tokens_per_batch_func
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
@@ -20,6 +22,10 @@ from tests.support.models import build_model
 from tests.support.reference import relative_error
 
 TOLERANCE = 1e-5
+
+# Each Trainer would list Composer's installed files, and each collection walk the imported stack.
+collect_env.get_composer_commit_hash = functools.cache(collect_env.get_composer_commit_hash)
+gc.freeze()
 
 
 class Logs(LoggerDestination):
