@@ -122,8 +122,8 @@ NOT_COMPARED = {
     "xlm-prophetnet zamba zamba2",
     "Seq2SeqLM": "encoder-decoder gptsan-japanese prophetnet qwen2_audio switch_transformers "
     "xlm-prophetnet",
-    "MaskedLM": "bart mbart mvp perceiver qdqbert reformer wav2vec2",
-    "TokenClassification": "bros layoutlmv2 layoutlmv3 lilt qdqbert",
+    "MaskedLM": "bart mbart mra mvp perceiver qdqbert reformer wav2vec2",
+    "TokenClassification": "bros layoutlmv2 layoutlmv3 lilt mra qdqbert",
 }
 
 
