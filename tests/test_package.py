@@ -18,7 +18,7 @@ from tests.support.foundry import ROOT, example
 
 SOURCES = sorted((ROOT / "composer_masking").rglob("*.py"))
 LAYERS = [
-    {"errors", "batches", "masks", "counting", "reductions", "metrics"},
+    {"errors", "patching", "batches", "masks", "counting", "reductions", "metrics"},
     {"objectives"},
     {"plan"},
     {"data_spec", "adapters"},

@@ -159,15 +159,17 @@ def test_activation_checkpointing(on_ranks, batch, use_reentrant):
     assert_exact(on_ranks(train, model, BATCHES[batch], exact(skip=True)), expected("llama", batch))
 
 
-def train_in_half(dtype, batch):
+def train_in_half(dtype, model, batch):
     with half_precision_on_cpu(dtype) as prepare:
-        return train("mpt", BATCHES[batch], exact(skip=True), prepare=prepare)
+        return train(model, BATCHES[batch], exact(skip=True), prepare=prepare)
 
 
 @every_batch
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_precision(on_ranks, dtype, batch):
-    runs, right = on_ranks(train_in_half, dtype, batch), expected("mpt", batch)
+    # With weights that the type holds exactly, all of the error is the arithmetic's.
+    model = models.build_model("mpt").to(dtype).float()
+    runs, right = on_ranks(train_in_half, dtype, model, batch), expected(model, batch)
     assert_exact(runs, right, tolerance=2 * torch.finfo(dtype).eps)
     assert relative_error(runs[0].gradients[0], right.gradient) > TOLERANCE  # It was half.
     assert_counts(runs, batch)

@@ -3,18 +3,24 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from composer.models import HuggingFaceModel
 from torch import Tensor, nn
 
 from composer_masking.adapters.flash import keep_documents_apart
+from composer_masking.adapters.output_layer import Finish, linear_parts
 from composer_masking.adapters.pinned import full_name
 from composer_masking.adapters.shift import MeasuredLoss, measure_loss
 from composer_masking.adapters.transformer import Transformer
+from composer_masking.adapters.tree_attention import TreeAttention
 from composer_masking.batches import Batch, by_name
 from composer_masking.errors import MaskingError
 from composer_masking.masks import MaskRule, has_row_labels
 from composer_masking.plan.counts import Over, Unit
+from composer_masking.plan.examples import ExampleBatch
 from composer_masking.plan.labelling import Labelling
+from composer_masking.plan.layouts.base import Layout
+from composer_masking.plan.microbatch import Microbatch
 from composer_masking.plan.weighting import Weighting
 
 _STOCK_WRAPPERS = (
@@ -152,6 +158,50 @@ class Adapter:
 
     def gathering_obstacles(self) -> Iterator[str]:
         yield f"{self.name} has a forward or loss of its own"
+
+    @property
+    def layout_without_padding(self) -> type[Layout] | None:
+        """The layout that rearranges this model's inputs, if its family has one."""
+        return None
+
+    @property
+    def has_relative_positions(self) -> bool:
+        return False
+
+    def rearranging_obstacles(self) -> Iterator[str]:
+        yield from ()
+
+    def can_rearrange(self, source: ExampleBatch) -> bool:
+        """Whether that layout would give each of this batch's targets the same context."""
+        return False
+
+    def attends_across_documents(self, batch: Batch) -> bool:
+        """Whether it is known not to keep the documents of a packed row apart."""
+        return False
+
+    def chunking_obstacles(self) -> Iterator[str]:
+        yield from self.gathering_obstacles()
+
+    @property
+    def head_parts(self) -> dict[nn.Module, float]:
+        return {} if self.output_embedding is None else linear_parts(self.output_embedding)
+
+    @property
+    def finish(self) -> Finish:
+        return self.transformer.finish if self.transformer else Finish()
+
+    # How to run it.
+
+    def with_body_inputs(self, batch: Batch, inputs: Batch, device: torch.device) -> Batch:
+        return {
+            **batch,
+            **{key: each.to(device, non_blocking=True) for key, each in inputs.items()},
+        }
+
+    def attention_for(self, microbatch: Microbatch, device: torch.device) -> TreeAttention | None:
+        if microbatch.tree is None or self.transformer is None:
+            return None
+        return TreeAttention(microbatch.tree, self.transformer.config, device)
 
     def run_frozen(self, batch: Any) -> Any:
         """Run the model for its logits alone."""

@@ -1,15 +1,23 @@
 """A Hugging Face model with its own loss: in Composer's wrapper, in llm-foundry's, or bare."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from composer_masking.adapters.base import Adapter, stock_owner
+from composer_masking.adapters.pinned import RUNS_FLAT
 from composer_masking.adapters.transformer import Transformer
+from composer_masking.adapters.tree_attention import REPLACEABLE
 from composer_masking.batches import Batch
 from composer_masking.errors import MaskingError
 from composer_masking.masks import IGNORE_INDEX, MaskRule
+from composer_masking.plan.documents import has_packed_rows
+from composer_masking.plan.examples import ExampleBatch
+from composer_masking.plan.layouts.base import Layout
+from composer_masking.plan.layouts.flat import Flat
 from composer_masking.plan.weighting import Weighting
 
 
@@ -94,6 +102,52 @@ class HuggingFaceAdapter(Adapter):
             yield f"{self.name} has no LM head"
         if self.transformer.has_own_loss_function:
             yield "the model has a loss_function of its own"
+
+    @property
+    def layout_without_padding(self) -> type[Layout] | None:
+        return Flat if self.transformer.config.model_type in RUNS_FLAT else None
+
+    @property
+    def has_relative_positions(self) -> bool:
+        return self.transformer.config.model_type in RUNS_FLAT - {"gpt2"}
+
+    def rearranging_obstacles(self) -> Iterator[str]:
+        config = self.transformer.config
+        if self.layout_without_padding is Flat and config._attn_implementation not in REPLACEABLE:
+            yield f"its attention is {config._attn_implementation!r}, which was not tested"
+        if config.output_attentions or config.output_hidden_states:
+            yield "the model returns attentions or hidden states, which would lose their rows"
+
+    def can_rearrange(self, source: ExampleBatch) -> bool:
+        batch, (real,) = source.batch, source.real
+        # A window would count the padding between real tokens.
+        has_gap = (real.byte().diff(prepend=torch.zeros_like(real[:, :1]).byte()) == 1).sum(1) > 1
+        is_kept_apart = not self.attends_across_documents(batch) and has_packed_rows(batch)
+        has_token_types = "token_type_ids" in batch and self.transformer.accepts("token_type_ids")
+        has_only_tokens = "input_ids" in batch and "inputs_embeds" not in batch
+        return has_only_tokens and not (has_gap.any() or is_kept_apart or has_token_types)
+
+    def attends_across_documents(self, batch: Batch) -> bool:
+        return not (self.transformer.uses_flash_attention and batch.get("position_ids") is not None)
+
+    def chunking_obstacles(self) -> Iterator[str]:
+        yield from self.gathering_obstacles()
+        if not self.is_cross_entropy:
+            yield f"the loss of {self.name} is not the plain cross-entropy that was tested"
+        if not self.head_parts:
+            yield "the LM head is not a plain linear layer, with or without LoRA"
+        if not self.transformer.config.use_return_dict:
+            yield "the model returns a tuple"
+
+    def with_body_inputs(self, batch: Batch, inputs: Batch, device: torch.device) -> Batch:
+        batch = {**super().with_body_inputs(batch, inputs, device), "use_cache": False}
+        if "attention_mask" in inputs:
+            return batch
+        # A mask of four dimensions stops the model from building its own. Should any other
+        # attention get to use this one, the result is NaN and not merely wrong.
+        unused = torch.full((1, 1, 1, 1), math.nan, device=device)
+        is_gpt2 = self.transformer.config.model_type == "gpt2"  # It builds none if it gets none.
+        return {**batch, "attention_mask": None if is_gpt2 else unused}
 
     def run_frozen(self, batch: Any) -> Any:
         return self._run_wrapped({key: value for key, value in batch.items() if key != "labels"})

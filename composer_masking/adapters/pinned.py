@@ -4,8 +4,9 @@ from typing import Any
 
 # Classes whose own loss is the mean cross-entropy of their logits, and whether it shifts.
 _CAUSAL = (
-    "Bloom Cohere Falcon Gemma Gemma2 Gemma3 GPTJ GPTNeoX Granite Llama Mistral Mixtral MPT Mpt "
-    "Olmo Olmo2 OPT Phi Phi3 Qwen2 Qwen2Moe Qwen3 Qwen3Moe StableLm Starcoder2"
+    "Bloom Cohere Cohere2 Falcon Gemma Gemma2 Gemma3 Glm Glm4 GPTJ GPTNeoX Granite Helium Llama "
+    "Mistral Mixtral MPT Mpt Olmo Olmo2 OPT Phi Phi3 Qwen2 Qwen2Moe Qwen3 Qwen3Moe StableLm "
+    "Starcoder2"
 )
 _MASKED = "Albert Bert DistilBert Electra Roberta XLMRoberta"
 _SEQ2SEQ = "Bart MBart MT5 Pegasus T5"
@@ -17,11 +18,17 @@ LOSS_SHIFTS = {
     **{f"{name}ForConditionalGeneration": False for name in _SEQ2SEQ.split()},
 }
 
-# These model types number their positions from column 0 unless given `position_ids`.
-TRIMS_BOTH_SIDES = frozenset(
-    "cohere gemma gemma2 gemma3_text gpt2 gpt_neox gptj granite llama mistral mixtral olmo olmo2 "
-    "phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe stablelm starcoder2".split()
+# These model types take an attention function of ours. All but gpt2 have rotary positions.
+RUNS_FLAT = frozenset(
+    "cohere cohere2 gemma gemma2 gemma3_text glm glm4 gpt2 gpt_neox granite helium llama "
+    "mistral mixtral olmo olmo2 phi phi3 qwen2 qwen3 qwen3_moe starcoder2".split()
 )
+# Without flash attention, these put `sliding_window` into one mask for all their layers.
+MASKS_WITH_THE_CONFIGS_WINDOW = frozenset(
+    "mistral mixtral phi3 qwen2 qwen3 qwen3_moe starcoder2".split()
+)
+# These number their positions from column 0 unless given `position_ids`.
+TRIMS_BOTH_SIDES = RUNS_FLAT | {"gptj", "qwen2_moe", "stablelm"}
 TRIMS_ON_THE_RIGHT = frozenset(
     "albert bart bert bloom distilbert electra falcon marian mbart mpt mt5 opt pegasus roberta t5 "
     "xlm-roberta".split()

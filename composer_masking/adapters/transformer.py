@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from composer_masking.adapters.output_layer import Finish
 from composer_masking.adapters.pinned import (
     LOSS_SHIFTS,
     ROUTER_COEFFICIENTS,
@@ -89,6 +90,18 @@ class Transformer:
     @property
     def trims_left(self) -> bool:
         return self.config.model_type in TRIMS_BOTH_SIDES
+
+    @property
+    def finish(self) -> Finish:
+        """For the tested types."""
+        model_type, module, config = self.config.model_type, self.module, self.config
+        if model_type in ("gemma2", "gemma3_text"):
+            return Finish(cap=config.final_logit_softcapping)
+        if model_type == "granite":
+            return Finish(scale=1 / config.logits_scaling)
+        # BART and its kin have the first, Cohere the second, and llm-foundry's MPT the last two.
+        names = ("final_logits_bias", "logit_scale", "final_logit_softcapping")
+        return Finish(*(getattr(module, name, None) for name in names))
 
     def decoder_inputs(self, labels: Tensor) -> Tensor | None:
         """What a seq2seq model would derive from these labels; None if it does not say."""

@@ -86,6 +86,11 @@ class KTOReference(Algorithm):
         state.device.module_to_device(self.reference)
         batch, rows, error = state.batch, [], None
         try:
+            if any(getattr(each, "isolate_documents", False) for each in state.algorithms):
+                raise MaskingError(
+                    "KTO scores whole rows, which isolate_documents would take apart; leave it "
+                    "out, and give one example to a row"
+                )
             rows = _split_rows(batch, self.rule)
         except MaskingError as masking_error:
             error = masking_error

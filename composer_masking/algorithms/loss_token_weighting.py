@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from composer_masking.algorithms.base import StepAlgorithm
 from composer_masking.batches import TargetKey, require_target_key
-from composer_masking.errors import MaskingError, choose
+from composer_masking.errors import MaskingError, choose, require_bool
 from composer_masking.masks import IGNORE_INDEX, MaskRule
 from composer_masking.plan.weighting import NAMED_UNITS, Declaration, Weighting
 from composer_masking.reductions import REDUCTIONS
@@ -23,6 +23,7 @@ class LossTokenWeighting(StepAlgorithm):
             ``total``, ``sequences``, a batch key that holds a mask, or a function from the batch
             to weights.
         target_key: Where the labels are: by default ``labels`` in a mapping, and 1 in a tuple.
+        isolate_documents: Train the documents of a packed row as if each had a row of its own.
 
     >>> LossTokenWeighting("Sequence_Mean").reduction
     'sequence_mean'
@@ -37,6 +38,7 @@ class LossTokenWeighting(StepAlgorithm):
         mask_document_boundaries: bool = False,
         terms: Mapping[str, Declaration] | None = None,
         target_key: TargetKey = None,
+        isolate_documents: bool = False,
     ) -> None:
         MaskRule(  # Checks the arguments now, and not at the first step.
             shift_labels=True if shift_labels is None else shift_labels,
@@ -45,6 +47,7 @@ class LossTokenWeighting(StepAlgorithm):
         )
         require_target_key(target_key)
         self.target_key = target_key
+        self.isolate_documents = require_bool("isolate_documents", isolate_documents)
         self.reduction = choose("reduction", reduction, REDUCTIONS)
         self.shift_labels = shift_labels
         self.ignore_index = ignore_index
@@ -57,6 +60,7 @@ class LossTokenWeighting(StepAlgorithm):
             mask_document_boundaries=mask_document_boundaries,
             terms={name: _without_addresses(over) for name, over in self.terms.items()},
             **({} if target_key is None else {"target_key": _without_addresses(target_key)}),
+            **({"isolate_documents": True} if isolate_documents else {}),
         )
 
     def configure(self, options: StepOptions) -> None:
@@ -67,6 +71,7 @@ class LossTokenWeighting(StepAlgorithm):
             mask_document_boundaries=self.mask_document_boundaries,
             terms=self.terms,
             target_key=self.target_key,
+            isolate_documents=self.isolate_documents,
         )
 
 

@@ -92,6 +92,8 @@ class TokenCountMonitor(Callback):
             "step/padding": counts.padding,
             "step/body_positions": plan.body_positions,
             "step/head_positions": plan.head_positions,
+            "step/shared_positions": plan.shared_positions,
+            "step/bytes_exchanged": sum(rank.bytes_sent for rank in plan.ranks),
             "microbatch/empty": plan.empty_microbatches,
         }
         step = {key: round(count / replicas) for key, count in summed.items()}
@@ -106,6 +108,8 @@ class TokenCountMonitor(Callback):
             "microbatch/loss_generating_max": most,
             "rank/loss_generating_min": min(rank_targets),
             "rank/loss_generating_max": max(rank_targets),
+            "rank/body_positions_min": min(plan.body_positions_by_rank),
+            "rank/body_positions_max": max(plan.body_positions_by_rank),
             **{f"cumulative/{key}": count for key, count in self._cumulative.items()},
         }
         logger.log_metrics({f"tokens/{key}": value for key, value in values.items()})

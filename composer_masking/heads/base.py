@@ -1,15 +1,16 @@
 """What every head does, and the one result that they all give."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from composer_masking.errors import MaskingError
+from composer_masking.heads.scores import Scores
 from composer_masking.plan.microbatch import Microbatch, Targets
 from composer_masking.reductions import widest_float
 
@@ -51,25 +52,82 @@ class Predictions:
         return values.view(*self.shape, *trailing).to(self.logits.device, non_blocking=True)
 
 
+@dataclass(frozen=True)
+class Comparison:
+    """A loss beside the model's own, such as one against a teacher."""
+
+    name: str
+    coefficient: float
+    #: From the logits of a span of the targets, and that span, to one loss per target.
+    losses: Callable[[Tensor, slice], Tensor]
+
+
+@dataclass(frozen=True)
+class LossRecipe:
+    """What the logits will be trained on, for a head that takes their gradient at once."""
+
+    own_coefficient: float = 1.0
+    comparisons: list[Comparison] = field(default_factory=list)
+    #: Roughly what the loss will be multiplied by, so that float16 has the range that it would.
+    gradient_scale: Tensor | float = 1.0
+
+
 class Head(ABC):
-    """A way to run one model's output layer."""
+    """A way to run one model's output layer. Its methods come in the order of a microbatch."""
+
+    #: Whether the loss that the model returns is already the weighted mean.
+    applies_weights = False
 
     def present(self, batch: Any, microbatch: Microbatch) -> Any:
-        """The batch, with labels that match the logits that the model will return."""
+        """The batch, with labels that match the logits in the outputs."""
+        return batch
+
+    def for_the_model(self, batch: Any) -> Any:
         return batch
 
     @contextmanager
     def running(self, microbatch: Microbatch, device: torch.device) -> Iterator[None]:
-        """Hold this around the model's forward pass, and around nothing else."""
+        """Hold this around the forward pass and :meth:`complete` or :meth:`scored_logits`."""
         yield
 
-    def require_it_ran(self, outputs: Any, microbatch: Microbatch) -> None:
-        """Refuse outputs that do not match the labels from :meth:`present`."""
-        return
+    def complete(self, outputs: Any, microbatch: Microbatch, recipe: LossRecipe) -> Any:
+        """The outputs as the rest of the step gets them."""
+        return outputs
+
+    def scored_logits(self, outputs: Any, microbatch: Microbatch) -> Callable[[slice], Tensor]:
+        """In place of completing: what gives the logits of any span of the targets."""
+        return self.read(outputs, microbatch).scored_logits().__getitem__
 
     @abstractmethod
     def read(self, outputs: Any, microbatch: Microbatch) -> Predictions:
         """Find the targets' predictions in the model's outputs."""
+
+    def compare(
+        self, outputs: Any, microbatch: Microbatch, recipe: LossRecipe
+    ) -> dict[str, tuple[Tensor, Tensor | float]]:
+        """The values and weights of each comparison, as a Term takes them."""
+        weights = microbatch.targets.weights
+        if not (recipe.comparisons and len(weights)):
+            return {each.name: (torch.zeros(0), weights) for each in recipe.comparisons}
+        logits = self.read(outputs, microbatch).scored_logits()
+        return {
+            each.name: (each.losses(logits, slice(None)), weights) for each in recipe.comparisons
+        }
+
+    def taking_the_loss(self, outputs: Any) -> AbstractContextManager[None]:
+        """Hold this while Composer calls the model's ``loss()``."""
+        return nullcontext()
+
+    def updating_metrics(self, outputs: Any) -> AbstractContextManager[None]:
+        """Hold this while Composer updates the train metrics."""
+        return nullcontext()
+
+    def scores(self, outputs: Any, microbatch: Microbatch) -> Scores:
+        predictions = self.read(outputs, microbatch)
+        found = predictions.cross_entropies()
+        assert found is not None
+        labels = microbatch.targets.labels.to(predictions.logits.device, non_blocking=True)
+        return Scores(microbatch, found[0], predictions.scored_logits().argmax(1) == labels)
 
 
 def find_logits(outputs: Any, num_position_dims: int = 2) -> Tensor:

@@ -14,10 +14,22 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from composer_masking.errors import MaskingError
-from composer_masking.heads.base import Head, Predictions, find_logits
+from composer_masking.heads.base import Head, LossRecipe, Predictions, find_logits
 from composer_masking.masks import IGNORE_INDEX
 from composer_masking.metrics import LOGIT_ROWS
 from composer_masking.plan.microbatch import Microbatch
+
+
+def with_gathered_labels(batch: Any, microbatch: Microbatch) -> Any:
+    targets, size = microbatch.targets, microbatch.head_positions
+    labels = F.pad(targets.labels, (targets.offset, size - len(targets)), value=IGNORE_INDEX)
+    rows = F.pad(targets.rows, (0, size - len(targets) + targets.offset))
+    device = batch["labels"].device
+    return {
+        **batch,
+        "labels": labels[None].to(device, non_blocking=True),
+        LOGIT_ROWS: rows[None].to(device, non_blocking=True),
+    }
 
 
 class SparseHead(Head):
@@ -30,15 +42,7 @@ class SparseHead(Head):
         self._offset = 0
 
     def present(self, batch: Any, microbatch: Microbatch) -> Any:
-        targets, size = microbatch.targets, microbatch.head_positions
-        labels = F.pad(targets.labels, (targets.offset, size - len(targets)), value=IGNORE_INDEX)
-        rows = F.pad(targets.rows, (0, size - len(targets) + targets.offset))
-        device = batch["labels"].device
-        return {
-            **batch,
-            "labels": labels[None].to(device, non_blocking=True),
-            LOGIT_ROWS: rows[None].to(device, non_blocking=True),
-        }
+        return with_gathered_labels(batch, microbatch)
 
     @contextmanager
     def running(self, microbatch: Microbatch, device: torch.device) -> Iterator[None]:
@@ -56,8 +60,9 @@ class SparseHead(Head):
             if not self._keep_hooks:
                 self.remove_hooks()
 
-    def require_it_ran(self, outputs: Any, microbatch: Microbatch) -> None:
-        self.read(outputs, microbatch)
+    def complete(self, outputs: Any, microbatch: Microbatch, recipe: LossRecipe) -> Any:
+        self.read(outputs, microbatch)  # Refuses logits that do not match the labels.
+        return outputs
 
     def read(self, outputs: Any, microbatch: Microbatch) -> Predictions:
         targets, logits = microbatch.targets, find_logits(outputs)

@@ -10,21 +10,20 @@ from torch import Tensor, nn
 
 from composer_masking.adapters.base import Adapter
 from composer_masking.errors import MaskingError
-from composer_masking.loss.forward_pass import ForwardPass
 from composer_masking.loss.frozen import FrozenModel
 from composer_masking.loss.objective import Objective
-from composer_masking.loss.terms import Term
 from composer_masking.objectives.distillation import distillation_loss, require_same_vocabulary
-from composer_masking.plan.counts import Unit
 
 
 class DistillationObjective(Objective):
+    name = "distillation"
+
     def __init__(
         self, teacher: nn.Module | Mapping[str, Any], *, temperature: float, alpha: float
     ) -> None:
         self.teacher = teacher
         self.temperature = temperature
-        self.alpha = alpha
+        self.coefficient = alpha
         self.own_loss_coefficient = 1 - alpha
 
     def load(self, state: State, trained: Adapter) -> FrozenModel:
@@ -45,12 +44,8 @@ class DistillationObjective(Objective):
                 f"{frozen.transformer.name}; both must be causal, or both seq2seq"
             )
 
-    def term(self, forward: ForwardPass, frozen_logits: Tensor) -> Term:
-        targets, losses = forward.microbatch.targets, frozen_logits
-        if targets:
-            student_logits = forward.predictions().scored_logits()
-            losses = distillation_loss(student_logits, frozen_logits, temperature=self.temperature)
-        return Term("distillation", losses, targets.weights, Unit.TARGETS, self.alpha)
+    def losses(self, logits: Tensor, frozen_logits: Tensor) -> Tensor:
+        return distillation_loss(logits, frozen_logits, temperature=self.temperature)
 
 
 def _build_from_config(config: Mapping[str, Any]) -> nn.Module:

@@ -20,7 +20,9 @@ class Doubt(IntFlag):
     SHAPE = 1  # Is an entry of shape (1,) a scalar, or the loss of the only row?
     GRAPH = 2  # What does compiled code hide about an entry?
     WEIGHTS = 4  # Does an entry read loss_mask off the graph?
-    VOIDS_THE_STEP = SHAPE | GRAPH
+    INPUTS = 8  # A callback has changed inputs that were already laid out anew.
+    LOGITS = 16  # A callback has trained on logits whose gradient was already taken.
+    VOIDS_THE_STEP = SHAPE | GRAPH | INPUTS | LOGITS
 
 
 class Findings:
@@ -29,7 +31,7 @@ class Findings:
         self.settled = settled
         self.doubts = Doubt.NONE
         self.loss_keys: dict[str, None] = {}
-        self._found: list[tuple[Tensor | bool, str, bool]] = []
+        self._found: list[tuple[Tensor | bool, str | Doubt, bool]] = []
 
     def refuse(self, message: str, when: Tensor | bool = True) -> None:
         self._found.append((when, message, True))
@@ -43,6 +45,9 @@ class Findings:
             raise MaskingError(refusal)
         self.doubts |= doubt
 
+    def void_the_step(self, doubt: Doubt, when: Tensor | bool) -> None:
+        self._found.append((when, doubt, False))
+
     def note_loss_keys(self, keys: Iterable[str]) -> None:
         self.loss_keys.update(dict.fromkeys(keys))
 
@@ -51,11 +56,14 @@ class Findings:
         flags = [when for when, *_ in self._found if isinstance(when, Tensor)]
         stacked = torch.stack([each.to(flags[0].device) for each in flags]) if flags else None
         values = iter([] if stacked is None else stacked.tolist())
-        found = [
-            (message, is_refusal)
-            for when, message, is_refusal in self._found
-            if (next(values) if isinstance(when, Tensor) else when)
-        ]
+        refusals: list[str] = []
+        warnings: list[str] = []
+        for when, finding, is_refusal in self._found:
+            if not (next(values) if isinstance(when, Tensor) else when):
+                continue
+            if isinstance(finding, Doubt):
+                self.doubts |= finding
+            else:
+                (refusals if is_refusal else warnings).append(finding)
         self._found.clear()
-        refusals = [message for message, is_refusal in found if is_refusal]
-        return refusals, [message for message, is_refusal in found if not is_refusal]
+        return refusals, warnings

@@ -1,5 +1,6 @@
 """A model that is only consulted. It belongs to no module, optimizer or checkpoint."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,8 +10,7 @@ from torch import Tensor, nn
 
 from composer_masking.adapters.choice import adapter_for
 from composer_masking.errors import MaskingError
-from composer_masking.heads.base import Head
-from composer_masking.plan.microbatch import Microbatch
+from composer_masking.heads.model_pass import ModelPass
 
 
 class FrozenModel:
@@ -20,16 +20,11 @@ class FrozenModel:
         self.adapter = adapter_for(state.device.module_to_device(model))
         self._state = state
 
-    def scored_logits(self, batch: Any, microbatch: Microbatch, head: Head) -> Tensor:
-        """The (targets, vocabulary) logits for a microbatch that is on the device."""
-        state = self._state
-        nothing = state.device.tensor_to_device(torch.zeros(0))
-        if not microbatch.targets:
-            return nothing
-        precision = get_precision_context(state.precision, state.precision_config)
-        with torch.no_grad(), precision, head.running(microbatch, nothing.device):
-            outputs = self.adapter.run_frozen(batch)
-        return head.read(outputs, microbatch).scored_logits()
+    def scored_logits(self, batch: Any, run: ModelPass) -> Callable[[slice], Tensor]:
+        """What gives the logits of any span of the targets, for a batch that is on the device."""
+        precision = get_precision_context(self._state.precision, self._state.precision_config)
+        with torch.no_grad(), precision:
+            return run.scored_logits(batch)
 
 
 def freeze_beside(model: nn.Module, frozen: nn.Module, role: str) -> None:

@@ -118,6 +118,8 @@ class ModelLoss:
 
     def _mean(self, name: str, value: Tensor) -> Mean:
         over = self._over(name)
+        if self.forward.head.applies_weights:
+            return Mean(Unit.TARGETS)
         if over is None or (over == Unit.TARGETS and name not in self._reduced):
             return self.inference.mean_of(name, value, self.forward)
         return Mean(over)

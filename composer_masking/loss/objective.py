@@ -6,14 +6,15 @@ from composer import State
 from torch import Tensor
 
 from composer_masking.adapters.base import Adapter
-from composer_masking.loss.forward_pass import ForwardPass
 from composer_masking.loss.frozen import FrozenModel
-from composer_masking.loss.terms import Term
 
 
 class Objective(ABC):
     """It compares the model with a frozen one that runs the same microbatches."""
 
+    #: What its term is logged as, and multiplied by.
+    name: str
+    coefficient: float
     #: What the model's own losses over targets, sequences and rows are multiplied by.
     own_loss_coefficient: float
 
@@ -26,5 +27,5 @@ class Objective(ABC):
         """Refuse two models that cannot be compared, once both have been measured."""
 
     @abstractmethod
-    def term(self, forward: ForwardPass, frozen_logits: Tensor) -> Term:
-        """``frozen_logits`` has one row per target, and none if the microbatch has none."""
+    def losses(self, logits: Tensor, frozen_logits: Tensor) -> Tensor:
+        """One loss per target, from both models' (targets, vocabulary) logits for some targets."""

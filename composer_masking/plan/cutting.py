@@ -5,24 +5,34 @@ from collections import deque
 from collections.abc import Sequence
 
 
-def cheapest_cut(widths: Sequence[int], max_groups: int, max_positions: int) -> list[int]:
-    """Return the bounds of the groups that minimise the sum of rows × widest row.
+def cheapest_cut(
+    widths: Sequence[int],
+    max_groups: int,
+    max_positions: int,
+    *,
+    row_costs: Sequence[int] | None = None,
+    price: int = 0,
+) -> list[int]:
+    """Return the bounds of the groups that minimise the sum of ``price`` + rows × dearest row.
 
-    ``widths`` is positive and descending, and some cut must fit both limits. Among the cheapest
-    cuts this one has the fewest groups. The least cost is convex in the number of groups, so a
-    search over a price per group finds it, in one linear pass per price.
+    ``widths`` is positive and descending, and so is ``row_costs``, which defaults to it. Some cut
+    must fit both limits. Among the cheapest cuts this one has the fewest groups. The least cost is
+    convex in the number of groups, so raising the price finds it, in one linear pass per price.
 
     >>> cheapest_cut([64, 16, 16, 8, 8, 8], max_groups=3, max_positions=128)
     [0, 1, 3, 6]
+    >>> cheapest_cut([64, 16, 16, 8, 8, 8], max_groups=3, max_positions=128, price=32)
+    [0, 1, 6]
     """
-    fewer = _cut_at_price(widths, max_positions, 0)
+    costs = widths if row_costs is None else row_costs
+    fewer = _cut_at_price(widths, costs, max_positions, price)
     if len(fewer) - 1 <= max_groups:
         return fewer
-    more, low, high = fewer, 0, len(widths) * widths[0]
-    fewer = _cut_at_price(widths, max_positions, high)
+    more, low, high = fewer, price, price + len(costs) * costs[0]
+    fewer = _cut_at_price(widths, costs, max_positions, high)
     while high - low > 1 and len(fewer) - 1 < max_groups:
         price = (low + high) // 2
-        bounds = _cut_at_price(widths, max_positions, price)
+        bounds = _cut_at_price(widths, costs, max_positions, price)
         if len(bounds) - 1 > max_groups:
             more, low = bounds, price
         else:
@@ -30,7 +40,9 @@ def cheapest_cut(widths: Sequence[int], max_groups: int, max_positions: int) -> 
     return fewer if len(fewer) - 1 >= max_groups else _splice(more, fewer, max_groups)
 
 
-def _cut_at_price(widths: Sequence[int], max_positions: int, price: int) -> list[int]:
+def _cut_at_price(
+    widths: Sequence[int], costs: Sequence[int], max_positions: int, price: int
+) -> list[int]:
     """The cheapest cut when each group costs ``price + ½``; the half rules out ties in count."""
     doubled_cost = [0] * (len(widths) + 1)
     group_start = [0] * (len(widths) + 1)
@@ -38,8 +50,8 @@ def _cut_at_price(widths: Sequence[int], max_positions: int, price: int) -> list
     def overtakes_at(old: int, new: int) -> int:
         """The first end from which a group starting at ``new`` beats one starting at ``old``."""
         too_large_at = old + max_positions // widths[old] + 1
-        gap = doubled_cost[new] - doubled_cost[old] + 2 * (old * widths[old] - new * widths[new])
-        slope = 2 * (widths[old] - widths[new])
+        gap = doubled_cost[new] - doubled_cost[old] + 2 * (old * costs[old] - new * costs[new])
+        slope = 2 * (costs[old] - costs[new])
         if slope == 0:
             return 0 if gap <= 0 else too_large_at
         return min(-(-gap // slope), too_large_at)
@@ -56,7 +68,7 @@ def _cut_at_price(widths: Sequence[int], max_positions: int, price: int) -> list
         while len(starts) > 1 and overtakes_at(starts[0], starts[1]) <= end:
             starts.popleft()
         start = group_start[end] = starts[0]
-        doubled_cost[end] = doubled_cost[start] + 2 * ((end - start) * widths[start] + price) + 1
+        doubled_cost[end] = doubled_cost[start] + 2 * ((end - start) * costs[start] + price) + 1
 
     bounds = [len(widths)]
     while bounds[-1]:

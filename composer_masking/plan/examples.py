@@ -1,7 +1,7 @@
 """Apply the mask rule to a batch, and say what each of its examples holds and needs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from composer_masking.counting import real_tokens
 from composer_masking.errors import MaskingError
 from composer_masking.masks import MaskRule, as_weights, document_starts, get_labels
 from composer_masking.plan.counts import Counts, Over, OwnMask, Unit
+from composer_masking.plan.documents import unpack
 from composer_masking.plan.labelling import Labelling
 from composer_masking.plan.weighting import Weighting
 from composer_masking.reductions import safe_divide, sum_by_document
@@ -33,6 +34,7 @@ class ExampleBatch:
     """A batch and its examples. All but ``batch`` is on the CPU."""
 
     batch: Any  # In the user's own form.
+    unmasked: Any  # The same rows, before the mask was written in.
     examples: tuple[Example, ...]
     #: The weight of each label, shaped like the labels: as a target, and under each term.
     label_weights: Mapping[Over, Tensor]
@@ -63,6 +65,12 @@ def read_examples(
     runs_every_row: bool = False,
 ) -> ExampleBatch:
     """Count the batch. With a ``labelling``, the result holds a copy with the mask written in."""
+    if weighting.isolate_documents:
+        as_packed = replace(weighting, isolate_documents=False)
+        packed = read_examples(batch, rule, replace(as_packed, terms={}))
+        batch = unpack(batch, rule, weighting.target_key)
+        source = read_examples(batch, rule, as_packed, labelling, runs_every_row=runs_every_row)
+        return _with_padding(source, sum(each.counts.padding for each in packed.examples))
     named, target_key = by_name(batch, weighting.target_key), weighting.target_key
     labels = get_labels(named)
     if labels.numel() == 0:
@@ -83,6 +91,7 @@ def read_examples(
     if weighting.reduction == "sequence_mean":
         weights = safe_divide(weights, document_weights.gather(1, document))
 
+    unmasked = batch
     counts_tokens = Unit.TOKENS in map(weighting.over, weighting.terms)
     if labelling is not None:
         # A term may need a row that has no target.
@@ -112,6 +121,7 @@ def read_examples(
         label_weights[Unit.TOKENS] = real[0].double()
     return ExampleBatch(
         batch=batch,
+        unmasked=unmasked,
         examples=tuple(Example(*fields) for fields in examples),
         label_weights={
             over: each for over, each in label_weights.items() if each.shape == labels.shape
@@ -121,6 +131,15 @@ def read_examples(
         target_key=target_key,
         labelling=labelling,
     )
+
+
+def _with_padding(source: ExampleBatch, padding: float) -> ExampleBatch:
+    """The padding that is logged is the loader's, and not what unpacking has added."""
+    examples = [
+        replace(each, counts=replace(each.counts, padding=0.0 if each.row else padding))
+        for each in source.examples
+    ]
+    return replace(source, examples=tuple(examples))
 
 
 def _count_rows(

@@ -28,15 +28,31 @@ class Targets:
 
 
 @dataclass(frozen=True)
+class Tree:
+    """What each position of a flat row attends to: its branch so far, and that branch's prefix."""
+
+    #: For each branch in the row's order, the length of its prefix and its own length.
+    branches: tuple[tuple[int, int], ...]
+    #: Where in the row each prefix and its branch lie, all end to end. None without any prefix.
+    keys: Tensor | None
+
+
+@dataclass(frozen=True)
 class Microbatch:
-    batch: Any  # What the model gets, in the user's own form.
+    batch: Any  # Its rows, in the user's own form. This is what callbacks see.
     targets: Targets
     row_counts: tuple[Counts, ...]
     label_weights: Mapping[Over, Tensor]  # As in ExampleBatch, but laid out like these labels.
     body_positions: int
     #: The positions that a sparse head will gather, or None if the head runs on them all.
     gathered_positions: int | None = None
+    may_chunk: bool = False  # Whether the head may take a chunk of the targets at a time.
     is_filler: bool = False
+    #: What the model gets in place of the batch's own inputs, if the layout rearranges them.
+    body_inputs: Mapping[str, Tensor] | None = None
+    tree: Tree | None = None
+    #: How many more positions the body would run if no prefix were shared.
+    shared_positions: int = 0
 
     @cached_property
     def counts(self) -> Counts:
@@ -45,6 +61,13 @@ class Microbatch:
     @property
     def weights(self) -> Tensor:
         return self.label_weights[Unit.TARGETS]
+
+    @property
+    def attention_width(self) -> int:
+        """The most positions that attention takes at once."""
+        if self.tree is not None:
+            return max(map(sum, self.tree.branches))
+        return self.body_positions // self.targets.output_shape[0]
 
     @property
     def head_positions(self) -> int:

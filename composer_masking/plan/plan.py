@@ -10,7 +10,7 @@ import torch
 from composer_masking.batches import by_name, with_values
 from composer_masking.plan.counts import Counts, Over, Unit
 from composer_masking.plan.examples import ExampleBatch
-from composer_masking.plan.layouts.base import Layout
+from composer_masking.plan.layouts.base import Group, Layout
 from composer_masking.plan.microbatch import Microbatch
 from composer_masking.plan.tally import Tally
 
@@ -27,6 +27,7 @@ class Plan:
     filler: Microbatch | None
     ranks: tuple[Tally, ...]
     reduction: str
+    reorders_rows: bool = False
     spare_turns: int = 0
 
     def among(self, ranks: Sequence[Tally]) -> "Plan":
@@ -63,11 +64,19 @@ class Plan:
         return self.global_counts.of(Unit.SEQUENCES if is_per_sequence else over)
 
     @property
-    def body_positions(self) -> int:
-        return sum(
+    def body_positions_by_rank(self) -> list[int]:
+        return [
             int(rank.body_positions + self._fillers(rank) * rank.filler_body_positions)
             for rank in self.ranks
-        )
+        ]
+
+    @property
+    def body_positions(self) -> int:
+        return sum(self.body_positions_by_rank)
+
+    @property
+    def shared_positions(self) -> int:
+        return sum(int(rank.shared_positions) for rank in self.ranks)
 
     @property
     def head_positions(self) -> int:
@@ -97,33 +106,44 @@ def make_plan(
     *,
     reduction: str = "token_mean",
     gather_multiple: int | None = None,
+    may_chunk: bool = False,
+    turns: int | None = None,
 ) -> Plan:
     """Plan a step for a rank on its own. :meth:`Plan.among` then joins it to the others.
 
     Args:
         sources: The device batch, or the pieces that a DataSpec has cut it into.
         gather_multiple: Let the head gather the targets' positions, in multiples of this.
+        may_chunk: Let the head take a chunk of the targets at a time.
+        turns: How many microbatches the rank will run in step with the others, if that is known.
     """
 
     def for_the_head(microbatch: Microbatch) -> Microbatch:
-        num_targets = len(microbatch.targets)
-        if not gather_multiple or microbatch.weights.numel() <= DENSE_HEAD_RATIO * num_targets:
+        microbatch, num_targets = replace(microbatch, may_chunk=may_chunk), len(microbatch.targets)
+        is_dense = microbatch.weights.numel() <= DENSE_HEAD_RATIO * num_targets
+        # Rearranged inputs do not line up with the labels, so their targets are always gathered.
+        if microbatch.body_inputs is None and (is_dense or not gather_multiple):
             return microbatch
         # The head needs one position to stay on the graph, even when nothing is scored.
-        gathered = math.ceil(max(num_targets, 1) / gather_multiple) * gather_multiple
+        multiple = gather_multiple or 1
+        gathered = math.ceil(max(num_targets, 1) / multiple) * multiple
         return replace(microbatch, gathered_positions=gathered)
+
+    def groups_of(source: ExampleBatch) -> list[Group]:
+        groups = layout.cut(source, microbatch_size)
+        return groups if turns is None else layout.spread(source, microbatch_size, groups, turns)
 
     cut = tuple(
         for_the_head(layout.lay_out(source, group))
         for source in sources
-        for group in layout.cut(source, microbatch_size)
+        for group in groups_of(source)
     )
     first, filler = sources[0], None
     if first.labelling is not None:
         cheapest = layout.lay_out(first, layout.cheapest_group(first, microbatch_size))
         filler = for_the_head(_as_filler(cheapest, first, first.labelling.ignored_label))
     counts = Counts.total(example.counts for source in sources for example in source.examples)
-    return Plan(cut, filler, (Tally.of(counts, cut, filler),), reduction)
+    return Plan(cut, filler, (Tally.of(counts, cut, filler),), reduction, layout.reorders_rows)
 
 
 def _as_filler(microbatch: Microbatch, source: ExampleBatch, ignored_label: int) -> Microbatch:

@@ -10,6 +10,19 @@ from torch import Tensor
 from composer_masking.batches import like
 from composer_masking.errors import MaskingError
 
+ENCODER_KEYS = frozenset(
+    "input_ids inputs_embeds attention_mask token_type_ids position_ids sequence_id".split()
+)
+
+
+def side_of(key: Any) -> int:
+    """Which of a batch's widths the key has: the inputs', or the last, which is the labels'."""
+    return 0 if key in ENCODER_KEYS else -1
+
+
+def is_per_position(value: Any, width: int) -> bool:
+    return isinstance(value, Tensor) and value.ndim >= 2 and value.shape[1] == width
+
 
 def map_columns(batch: Any, change: Callable[[Any, Any], Any]) -> Any:
     """Return a batch of the same form, with ``change(key, value)`` in place of each value."""

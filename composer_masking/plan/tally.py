@@ -25,6 +25,8 @@ class Tally:
     head_positions: float = 0
     filler_body_positions: float = 0
     filler_head_positions: float = 0
+    shared_positions: float = 0
+    bytes_sent: float = 0  # To other ranks, in balancing.
     fingerprint: float = 0  # Equal on ranks that hold the same rows, where that is asked.
 
     @classmethod
@@ -46,6 +48,7 @@ class Tally:
             heaviest_weight=heaviest,
             body_positions=sum(each.body_positions for each in microbatches),
             head_positions=sum(each.head_positions for each in microbatches),
+            shared_positions=sum(each.shared_positions for each in microbatches),
             filler_body_positions=filler.body_positions if filler else 0,
             filler_head_positions=filler.head_positions if filler else 0,
         )

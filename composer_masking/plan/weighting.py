@@ -24,6 +24,7 @@ class Weighting:
     mask_document_boundaries: bool = False
     terms: Mapping[str, Declaration] = field(default_factory=dict)
     target_key: TargetKey = None
+    isolate_documents: bool = False
 
     def over(self, entry: str) -> Over | None:
         """What ``terms`` says that an entry of the loss is a mean over."""
@@ -39,6 +40,6 @@ class Weighting:
         return MaskRule(
             shift_labels=shifts,
             ignore_index=self.ignore_index,
-            mask_document_boundaries=self.mask_document_boundaries,
+            mask_document_boundaries=self.mask_document_boundaries or self.isolate_documents,
             is_encoder_decoder=has_decoder,
         )

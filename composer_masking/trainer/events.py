@@ -1,18 +1,26 @@
 """Answer the Trainer's events on behalf of all the algorithms in a run."""
 
+from contextlib import AbstractContextManager
 from functools import partial
 
-from composer import Event, Logger, State
+from composer import Evaluator, Event, Logger, State
 
-from composer_masking.trainer.evaluation import mask_evaluation_batch
+from composer_masking.trainer.evaluation import Evaluation
 from composer_masking.trainer.fit import Fit
-from composer_masking.trainer.link import TrainerLink
+from composer_masking.trainer.link import Metrics, TrainerLink
 from composer_masking.trainer.metric_logging import log_groups_by_name
 from composer_masking.trainer.options import StepOptions
 from composer_masking.trainer.planner import Planner
 from composer_masking.trainer.step import train_step
 
-EVENTS = (Event.FIT_START, Event.BATCH_END, Event.FIT_END, Event.EVAL_BATCH_START)
+EVENTS = (
+    Event.FIT_START,
+    Event.BATCH_END,
+    Event.FIT_END,
+    Event.EVAL_STANDALONE_START,
+    Event.EVAL_BATCH_START,
+    Event.EVAL_BEFORE_FORWARD,
+)
 
 
 def handle_event(event: Event, state: State, logger: Logger, options: StepOptions) -> None:
@@ -23,6 +31,7 @@ def handle_event(event: Event, state: State, logger: Logger, options: StepOption
     if event == Event.FIT_START or link.planner is None:
         link.planner = Planner(state, link.model, options.weighting)
         log_groups_by_name(state, logger, hide_empty_steps=True)
+        link.surround_evaluations(partial(_evaluation, link, options))
     if event == Event.FIT_START:
         link.fit = Fit(link.planner, link, options)
         link.fit.take_over_the_cut()
@@ -30,4 +39,13 @@ def handle_event(event: Event, state: State, logger: Logger, options: StepOption
     elif event == Event.BATCH_END:
         link.fit.end_step()
     elif event == Event.EVAL_BATCH_START:
-        mask_evaluation_batch(link.planner)
+        link.evaluation.start_batch()
+    elif event == Event.EVAL_BEFORE_FORWARD:
+        link.evaluation.before_forward()
+
+
+def _evaluation(
+    link: TrainerLink, options: StepOptions, evaluator: Evaluator, metrics: Metrics
+) -> AbstractContextManager[None]:
+    link.evaluation = Evaluation(link.planner, options, link.fit and link.fit.rig)
+    return link.evaluation.running(evaluator, metrics)

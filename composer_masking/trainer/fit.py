@@ -1,52 +1,59 @@
 """What lasts for one fit of one Trainer, and serves each of its steps."""
 
+import math
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
 from composer import State
+from composer.core import Precision
 from composer.core.data_spec import default_split_batch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from composer_masking.adapters.base import Adapter
 from composer_masking.batches import by_name
 from composer_masking.errors import MaskingError
-from composer_masking.heads.base import Head
-from composer_masking.heads.dense import DenseHead
-from composer_masking.heads.sparse import SparseHead
-from composer_masking.loss.frozen import FrozenModel
+from composer_masking.heads.base import Comparison, LossRecipe
+from composer_masking.heads.model_pass import ModelPass
 from composer_masking.loss.inference import Inference
+from composer_masking.loss.objective import Objective
 from composer_masking.plan.counts import Unit
-from composer_masking.plan.layouts.trimmed import Trimmed
+from composer_masking.plan.documents import has_packed_rows, marks_documents
+from composer_masking.plan.examples import ExampleBatch
 from composer_masking.plan.microbatch import Microbatch
-from composer_masking.plan.plan import Plan, make_plan
+from composer_masking.plan.plan import Plan
+from composer_masking.plan.rows import take_rows
 from composer_masking.trainer.link import TrainerLink
 from composer_masking.trainer.memory import MemoryTrial
-from composer_masking.trainer.notices import Notices
 from composer_masking.trainer.options import StepOptions
 from composer_masking.trainer.planner import Planner
+from composer_masking.trainer.readers import readers_of_training
 from composer_masking.trainer.replicas import tensor_parallel_rows_agree
+from composer_masking.trainer.rig import Rig
+from composer_masking.trainer.scheduling import schedule
 from composer_masking.trainer.stages import Stages
 
 
 class Fit:
     def __init__(self, planner: Planner, link: TrainerLink, options: StepOptions) -> None:
         self.state: State = planner.state
-        self.planner, self.link = planner, link
+        state, self.planner, self.link = self.state, planner, link
         self.adapter, self.weighting = planner.adapter, planner.weighting
-        self.objectives = {each: each.load(self.state, self.adapter) for each in options.objectives}
-        self.data_spec = link.data_spec
-        self.notices = Notices()
+        self.device = state.device.tensor_to_device(torch.zeros(0)).device
+        self.data_spec, self.notices = link.data_spec, planner.notices
         self.inference = Inference(self.weighting)
-        self.memory = MemoryTrial(self.state, link)
-        frozen = list(self.objectives.values())
-        self._stages = Stages(
-            options, self.adapter, frozen, self.state, self.data_spec, self.notices
-        )
-        self._sparse_heads: dict[Adapter, SparseHead] = {}
+        self.memory = MemoryTrial(state, link)
+        self._frozen = {each: each.load(state, self.adapter) for each in options.objectives}
+        self._frozen_rigs = {
+            objective: Rig(state, model.adapter, options, model.role)
+            for objective, model in self._frozen.items()
+        }
+        self.rig = Rig(state, self.adapter, options)
+        self.rigs = [self.rig, *self._frozen_rigs.values()]
+        readers = partial(readers_of_training, state, self.adapter)
+        self.stages = Stages(options, self.rigs, state, self.data_spec, self.notices, readers)
         self._counting_error: Exception | None = None
-        self._reorders_rows = False
         self._num_empty_steps = 0
 
     def take_over_the_cut(self) -> None:
@@ -59,39 +66,40 @@ class Fit:
         )
 
     def plan(self, batch: Any) -> Plan:
-        """Mask, count and cut the device batch, and agree on it with the other ranks."""
-        frozen = [each.adapter for each in self.objectives.values()]
+        """Mask, count, balance and cut the device batch, and agree on it with the other ranks."""
+        frozen = [each.adapter for each in self._frozen.values()]
         transform = self.data_spec.microbatch_transforms
         self.planner.measure(lambda: self._pieces(batch)[0], transform, frozen)
-        for objective, model in self.objectives.items():
+        for objective, model in self._frozen.items():
             objective.require_compatible(self.adapter, model.adapter)
-        plan = self.planner.agree(lambda: self._plan_locally(batch, frozen))
-        if self._reorders_rows and not tensor_parallel_rows_agree(self.state, plan):
+        size, may_skip = self._microbatch_size, not self.memory.is_on
+        plan = schedule(self.planner, self.stages, self._read, batch, size, may_skip=may_skip)
+        if plan.reorders_rows and not tensor_parallel_rows_agree(self.state, plan):
             raise MaskingError(
                 "ranks of one tensor-parallel group got different batches, so trimming would give "
                 "them different shapes; set trim_padding: false in skip_masked_tokens"
             )
         return self.memory.guard(plan)
 
-    def head_for(self, microbatch: Microbatch, frozen: FrozenModel | None = None) -> Head:
-        if microbatch.gathered_positions is None or (
-            frozen and not self._stages.gathers_in(frozen)
-        ):
-            return DenseHead()
-        adapter = frozen.adapter if frozen else self.adapter
-        if adapter not in self._sparse_heads:
-            assert adapter.output_embedding is not None
-            is_compiled = _is_compiled(adapter.model if frozen else self.state.model)
-            self._sparse_heads[adapter] = SparseHead(
-                adapter.output_embedding, keep_hooks=is_compiled
-            )
-        return self._sparse_heads[adapter]
+    def model_pass(self, rig: Rig, microbatch: Microbatch) -> ModelPass:
+        return ModelPass(rig.adapter, self.stages.head(rig, microbatch), microbatch, self.device)
+
+    def recipe(self, batch: Any, microbatch: Microbatch, plan: Plan) -> LossRecipe:
+        """Run the frozen models, and say what the trained one's logits will be compared with."""
+        scale: Tensor | float = 1.0
+        if self.state.precision == Precision.AMP_FP16 and self.state.scaler is not None:
+            scale = self.state.scaler.scale(torch.full((), 1 / plan.turns, device=self.device))
+        return LossRecipe(
+            math.prod(each.own_loss_coefficient for each in self._frozen),
+            [self._comparison(each, batch, microbatch) for each in self._frozen],
+            scale,
+        )
 
     def end_step(self) -> None:
         state, plan = self.state, self.link.plan
         assert plan is not None
         self.memory.note_step(plan)
-        is_unrepresentative = self._reorders_rows or not plan.microbatches[-1].targets
+        is_unrepresentative = plan.reorders_rows or not plan.microbatches[-1].targets
         if is_unrepresentative and isinstance(state.loss, Tensor):
             # kill_loss_spike and fdiff_metrics take the last microbatch's loss for the step's.
             state.loss = state.loss.new_tensor(state.total_loss_dict["loss/train/total"])
@@ -105,36 +113,50 @@ class Fit:
             )
 
     def close(self) -> None:
-        for head in self._sparse_heads.values():
-            head.remove_hooks()
+        for rig in self.rigs:
+            rig.close()
         if self._num_empty_steps > 1:
             warnings.warn(f"{self._num_empty_steps} steps had no targets", stacklevel=2)
 
-    def _plan_locally(self, batch: Any, frozen: list[Adapter]) -> Plan:
+    def _comparison(self, objective: Objective, batch: Any, microbatch: Microbatch) -> Comparison:
+        if microbatch.targets:
+            run = self.model_pass(self._frozen_rigs[objective], microbatch)
+            frozen_logits = self._frozen[objective].scored_logits(batch, run)
+        return Comparison(
+            objective.name,
+            objective.coefficient,
+            lambda logits, span: objective.losses(logits, frozen_logits(span)),
+        )
+
+    def _read(self, batch: Any) -> list[ExampleBatch]:
         counting_error, self._counting_error = self._counting_error, None
+        frozen = [each.adapter for each in self._frozen.values()]
         is_cut = self.data_spec.split_batch is not default_split_batch
         sources = [
             self.planner.read(piece, frozen, runs_every_row=is_cut) for piece in self._pieces(batch)
         ]
-        first, may_skip = sources[0], not self.memory.is_on
-        layout = self._stages.layout(first, may_skip=may_skip)
-        self._reorders_rows = isinstance(layout, Trimmed)
-        plan = make_plan(
-            sources,
-            layout,
-            self._microbatch_size,
-            reduction=self.weighting.reduction,
-            gather_multiple=self._stages.gather_multiple(first, may_skip=may_skip),
-        )
         if counting_error is not None:
-            raise counting_error  # Only now, as our own errors say more.
-        keys = by_name(first.batch, self.weighting.target_key).keys()
-        if self.weighting.mask_document_boundaries and not {"sequence_id", "position_ids"} & keys:
+            # Only now, as our own errors say more: taking a row finds a column of another length.
+            take_rows(sources[0].batch, [0], len(sources[0].examples))
+            raise counting_error
+        self._warn_about_documents(sources[0])
+        return sources
+
+    def _warn_about_documents(self, source: ExampleBatch) -> None:
+        named, weighting = by_name(source.unmasked, self.weighting.target_key), self.weighting
+        for name in ("mask_document_boundaries", "isolate_documents"):
+            if getattr(weighting, name) and not marks_documents(named):
+                self.notices.warn(
+                    f"{name} does nothing, as the batch has neither sequence_id nor position_ids; "
+                    "in llm-foundry's text loader, set dataset.eos_token_id"
+                )
+        attends = source.shifts and self.adapter.attends_across_documents(named)
+        if attends and has_packed_rows(named):
             self.notices.warn(
-                "mask_document_boundaries does nothing, as the batch has neither sequence_id nor "
-                "position_ids; in llm-foundry's text loader, set dataset.eos_token_id"
+                f"{self.adapter.name} attends across the documents of a packed row, as it does "
+                "without this library; to train them apart, set isolate_documents: true in "
+                "loss_token_weighting"
             )
-        return plan
 
     @property
     def _microbatch_size(self) -> float:
@@ -170,11 +192,3 @@ class Fit:
         except Exception as error:
             self._counting_error = self._counting_error or error
             return 0
-
-
-def _is_compiled(model: torch.nn.Module) -> bool:
-    return any(
-        hasattr(module.forward, "_torchdynamo_orig_callable")
-        or getattr(module, "_compiled_call_impl", None) is not None
-        for module in model.modules()
-    )

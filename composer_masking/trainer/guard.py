@@ -1,4 +1,4 @@
-"""Notice a change to a microbatch's targets after they have been counted."""
+"""Notice a change to a microbatch after its targets were counted, or its inputs laid out."""
 
 from collections.abc import Collection
 from typing import Any
@@ -7,7 +7,9 @@ from torch import Tensor
 
 from composer_masking.batches import Batch, by_name
 from composer_masking.errors import MaskingError
-from composer_masking.loss.findings import Findings
+from composer_masking.loss.findings import Doubt, Findings
+from composer_masking.plan.microbatch import Microbatch
+from composer_masking.plan.rows import ENCODER_KEYS
 from composer_masking.plan.weighting import Weighting
 
 _COUNTED_KEYS = ("labels", "loss_mask", "attention_mask", "decoder_attention_mask")
@@ -53,3 +55,25 @@ class TargetGuard:
             return by_name(batch, self._target_key)
         except MaskingError:
             return {}
+
+
+class InputGuard:
+    """A copy of the inputs that a layout has rearranged, in which a later change would be lost."""
+
+    def __init__(self, microbatch: Microbatch, model: Any, findings: Findings) -> None:
+        self._findings, batch = findings, microbatch.batch
+        is_rearranged = microbatch.body_inputs is not None
+        self._keys = (
+            {*ENCODER_KEYS, *model.model_forward_args} - {"labels"} if is_rearranged else ()
+        )
+        self._before = {
+            key: batch[key].clone() for key in self._keys if isinstance(batch.get(key), Tensor)
+        }
+
+    def check(self, batch: Any) -> None:
+        for key in self._keys:
+            before, after = self._before.get(key), batch.get(key)
+            changed: Tensor | bool = before is not after
+            if before is not None and isinstance(after, Tensor) and after.shape == before.shape:
+                changed = (after != before.to(after.device, non_blocking=True)).any()
+            self._findings.void_the_step(Doubt.INPUTS, when=changed)

@@ -8,12 +8,12 @@ import copy
 import inspect
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from functools import partial
 from typing import Any
 
 import composer
-from composer import DataSpec, State, Trainer
+from composer import DataSpec, Evaluator, State, Trainer
 from composer.distributed.shared_utils import generate_oom_hook
 from composer.trainer import trainer as trainer_module
 from torch import Tensor, nn
@@ -21,12 +21,14 @@ from torchmetrics import Metric
 
 from composer_masking.counting import get_num_tokens_in_batch
 from composer_masking.errors import MaskingError
+from composer_masking.patching import Patches
 from composer_masking.plan.plan import Plan
 from composer_masking.trainer.cues import MICROBATCH, Prompter, Script
 
 SUPPORTED_COMPOSER = "mosaicml>=0.32.1,<0.33"
 TRAINER_NAMES = (
     "_compute_and_log_metrics",
+    "_eval_loop",
     "_original_model",
     "_train_data_spec",
     "_train_microbatch",
@@ -70,7 +72,7 @@ class Attempt:
     def run(self, script: Script) -> Any:
         trainer, trainer_class = self._trainer, self._trainer.__class__
         prompter, run_event = Prompter(script), trainer.engine.run_event
-        patches = _Patches()
+        patches = Patches()
         patches.set(
             trainer.engine, "run_event", lambda event: prompter.around(event, run_event, event)
         )
@@ -97,28 +99,6 @@ class Attempt:
             metric.reset()
 
 
-class _Patches:
-    """Attributes set on objects that are not ours, until ``close``."""
-
-    def __init__(self) -> None:
-        self._undo: list[tuple[Any, str, Any, Any]] = []
-
-    def set(self, owner: Any, name: str, value: Any) -> None:
-        self._undo.append((owner, name, value, owner.__dict__.get(name)))
-        setattr(owner, name, value)
-
-    def close(self) -> None:
-        """Undo each change, except where the user has since set something else."""
-        while self._undo:
-            owner, name, ours, original = self._undo.pop()
-            if getattr(owner, name) is not ours:
-                continue
-            if original is None:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, original)
-
-
 class TrainerLink:
     """What the library has changed on one Trainer, and the plan of its latest step."""
 
@@ -138,11 +118,12 @@ class TrainerLink:
         # strong reference from here would leave the Trainer's callbacks open for good.
         self._trainer: Any = weakref.proxy(trainer)
         self._trainer_class = type(trainer)
-        self._patches = _Patches()
+        self._patches = Patches()
         self.plan: Plan | None = None
         # Kept here for the algorithms, which several Trainers may share.
         self.planner: Any = None
         self.fit: Any = None
+        self.evaluation: Any = None
 
     @property
     def model(self) -> nn.Module:
@@ -190,6 +171,17 @@ class TrainerLink:
             self._trainer_class._compute_and_log_metrics(self._trainer, dataloader_label, kept)
 
         self._trainer._compute_and_log_metrics = compute_and_log
+
+    def surround_evaluations(
+        self, around: Callable[[Evaluator, Metrics], AbstractContextManager[Any]]
+    ) -> None:
+        """Run each evaluator's loop inside ``around(evaluator, metrics)``. This outlives a fit."""
+
+        def eval_loop(evaluator: Evaluator, metrics: Metrics, *args: Any, **kwargs: Any) -> None:
+            with around(evaluator, metrics):
+                self._trainer_class._eval_loop(self._trainer, evaluator, metrics, *args, **kwargs)
+
+        self._trainer._eval_loop = eval_loop
 
     def restore(self) -> None:
         """Undo all that was done for a fit."""

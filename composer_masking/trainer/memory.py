@@ -66,5 +66,5 @@ class MemoryTrial:
 
 
 def _demand(microbatch: Microbatch) -> Demand:
-    width = microbatch.body_positions // len(microbatch.row_counts)
-    return microbatch.body_positions, width, microbatch.head_positions, len(microbatch.targets)
+    body = microbatch.body_positions, microbatch.attention_width, microbatch.shared_positions
+    return *body, microbatch.head_positions, len(microbatch.targets)

@@ -11,4 +11,8 @@ class StepOptions:
     weighting: Weighting = field(default_factory=Weighting)
     trim_padding: bool = False
     sparse_logits: bool = False
+    remove_padding: bool = False
+    share_prefixes: bool = False
+    chunk_logits: bool = False
+    balance_ranks: bool = False
     objectives: list[Objective] = field(default_factory=list)

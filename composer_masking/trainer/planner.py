@@ -18,7 +18,8 @@ from composer_masking.plan.rows import take_rows
 from composer_masking.plan.tally import Tally
 from composer_masking.plan.weighting import Weighting
 from composer_masking.trainer.apart import leaving_no_trace
-from composer_masking.trainer.ranks import gather
+from composer_masking.trainer.notices import Notices
+from composer_masking.trainer.ranks import gather, together
 from composer_masking.trainer.replicas import fingerprint
 
 
@@ -27,6 +28,7 @@ class Planner:
         self.state = state
         self.weighting = weighting
         self.adapter = adapter_for(model)
+        self.notices = Notices()
 
     def measure(
         self,
@@ -75,14 +77,12 @@ class Planner:
     def agree(self, plan_locally: Callable[[], Plan]) -> Plan:
         """Join this rank's plan to the others' in one collective, where any error reaches all."""
         masks = self.weighting.own_masks
-        try:
-            plan = plan_locally()
-            (tally,) = plan.ranks
-            tally = replace(tally, fingerprint=fingerprint(self.state, self.state.batch))
-        except Exception as error:
-            gather(self.state, Tally().as_numbers(masks), error)
-            raise
-        ranks = gather(self.state, tally.as_numbers(masks))
+
+        def describe(plan: Plan) -> list[float]:
+            checksum = fingerprint(self.state, self.state.batch)
+            return replace(plan.ranks[0], fingerprint=checksum).as_numbers(masks)
+
+        plan, ranks = together(self.state, plan_locally, describe, len(Tally().as_numbers(masks)))
         return plan.among([Tally.from_numbers(numbers, masks) for numbers in ranks])
 
     def _measure(self, adapter: Adapter, row: Any, transform: Callable[[Any], Any]) -> MeasuredLoss:

@@ -1,6 +1,7 @@
 """All that ranks say to each other. Every rank must make each call."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from composer import State
@@ -8,6 +9,8 @@ from composer.distributed.shared_utils import generate_oom_hook
 from composer.utils import dist
 
 from composer_masking.errors import MaskingError
+
+Result = TypeVar("Result")
 
 
 def gather(
@@ -26,6 +29,22 @@ def gather(
         raise error
     rank, message = next(each for each in enumerate(messages) if each[1] is not None)
     raise MaskingError(f"on rank {rank}: {message}")
+
+
+def together(
+    state: State,
+    work: Callable[[], Result],
+    describe: Callable[[Result], Sequence[float]],
+    num_numbers: int,
+) -> tuple[Result, list[list[float]]]:
+    """Return this rank's result, and every rank's numbers about its own. An error reaches all."""
+    try:
+        result = work()
+        numbers = describe(result)
+    except Exception as error:
+        gather(state, [0.0] * num_numbers, error)
+        raise
+    return result, gather(state, numbers)
 
 
 def retry_if_any_rank_is_out_of_memory(state: State) -> None:

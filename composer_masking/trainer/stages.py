@@ -1,97 +1,152 @@
 """Which ways of skipping work are exact for this run. The others are turned off, with a reason."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from composer import DataSpec, Event, State
+from composer import DataSpec, State
 from composer.core import Precision
 from composer.core.data_spec import default_split_batch
+from composer.utils import dist
 
-from composer_masking.adapters.base import Adapter, stock_owner
-from composer_masking.adapters.pinned import full_name, inherits
-from composer_masking.loss.frozen import FrozenModel
+from composer_masking.adapters.pinned import inherits
+from composer_masking.heads.base import Head
+from composer_masking.heads.dense import DenseHead
 from composer_masking.masks import DECODER_KEYS
+from composer_masking.plan.costs import Costs
 from composer_masking.plan.examples import ExampleBatch
 from composer_masking.plan.layouts.base import Layout
+from composer_masking.plan.layouts.flat import Flat
+from composer_masking.plan.layouts.packed import Packed
 from composer_masking.plan.layouts.padded import AsGiven, Padded
-from composer_masking.plan.layouts.trimmed import ENCODER_KEYS, WIDTH_MULTIPLE, Trimmed
+from composer_masking.plan.layouts.trimmed import WIDTH_MULTIPLE, Trimmed
+from composer_masking.plan.microbatch import Microbatch
+from composer_masking.plan.rows import ENCODER_KEYS
+from composer_masking.plan.shapes import Rounding
 from composer_masking.trainer.notices import Notices
 from composer_masking.trainer.options import StepOptions
 from composer_masking.trainer.replicas import declared_replicas, tensor_parallel_degree
+from composer_masking.trainer.rig import Rig
 
 # Transformer Engine's fp8 layers refuse any other number of positions.
 FP8_MULTIPLE = 16
 _KNOWN_INPUTS = ENCODER_KEYS | {"labels", *DECODER_KEYS}
-_LAYOUT_FREE_METRICS = (
-    "composer.metrics.nlp.LanguageCrossEntropy",
-    "composer.metrics.nlp.LanguagePerplexity",
-    "composer.metrics.nlp.MaskedAccuracy",
-    "composer_masking.metrics.LossPerSource",
-    "llmfoundry.metrics.token_acc.TokenAccuracy",
-)
-_READS_POSITIONS = "llmfoundry.callbacks.loss_perp_v_len_callback.LossPerpVsContextLengthLogger"
-_LOSS_EVENTS = (
-    Event.BEFORE_FORWARD,
-    Event.AFTER_FORWARD,
-    Event.BEFORE_LOSS,
-    Event.AFTER_LOSS,
-    Event.BEFORE_BACKWARD,
-)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How to run one batch. The last two are as ``make_plan`` takes them."""
+
+    layout: Layout
+    gather_multiple: int | None
+    may_chunk: bool
 
 
 class Stages:
-    """The run's obstacles are looked for once, and each batch's in each step."""
+    """The run's obstacles are looked for once, and each batch's in each step.
+
+    ``rigs`` has the trained model, then any frozen ones. ``readers`` are as in ``readers.py``.
+    """
 
     def __init__(
         self,
         options: StepOptions,
-        adapter: Adapter,
-        frozen: Sequence[FrozenModel],
+        rigs: Sequence[Rig],
         state: State,
         data_spec: DataSpec,
         notices: Notices,
+        readers: Callable[[], Iterable[str]],
     ) -> None:
-        self._options, self._adapter, self._frozen = options, adapter, frozen
+        self._options, self._rigs, self._readers = options, rigs, readers
         self._state, self._data_spec, self._notices = state, data_spec, notices
+        self._adapter = rigs[0].adapter
+        self._multiple = FP8_MULTIPLE if state.precision == Precision.AMP_FP8 else 1
         self._allowed: dict[str, bool] = {}
 
-    def layout(self, source: ExampleBatch, *, may_skip: bool) -> Layout:
-        multiple = self._positions_multiple
-        trims = self._options.trim_padding and (
+    def choose(self, source: ExampleBatch, *, may_skip: bool) -> Choice:
+        options, trained = self._options, self._rigs[0]
+        trims = options.trim_padding and (
             self._run_allows("trim_padding", self._trimming_obstacles(source.shifts))
-            and self._allows("trim_padding", self._batch_obstacles(source, multiple))
+            and self._allows("trim_padding", self._batch_obstacles(source, self._multiple))
         )
-        if self._data_spec.split_batch is not default_split_batch:
-            return AsGiven()
-        if not (trims and may_skip):
-            return Padded(multiple)
-        adapters = [self._adapter, *(each.adapter for each in self._frozen)]
-        trims_left = all(each.trims_left for each in adapters)
-        return Trimmed(trims_left, max(WIDTH_MULTIPLE, multiple))
-
-    def gather_multiple(self, source: ExampleBatch, *, may_skip: bool) -> int | None:
-        """What a sparse head rounds its number of positions up to; None for a dense one."""
-        gathers = self._options.sparse_logits and (
+        gathers = options.sparse_logits and (
             self._run_allows("sparse_logits", self._gathering_obstacles())
             and self._allows("sparse_logits", self._batch_obstacles(source, 1))
         )
-        return self._positions_multiple if gathers and may_skip else None
+        layout: Layout = Padded(self._multiple)
+        if self._data_spec.split_batch is not default_split_batch:
+            layout = AsGiven()
+        elif trims and may_skip:
+            layout = self._skipping_layout(source, may_rearrange=gathers)
+        if not (gathers and may_skip):
+            return Choice(layout, None, False)
+        chunks = options.chunk_logits and (
+            self._run_allows("chunk_logits", self._chunking_obstacles())
+            and self._allows("chunk_logits", trained.hooks_on_the_logits())
+            and self._allows("chunk_logits", self._missing_inputs(source))
+        )
+        return Choice(layout, self._multiple, chunks)
 
-    def gathers_in(self, frozen: FrozenModel) -> bool:
-        obstacles = (f"in the {frozen.role} {why}" for why in frozen.adapter.gathering_obstacles())
-        return self._run_allows(f"the {frozen.role}'s sparse_logits", obstacles)
+    def balances(self) -> bool:
+        """The answer is the same on every rank, whatever its batch."""
+        options = self._options
+        is_wanted = options.balance_ranks and options.trim_padding and dist.get_world_size() > 1
+        # A loss of the user's own may look its rows up in something that only their rank has.
+        return (is_wanted and not self._adapter.has_own_loss) and self._run_allows(
+            "balance_ranks", self._balancing_obstacles()
+        )
 
-    @property
-    def _positions_multiple(self) -> int:
-        return FP8_MULTIPLE if self._state.precision == Precision.AMP_FP8 else 1
+    def head(self, rig: Rig, microbatch: Microbatch) -> Head:
+        def allows(stage: str, obstacles: Iterable[str]) -> bool:
+            """The trained model's own obstacles are behind the plan already."""
+            return not rig.role or self._run_allows(
+                f"the {rig.role}'s {stage}", _in(rig, obstacles)
+            )
 
-    def _run_allows(self, stage: str, obstacles: Iterator[str]) -> bool:
+        is_dense = microbatch.gathered_positions is None
+        if is_dense and not microbatch.may_chunk:
+            return DenseHead()
+        if not allows("sparse_logits", rig.adapter.gathering_obstacles()):
+            return DenseHead()
+        may_chunk = microbatch.may_chunk and allows("chunk_logits", rig.chunking_obstacles())
+        if may_chunk and rig.gains_by_chunking(microbatch):
+            return rig.chunked_head
+        return DenseHead() if is_dense else rig.sparse_head
+
+    def turn_off(self, stage: str, reason: str) -> None:
+        self._allowed[stage] = self._allows(stage, [reason])
+
+    def _skipping_layout(self, source: ExampleBatch, *, may_rearrange: bool) -> Layout:
+        adapters, transformer = [rig.adapter for rig in self._rigs], self._adapter.transformer
+        is_compiled = any(rig.is_compiled for rig in self._rigs)
+        trimmed = Trimmed(
+            trims_left=all(each.trims_left for each in adapters),
+            rounding=Rounding(max(WIDTH_MULTIPLE, self._multiple), is_compiled),
+            costs=Costs.of(transformer and transformer.config, is_sharded=self._state.fsdp_enabled),
+        )
+        kind = self._adapter.layout_without_padding
+        if not (
+            (self._options.remove_padding and may_rearrange and source.shifts and kind)
+            and self._run_allows("remove_padding", self._rearranging_obstacles())
+            and all(each.can_rearrange(source) for each in adapters)
+        ):
+            return trimmed
+        if kind is Packed:
+            return Packed(trimmed)
+        return Flat(
+            trimmed,
+            shares_prefixes=self._options.share_prefixes,
+            has_relative_positions=all(each.has_relative_positions for each in adapters),
+            rounding=Rounding(self._multiple, is_compiled),
+        )
+
+    def _run_allows(self, stage: str, obstacles: Iterable[str]) -> bool:
         if stage not in self._allowed:
             self._allowed[stage] = self._allows(stage, obstacles)
         return self._allowed[stage]
 
-    def _allows(self, stage: str, obstacles: Iterator[str]) -> bool:
-        reason = next(obstacles, None)
+    def _allows(self, stage: str, obstacles: Iterable[str]) -> bool:
+        reason = next(iter(obstacles), None)
         if reason is not None:
             self._notices.warn(
                 f"skip_masked_tokens: {stage} is off, because {reason}. The gradient is still "
@@ -109,21 +164,22 @@ class Stages:
         if any(width % width_multiple for width in source.widths):
             yield f"fp8 needs the loader's width to be a multiple of {width_multiple}"
 
+    def _missing_inputs(self, source: ExampleBatch) -> Iterator[str]:
+        if self._adapter.has_decoder and not set(DECODER_KEYS[1:]) & source.batch.keys():
+            yield "the model needs its labels, as the batch has no decoder_input_ids"
+
     def _trimming_obstacles(self, shifts: bool) -> Iterator[str]:
         if self._data_spec.split_batch is not default_split_batch:
             yield "the DataSpec has a split_batch of its own"
-        transforms = (each.microbatch_transforms for each in (self._data_spec, DataSpec([])))
-        if len({id(getattr(each, "__func__", each)) for each in transforms}) > 1:
+        if has_microbatch_transforms(self._data_spec):
             yield "the DataSpec's microbatch_transforms may rely on the padded width"
         if declared_replicas(self._state) % tensor_parallel_degree(self._state):
             yield "tensor-parallel ranks need equal shapes, and the loader sets no replication"
         if self._adapter.has_router_loss:
             yield "an MoE router loss depends on which tokens share a microbatch"
-        yield from self._adapter.trimming_obstacles(shifts=shifts)
-        for frozen in self._frozen:
-            for why in frozen.adapter.trimming_obstacles(shifts=shifts):
-                yield f"in the {frozen.role} {why}"
-        yield from self._reader_obstacles()
+        for rig in self._rigs:
+            yield from _in(rig, rig.adapter.trimming_obstacles(shifts=shifts))
+        yield from self._readers()
 
     def _gathering_obstacles(self) -> Iterator[str]:
         yield from self._adapter.gathering_obstacles()
@@ -132,21 +188,43 @@ class Stages:
         for name, module in self._adapter.model.named_modules():
             if module is head and name.replace("._fsdp_wrapped_module", "") in layer_plan:
                 yield "the LM head is split by tensor parallelism"
-        yield from self._reader_obstacles()
+        yield from self._readers()
 
-    def _reader_obstacles(self) -> Iterator[str]:
-        """Whatever else reads the microbatch or its logits, and might rely on their layout."""
-        state, model = self._state, self._adapter.model
-        for callback in state.callbacks:
-            if inherits(callback, _READS_POSITIONS) or getattr(callback, "needs_full_batch", False):
-                yield f"{type(callback).__name__} reads every position"
-        for algorithm in state.algorithms:
-            if any(algorithm.match(event, state) for event in _LOSS_EVENTS):
-                yield f"{type(algorithm).__name__} may change the outputs or the loss"
-        if self._adapter.has_own_loss and getattr(model, "supports_trimming", False):
-            return
-        for name, metric in (state.train_metrics or {}).items():
-            if full_name(type(metric)) not in _LAYOUT_FREE_METRICS:
-                yield f"the train metric {name} may read unscored positions"
-            if not (stock_owner(model, "eval_forward") and stock_owner(model, "update_metric")):
-                yield f"{type(model).__name__} updates its metrics in a way of its own"
+    def _rearranging_obstacles(self) -> Iterator[str]:
+        yield from self._loss_obstacles()
+        if tensor_parallel_degree(self._state) > 1:
+            yield "tensor parallelism may split a microbatch by its rows or columns"
+        for rig in self._rigs:
+            if rig.adapter.layout_without_padding is not self._adapter.layout_without_padding:
+                yield f"the {rig.role} cannot run the same layout"
+            yield from _in(rig, rig.rearranging_obstacles())
+
+    def _chunking_obstacles(self) -> Iterator[str]:
+        yield from self._loss_obstacles()
+        if tensor_parallel_degree(self._state) > 1:
+            yield "tensor parallelism may split the LM head's inputs"
+        yield from self._rigs[0].chunking_obstacles()
+
+    def _loss_obstacles(self) -> Iterator[str]:
+        if any(self._options.weighting.terms.keys() - self._adapter.known_terms.keys()):
+            yield "terms changes what the model's loss is a mean over"
+        for algorithm in self._state.algorithms:
+            if algorithm.backwards_create_graph:
+                yield f"{type(algorithm).__name__} needs second derivatives"
+
+    def _balancing_obstacles(self) -> Iterator[str]:
+        if max(declared_replicas(self._state), tensor_parallel_degree(self._state)) > 1:
+            yield "several ranks hold the same rows"
+        if any(
+            inherits(each, "composer.algorithms.sam.sam.SAM") for each in self._state.algorithms
+        ):
+            yield "SAM's step depends on which rows each rank holds"
+
+
+def has_microbatch_transforms(data_spec: DataSpec) -> bool:
+    transforms = (each.microbatch_transforms for each in (data_spec, DataSpec([])))
+    return len({id(getattr(each, "__func__", each)) for each in transforms}) > 1
+
+
+def _in(rig: Rig, reasons: Iterable[str]) -> Iterator[str]:
+    return (f"in the {rig.role} {why}" if rig.role else why for why in reasons)

@@ -1,9 +1,9 @@
 """One training step, from top to bottom. At each ``yield``, Composer works until that cue."""
 
 import copy
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,18 +11,20 @@ from composer import Event, State
 from torch import Tensor
 
 from composer_masking.errors import MaskingError
+from composer_masking.heads.lazy_outputs import LazyOutputs
 from composer_masking.loss.findings import Doubt, Findings
 from composer_masking.loss.forward_pass import ForwardPass
 from composer_masking.loss.graph import silent_zero, tensors_in
 from composer_masking.loss.handover import offer_weights, weights_for_own_loss
 from composer_masking.loss.model_loss import ModelLoss
 from composer_masking.loss.terms import TOTAL, Term, add_up
+from composer_masking.plan.counts import Unit
 from composer_masking.plan.microbatch import Microbatch
 from composer_masking.plan.plan import Plan
 from composer_masking.reductions import SEQUENCE_MARK
 from composer_masking.trainer.cues import MICROBATCH, Script, after, before
 from composer_masking.trainer.fit import Fit
-from composer_masking.trainer.guard import TargetGuard
+from composer_masking.trainer.guard import InputGuard, TargetGuard
 from composer_masking.trainer.link import Attempt
 from composer_masking.trainer.ranks import retry_if_any_rank_is_out_of_memory
 from composer_masking.trainer.verdict import RunAgain, settle
@@ -38,6 +40,10 @@ def train_step(fit: Fit, attempt: Attempt) -> Any:
                 return attempt.run(_step(fit, attempt, Findings(settled)))
         except RunAgain as again:
             settled |= again.settled
+        if settled & Doubt.INPUTS:
+            fit.stages.turn_off("remove_padding", "a callback changes a microbatch's inputs")
+        if settled & Doubt.LOGITS:
+            fit.stages.turn_off("chunk_logits", "a callback changes or trains on the logits")
         attempt.discard()
 
 
@@ -46,17 +52,22 @@ def _step(fit: Fit, attempt: Attempt, findings: Findings) -> Script:
     retry_if_any_rank_is_out_of_memory(fit.state)
     plan = fit.plan(fit.state.batch)
     attempt.microbatches[:] = [microbatch.batch for microbatch in plan.microbatches]
-    for microbatch in plan.microbatches:
-        with _metrics_ignoring_fillers(fit.state, microbatch):
-            yield from _microbatch(fit, plan, microbatch, findings)
+    try:
+        for microbatch in plan.microbatches:
+            with _metrics_ignoring_fillers(fit.state, microbatch):
+                yield from _microbatch(fit, plan, microbatch, findings)
+    finally:
+        for rig in fit.rigs:
+            rig.forget_weights()
     retry_if_any_rank_is_out_of_memory(fit.state)
     settle(fit, plan, findings)
     fit.link.plan = plan
 
 
 def _microbatch(fit: Fit, plan: Plan, microbatch: Microbatch, findings: Findings) -> Script:
-    state, head = fit.state, fit.head_for(microbatch)
-    guard = TargetGuard(microbatch.batch, fit.weighting, findings)
+    state, run = fit.state, fit.model_pass(fit.rig, microbatch)
+    head, guard = run.head, TargetGuard(microbatch.batch, fit.weighting, findings)
+    input_guard = InputGuard(microbatch, fit.adapter.model, findings)
 
     yield before(MICROBATCH)
     batch = state.batch
@@ -70,34 +81,36 @@ def _microbatch(fit: Fit, plan: Plan, microbatch: Microbatch, findings: Findings
     yield after(Event.BEFORE_FORWARD)
     if guard.check(state.batch, "a callback or the model", fixed=["loss_mask"]):
         batch = state.batch
-    frozen_logits = {
-        objective: model.scored_logits(batch, microbatch, fit.head_for(microbatch, model))
-        for objective, model in fit.objectives.items()
-    }
+    input_guard.check(batch)
+    recipe = fit.recipe(batch, microbatch, plan)
     retry_if_any_rank_is_out_of_memory(state)
-    device = state.device.tensor_to_device(torch.zeros(0)).device
-    loss_mask = weights_for_own_loss(fit.adapter, plan, microbatch, batch, device)
-    state.batch = head.present(offer_weights(batch, loss_mask, to="forward"), microbatch)
-    guard = TargetGuard(state.batch, fit.weighting, findings)
-    SEQUENCE_MARK.was_compiled = False
-    with head.running(microbatch, device):
+    loss_mask = weights_for_own_loss(fit.adapter, plan, microbatch, batch, fit.device)
+    batch = head.present(offer_weights(batch, loss_mask, to="forward"), microbatch)
+    guard = TargetGuard(batch, fit.weighting, findings)
+    state.batch, SEQUENCE_MARK.was_compiled = run.inputs(batch), False
+    with run.forward():
         yield before(Event.AFTER_FORWARD)
-    head.require_it_ran(state.outputs, microbatch)
+        outputs = state.outputs = head.complete(state.outputs, microbatch, recipe)
+    state.batch = batch
 
     # The objectives' terms come first, as a fused loss may overwrite the logits.
     yield after(Event.BEFORE_LOSS)
-    forward = ForwardPass(plan, microbatch, fit.adapter, head, state.outputs, loss_mask, findings)
+    outputs = outputs if isinstance(outputs, LazyOutputs) else state.outputs
+    forward = ForwardPass(plan, microbatch, fit.adapter, head, outputs, loss_mask, findings)
     model_loss = ModelLoss(forward, fit.inference)
     added: list[Term] = []
     with _refusing_later(findings):
-        for objective in fit.objectives:
-            added.append(objective.term(forward, frozen_logits.pop(objective)))
+        compared = head.compare(outputs, microbatch, recipe)
+        for each in recipe.comparisons:
+            added.append(Term(each.name, *compared[each.name], Unit.TARGETS, each.coefficient))
         if added:
             model_loss.require_intact_logits()
+    recipe = replace(recipe, comparisons=[])  # This frees the frozen models' logits.
     state.batch = offer_weights(state.batch, loss_mask, to="loss")
 
     # The model's own loss, as callbacks expect it.
-    yield before(Event.AFTER_LOSS)
+    with head.taking_the_loss(outputs):
+        yield before(Event.AFTER_LOSS)
     with _refusing_later(findings):
         state.loss = model_loss.reduce(state.loss)
 
@@ -105,11 +118,15 @@ def _microbatch(fit: Fit, plan: Plan, microbatch: Microbatch, findings: Findings
     yield after(Event.BEFORE_BACKWARD)
     guard.check(state.batch, "a callback or the model", fixed=[])
     own_loss, parts = state.loss, None
+    if isinstance(outputs, LazyOutputs) and microbatch.targets:
+        is_as_computed = state.outputs is outputs and outputs.is_trained_as_computed(own_loss)
+        findings.void_the_step(Doubt.LOGITS, when=not is_as_computed)
+    on_the_graph = outputs.computed.loss if isinstance(outputs, LazyOutputs) else state.outputs
     with _refusing_later(findings):
-        own_coefficient = math.prod(each.own_loss_coefficient for each in fit.objectives)
-        parts = add_up(model_loss.terms(own_loss, added, own_coefficient), plan, state.outputs)
+        terms = model_loss.terms(own_loss, added, recipe.own_coefficient)
+        parts = add_up(terms, plan, on_the_graph)
     if parts is None:
-        state.loss = _only_to_run_backward(own_loss, state.outputs, device)
+        state.loss = _only_to_run_backward(own_loss, on_the_graph, fit.device)
     elif isinstance(own_loss, dict) or len(parts) > 2:
         findings.note_loss_keys(parts)
         state.loss = parts
@@ -117,9 +134,12 @@ def _microbatch(fit: Fit, plan: Plan, microbatch: Microbatch, findings: Findings
         state.loss = parts[TOTAL]
     retry_if_any_rank_is_out_of_memory(state)
 
-    yield before(Event.AFTER_BACKWARD)
+    with run.backward():
+        yield before(Event.AFTER_BACKWARD)
     state.loss = own_loss
-    yield after(MICROBATCH)
+    yield after(Event.AFTER_BACKWARD)
+    with head.updating_metrics(outputs):
+        yield after(MICROBATCH)
 
 
 @contextmanager

@@ -15,7 +15,6 @@ from composer_masking.plan.plan import Plan, make_plan
 from composer_masking.plan.weighting import Weighting
 from composer_masking.trainer.cues import Script, after
 from composer_masking.trainer.link import Attempt, TrainerLink, counts_one_token_type
-from composer_masking.trainer.notices import Notices
 from composer_masking.trainer.planner import Planner
 from composer_masking.trainer.ranks import retry_if_any_rank_is_out_of_memory
 
@@ -29,7 +28,7 @@ class Watcher:
     def __init__(self, state: State, link: TrainerLink, weighting: Weighting) -> None:
         self.state, self.link, self.weighting = state, link, weighting
         self.planner = Planner(state, link.model, weighting)
-        self.notices = Notices()
+        self.notices = self.planner.notices
 
     def watch_step(self, attempt: Attempt) -> Any:
         return attempt.run(self._step(attempt.microbatches))

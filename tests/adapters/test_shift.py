@@ -65,8 +65,8 @@ def train_sharded(version, model, batch):
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_sharded_model_is_measured_too(two_ranks, version):
     batch = batches.labelled_padding()
-    expected = reference.language_model_reference(models.build_model("glm"), batch)
-    assert_exact(two_ranks.run(train_sharded, version, "glm", batch), expected)
+    expected = reference.language_model_reference(models.build_model("persimmon"), batch)
+    assert_exact(two_ranks.run(train_sharded, version, "persimmon", batch), expected)
 
 
 def test_measuring_leaves_the_random_state_alone():

@@ -6,6 +6,7 @@ import pytest
 from composer import Callback
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from composer_masking import SkipMaskedTokens
 from tests.support import models
 from tests.support.batches import causal, with_loss_mask
 from tests.support.training import exact, train
@@ -35,20 +36,25 @@ class CountOperators(TorchDispatchMode, Callback):
         return operator(*args, **(kwargs or {}))
 
 
-def count_collectives(ours, microbatch_size):
+def count_collectives(algorithms, microbatch_size):
     counter = CountOperators("before_dataloader", "batch_checkpoint")
-    algorithms = exact(skip=True) if ours else []
-    options = {"microbatch_size": microbatch_size, "monitor": ours, "max_duration": "3ba"}
+    options = {
+        "microbatch_size": microbatch_size,
+        "monitor": any(algorithms),
+        "max_duration": "3ba",
+    }
     train("llama", [causal()] * 3, algorithms, callbacks=[counter], **options)
     total = sum(count for (space, _), count in counter.counts.items() if space == "c10d")
     return total, counter.largest_message
 
 
 @pytest.mark.parametrize("microbatch_size", [1, 4])
-def test_two_small_collectives_a_step(two_ranks, microbatch_size):
-    (stock, _), _ = two_ranks.run(count_collectives, False, microbatch_size)
-    (ours, largest_message), _ = two_ranks.run(count_collectives, True, microbatch_size)
-    assert ours - stock == 2
+def test_two_small_collectives_a_step_and_four_to_balance(two_ranks, microbatch_size):
+    (stock, _), (unbalanced, largest_message), (balanced, _) = (
+        two_ranks.run(count_collectives, algorithms, microbatch_size)[0]
+        for algorithms in ([], [SkipMaskedTokens(balance_ranks=False)], exact(skip=True))
+    )
+    assert (unbalanced - stock, balanced - stock) == (2, 6)
     assert 0 < largest_message < 32
 
 
@@ -65,5 +71,5 @@ def test_no_wait_for_the_device_in_any_microbatch(model, skip):
         return sum(counter.counts["aten", name] for name in WAITS), len(run.shapes) // 2
 
     (stock, num_stock), (ours, num_ours) = count_waits([]), count_waits(exact(skip))
-    assert num_ours >= 4
+    assert num_ours >= 3
     assert ours <= 1 + (stock - 1) * num_ours / num_stock

@@ -5,7 +5,7 @@ import pytest
 import torch
 from composer import Callback
 
-from composer_masking import Distillation, MaskingError
+from composer_masking import Distillation, MaskingError, SkipMaskedTokens
 from tests.support import batches, models, reference, zoo
 from tests.support.foundry import byte_tokenizer
 from tests.support.objectives import distillation_reference
@@ -24,7 +24,7 @@ PAIRS = {
     "left_padded": ("gpt2", "llama", batches.left_padded(), "sequence_mean"),
     "weighted": ("mpt", "llama", batches.with_loss_mask(batches.causal()), "token_mean"),
     "seq2seq": ("t5", "bart", batches.seq2seq(24), "token_mean"),
-    "unlisted_teacher": ("llama", "glm", batches.causal(), "token_mean"),
+    "unlisted_teacher": ("llama", "persimmon", batches.causal(), "token_mean"),
     "own_student": (models.tensor_loss, "llama", batches.causal(), "token_mean"),
 }
 
@@ -57,10 +57,15 @@ def test_the_positions_that_predict_the_answer_are_scored():
 
 def test_with_skipping_the_teachers_head_is_sparse_too():
     teacher, widths = models.build_model("gpt2"), []
-    teacher.model.lm_head.register_forward_hook(
-        lambda _, args, out: widths.append(out.shape[:2].numel())
-    )
-    run = train("llama", batches.causal(), [Distillation(teacher), *exact(skip=True)])
+
+    class WatchesTheTeacher(Callback):
+        def batch_start(self, state, logger):
+            teacher.model.lm_head.register_forward_hook(
+                lambda _, args, out: widths.append(out.shape[:2].numel())
+            )
+
+    algorithms = [Distillation(teacher), SkipMaskedTokens(chunk_logits=False)]
+    run = train("llama", batches.causal(), algorithms, callbacks=[WatchesTheTeacher()])
     assert sum(widths) == run.last("tokens/step/loss_generating")
 
 

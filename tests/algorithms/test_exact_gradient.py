@@ -30,7 +30,7 @@ def test_exact_with_and_without_skipping(alone_and_on_two_ranks, name):
         assert run.time == without.time
         assert run.logs.keys() == without.logs.keys()
         for key in run.logs:
-            if not key.startswith(("tokens/microbatch", "tokens/step/body", "tokens/step/head")):
+            if not any(word in key for word in ("tokens/microbatch", "_positions", "bytes")):
                 assert run.logs[key] == pytest.approx(without.logs[key], rel=TOLERANCE), key
         assert run.warned("is off") == (0 if isinstance(case.model, str) else 2)
 

@@ -46,37 +46,44 @@ def test_the_mpt_of_transformers_shares_its_type_with_llm_foundrys():
     assert not run.warned("is off")
 
 
-def test_the_monitor_logs_the_positions_that_the_model_really_ran():
+@pytest.mark.parametrize(
+    ("is_flat", "shapes"), [(False, [(3, 32), (2, 16), (3, 8)]), (True, [(1, 87), (1, 14)])]
+)
+def test_the_monitor_logs_the_positions_that_the_model_really_ran(is_flat, shapes):
     model, seen = models.build_model("llama"), {"body": 0, "head": 0}
 
     def count(part):
         def hook(module, args, output):
-            seen[part] += math.prod(output.shape[:2])
+            seen[part] += math.prod(output.shape[:2]) * module.training
 
         return hook
 
     model.model.model.norm.register_forward_hook(count("body"))
     model.model.lm_head.register_forward_hook(count("head"))
-    run = train(model, causal(), exact(skip=True))
-    assert run.shapes == [(3, 32), (2, 16), (3, 8)]
-    assert seen == {"body": 152, "head": 62}
+    run = train(model, causal(), [SkipMaskedTokens(remove_padding=is_flat, chunk_logits=False)])
+    assert run.shapes == shapes
+    assert seen == {"body": sum(map(math.prod, shapes)), "head": 62}
     assert seen == {part: run.last(f"tokens/step/{part}_positions") for part in seen}
-    assert sum(map(math.prod, run.logit_shapes)) == 62 + 3
+    assert sum(map(math.prod, run.logit_shapes)) == 62 + len(shapes)
 
 
 @settings(max_examples=5)
 @given(st.lists(st.integers(1, WIDTH), min_size=8, max_size=8), st.integers(1, 8))
-def test_random_rows_are_exact_in_widths_that_suit_tensor_cores(lengths, microbatch_size):
+def test_random_rows_are_exact_and_trimmed_to_widths_that_suit_tensor_cores(lengths, size):
     batch = causal(lengths)
-    run = train("llama", batch, exact(skip=True), microbatch_size=microbatch_size)
-    assert_exact([run], language_model_reference(models.build_model("llama"), batch))
-    assert {width % 8 for _, width in run.shapes} == {0}
+    flat, trimmed = (
+        train("llama", batch, [SkipMaskedTokens(remove_padding=is_flat)], microbatch_size=size)
+        for is_flat in (True, False)
+    )
+    assert_exact([flat, trimmed], language_model_reference(models.build_model("llama"), batch))
+    assert {width % 8 for _, width in trimmed.shapes} == {0}
 
 
 def test_rows_and_tails_that_nothing_needs_are_dropped():
     batch = batches.without_targets([0, 2, 3, 4, 5, 6, 7])
     batch["labels"][1, 7:] = -100
-    assert train("llama", batch, exact(skip=True), microbatch_size=1).shapes == [(1, 8)]
+    assert train("llama", batch, exact(skip=True), microbatch_size=1).shapes == [(1, 6)]
+    assert train("gptj", batch, exact(skip=True), microbatch_size=1).shapes == [(1, 8)]
     run = train("llama", batch, exact(skip=True, terms={"loss": "total"}), microbatch_size=8)
     assert run.shapes == [(8, 32)]
 
@@ -121,7 +128,8 @@ def test_it_is_exact_however_it_is_listed(algorithms):
     assert_exact([run], expected_for("labelled_padding"))
     (skip,) = (each for each in algorithms if isinstance(each, SkipMaskedTokens))
     body, head = (run.last(f"tokens/step/{part}_positions") for part in ("body", "head"))
-    assert (body < 8 * WIDTH, head < body) == (skip.trim_padding, skip.sparse_logits)
+    is_sparse = head == run.last("tokens/step/loss_generating")
+    assert (body < 8 * WIDTH, is_sparse) == (skip.trim_padding, skip.sparse_logits)
 
 
 class ReadsTheLoss(Algorithm):
@@ -175,7 +183,7 @@ OBSTACLES = {
         {"data_spec": {"split_batch": lambda *a: default_split_batch(*a)}},
         1,
     ),
-    "is not among those tested": ({"model": lambda: models.build_model("glm")}, 2),
+    "is not among those tested": ({"model": lambda: models.build_model("persimmon")}, 2),
     "forward is not the one that was tested": ({"model": patched_forward}, 2),
     "has a forward or loss of its own": ({"model": patched_wrapper}, 2),
     "MeanLogit may read unscored": ({"model": with_metric}, 2),

@@ -5,16 +5,18 @@ from dataclasses import replace
 import pytest
 import torch
 
-from composer_masking import Distillation, reductions
+from composer_masking import Distillation, SkipMaskedTokens, reductions
 from composer_masking.adapters import pinned, transformer
 from composer_masking.adapters.shift import MeasuredLoss
+from composer_masking.adapters.tree_attention import TreeAttention
+from composer_masking.heads import products
 from composer_masking.heads.base import Predictions
 from composer_masking.heads.sparse import SparseHead
 from composer_masking.loss import distillation, inference, model_loss, reweighting
 from composer_masking.loss.terms import Term
-from composer_masking.plan import examples
+from composer_masking.plan import examples, paths
 from composer_masking.plan.labelling import Labelling
-from composer_masking.plan.layouts import trimmed
+from composer_masking.plan.layouts import flat, trimmed
 from composer_masking.plan.plan import Plan
 from composer_masking.plan.tally import Tally
 from composer_masking.testing import assert_microbatch_invariant
@@ -44,19 +46,25 @@ def one_token_short(spans):
     return [(range(span.start, max(span.stop - 8, 1)),) for (span,) in spans]
 
 
+def one_target_late(logits_of):
+    return lambda span: logits_of(span).roll(1, 0)
+
+
 def with_teacher():
     return [Distillation(models.tiny_transformer("gpt2"), temperature=2.0), *exact(True)]
 
 
 PADDED, SEQUENCE_MEAN = batches.labelled_padding(), exact(reduction="sequence_mean")
+TRIMS = [SkipMaskedTokens(remove_padding=False, chunk_logits=False)]
 # The model, the batch, the algorithms, and then the owner, the name and the faulty replacement.
+# The faults of the flat layout show only on inputs that are larger than those of its own proof.
 FAULTS = {
     "adapter: a pinned shift": (
         *("llama", PADDED, exact()),
         (transformer, "LOSS_SHIFTS", {**pinned.LOSS_SHIFTS, "LlamaForCausalLM": False}),
     ),
     "adapter: a measured shift": (
-        *("glm", PADDED, exact()),
+        *("persimmon", PADDED, exact()),
         (Planner, "_measure", lambda *_: MeasuredLoss(shift=0)),
     ),
     "adapter: the decoder's inputs": (
@@ -76,11 +84,27 @@ FAULTS = {
         (examples, "safe_divide", lambda weights, _: weights),
     ),
     "layout: a row is lost": (
-        *("llama", WEIGHTED, exact(True)),
+        *("llama", WEIGHTED, TRIMS),
         changing(trimmed.Trimmed, "cut", without_the_last),
     ),
+    "flat layout: a row is lost": (
+        *("llama", WEIGHTED, exact(True)),
+        changing(flat.Flat, "cut", lambda cut: [each[:4] for each in cut]),
+    ),
+    "flat layout: a prefix is shared too far": (
+        *("llama", batches.shared_prefixes(), exact(True)),
+        changing(paths, "_common_length", lambda length: length + (length == 12)),
+    ),
+    "attention: its window": (
+        *("llama", batches.shared_prefixes(), exact(True)),
+        changing(TreeAttention, "_rule", lambda rule: {**rule, "window": 12}),
+    ),
+    "documents: they are not isolated": (
+        *("llama", batches.packed(), exact(isolate_documents=True)),
+        (examples, "unpack", lambda batch, *_: batch),
+    ),
     "layout: positions restart": (
-        *("gpt2", batches.left_padded(), exact(True)),
+        *("gpt2", batches.left_padded(), TRIMS),
         changing(
             trimmed,
             "rows_of",
@@ -95,12 +119,16 @@ FAULTS = {
         *("llama", WEIGHTED, exact()),
         changing(Tally, "of", lambda tally: replace(tally, heaviest_weight=0)),
     ),
+    "chunked head: its gradient": (
+        *("llama", WEIGHTED, exact(True)),
+        changing(products._Gradients, "pairs", lambda pairs: pairs[:1]),
+    ),
     "head: its labels": (
-        *("llama", batches.causal(), exact(True)),
+        *("llama", batches.causal(), TRIMS),
         changing(SparseHead, "present", reversed_labels),
     ),
     "head: where the weights go": (
-        *("llama", WEIGHTED, exact(True)),
+        *("llama", WEIGHTED, TRIMS),
         changing(Predictions, "spread", lambda values: values.roll(1, 1)),
     ),
     "term: its scale": (
@@ -139,7 +167,7 @@ FAULTS = {
     ),
     "frozen model: its positions": (
         *("llama", WEIGHTED, with_teacher()),
-        changing(distillation.FrozenModel, "scored_logits", lambda logits: logits.roll(1, 0)),
+        changing(distillation.FrozenModel, "scored_logits", one_target_late),
     ),
     "trainer: Composer's own factor": (
         *("llama", batches.causal(), exact()),

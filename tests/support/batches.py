@@ -89,6 +89,27 @@ def packed(marker="sequence_id"):
     return {**batch, "sequence_id": torch.where(batch["attention_mask"] == 1, document, -1)}
 
 
+def shared_prefixes(left_padding=False):
+    """A tree with every kind of branch: long and short, nested, repeated, and ending in another."""
+    lengths, tokens = [30, 26, 14, 22, 22, 10, 19, 6], _tokens(6)
+    for row, parent, length in [
+        (1, 0, 12),
+        (2, 0, 12),
+        (3, 1, 17),
+        (4, 3, 22),
+        (5, 0, 10),
+        (6, 0, 2),
+    ]:
+        tokens[row, :length] = tokens[parent, :length]
+    real = _before(lengths)
+    labels = tokens.masked_fill(~real | _before([12, 3, 12, 19, 8, 5, 1, 2]), X)
+    batch = {"input_ids": tokens * real, "attention_mask": real.long(), "labels": labels}
+    if not left_padding:
+        return batch
+    columns = (torch.arange(WIDTH) + torch.tensor(lengths)[:, None]) % WIDTH
+    return {key: value.gather(1, columns) for key, value in batch.items()}
+
+
 def dense():
     return {"input_ids": _tokens(3), "labels": _tokens(3)}
 

@@ -30,6 +30,7 @@ _SIZES = {
     VOCAB: "vocab_size decoder_vocab_size",
 }
 _EXTRAS = {
+    "cohere2": {"sliding_window": 6, "sliding_window_pattern": 2},
     "gemma2": {"final_logit_softcapping": 2.0, "sliding_window": 6, "attn_implementation": "eager"},
     "gemma3_text": {"sliding_window": 6},
     "mistral": {"sliding_window": 6},

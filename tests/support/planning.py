@@ -8,10 +8,13 @@ from composer_masking.plan.labelling import Labelling
 from composer_masking.plan.layouts.padded import Padded
 from composer_masking.plan.layouts.trimmed import Trimmed
 from composer_masking.plan.plan import make_plan
+from composer_masking.plan.shapes import Rounding
 from composer_masking.plan.weighting import Weighting
 
 sizes = st.integers(1, 4)
-layouts = st.sampled_from([Padded(), Trimmed(False, 2), Trimmed(True, 1), Trimmed(True)])
+layouts = st.sampled_from(
+    [Padded(), Trimmed(False, Rounding(2)), Trimmed(True, Rounding(1)), Trimmed(True)]
+)
 
 
 @st.composite
@@ -49,7 +52,7 @@ def plans_for(batch, kind, layout, size, world_size=1, **weighting):
     weighting, plans = Weighting(**weighting), []
     rule = weighting.rule(shifts=kind == "causal", has_decoder=kind == "seq2seq")
     if kind != "causal" and isinstance(layout, Trimmed):
-        layout = Trimmed(False, layout.width_multiple)
+        layout = Trimmed(False, layout.rounding)
     for rank in range(world_size):
         rows = {key: value.tensor_split(world_size)[rank] for key, value in batch.items()}
         source = read_examples(rows, rule, weighting, Labelling())

@@ -50,12 +50,21 @@ def flatten(model, what=lambda parameter: parameter):
 
 
 class Probe(Callback):
+    """``shapes`` are those of the inputs that the model really got."""
+
     def __init__(self):
         self.gradients, self.shapes, self.logit_shapes = [], [], []
 
+    def before_forward(self, state, logger):
+        def note_shape(model, args):
+            inputs = args[0]["input_ids"] if isinstance(args[0], Mapping) else args[0][0]
+            self.shape = tuple(inputs.shape)
+
+        self.hook = state.model.register_forward_pre_hook(note_shape)
+
     def after_forward(self, state, logger):
-        inputs = state.batch["input_ids"] if isinstance(state.batch, Mapping) else state.batch[0]
-        self.shapes.append(tuple(inputs.shape))
+        self.hook.remove()
+        self.shapes.append(self.shape)
         if getattr(state.outputs, "logits", None) is not None:
             self.logit_shapes.append(tuple(state.outputs.logits.shape[:2]))
 

@@ -76,7 +76,7 @@ def test_a_callback_that_runs_the_model_gets_its_own_logits(event):
                 shapes.append(tuple(state.model(own).logits.shape[:2]))
 
     run = train("llama", batches.causal(), exact(skip=True), callbacks=[RunsTheModel()])
-    assert shapes == [(6, 40)] * 3
+    assert shapes == [(6, 40)] * 2
     assert_exact([run], expected_for("prompts_masked"))
     assert run.last("tokens/step/head_positions") == 62
 
@@ -92,5 +92,5 @@ def test_a_callback_can_run_the_model_on_the_microbatch_before_the_forward_pass(
             losses.append(state.loss.item())
 
     train("llama", batches.causal(), exact(skip=True), callbacks=[Compares()])
-    assert len(losses) == 6
+    assert len(losses) == 4
     assert losses[::2] == pytest.approx(losses[1::2], rel=1e-6)

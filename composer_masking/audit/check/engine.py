@@ -20,7 +20,7 @@ from composer_masking.algorithms.skip_masked_tokens import SkipMaskedTokens
 from composer_masking.audit.check import diagnosis
 from composer_masking.audit.check.diagnosis import relative_error
 from composer_masking.audit.check.reference.gradient import Measurement, Reference
-from composer_masking.audit.check.reference.rows import pick_rows
+from composer_masking.audit.check.reference.rows import one_document_to_a_row, pick_rows
 from composer_masking.audit.check.reference.subject import Declared, Subject, silence_router_loss
 from composer_masking.audit.check.replay import Replayer
 from composer_masking.audit.check.report import Cause, CheckReport, Comparison
@@ -49,6 +49,7 @@ def read_declarations(
         if isinstance(algorithm, LossTokenWeighting):
             names = "reduction shift_labels ignore_index mask_document_boundaries terms target_key"
             arguments = {name: getattr(algorithm, name) for name in names.split()}
+            arguments["isolate_documents"] = algorithm.isolate_documents
             found.update({name: value for name, value in arguments.items() if value is not None})
         elif isinstance(algorithm, Distillation):
             found.update(temperature=algorithm.temperature, alpha=algorithm.alpha)
@@ -152,7 +153,8 @@ class Checker:
 
     def _transformed(self, batch: Any) -> Any:
         batch = dict(batch) if isinstance(batch, Mapping) else batch
-        return self.replayer.data_spec.microbatch_transforms(copy.deepcopy(batch))
+        batch = one_document_to_a_row(copy.deepcopy(batch), self.declared)
+        return self.replayer.data_spec.microbatch_transforms(batch)
 
     def _turn_off_cut_dependent_terms(self) -> Iterator[str]:
         if silence_router_loss(self.model):
@@ -211,7 +213,8 @@ class Checker:
         replay = self.replayer.run(
             batch, comparison.microbatch_size, without=without, watch_logits=True
         )
-        rule, batches = reference.subject.rule, (replay.batch, self._transformed(replay.batch))
+        rule, cut = reference.subject.rule, one_document_to_a_row(replay.batch, self.declared)
+        batches = cut, self._transformed(cut)
         counted, trained = (by_name(each, self.declared.target_key) for each in batches)
         evidence = diagnosis.gather_evidence(
             counted, trained, replay.weights, reference.shares, rule
@@ -229,6 +232,7 @@ class Checker:
         return causes + faults or [diagnosis.unexplained(entries, self.has_weighting)]
 
     def _stock_and_exact(self, batch: Any, size: int, reference: Reference) -> dict[str, Any]:
+        batch = one_document_to_a_row(batch, self.declared)
         weights = self.replayer.run(
             batch, size, without=(StepAlgorithm,), watch_logits=True
         ).weights

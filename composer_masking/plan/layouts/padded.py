@@ -17,6 +17,7 @@ from composer_masking.plan.rows import take_rows
 
 @dataclass(frozen=True)
 class Padded(Layout):
+    reorders_rows = False
     #: What a microbatch's rows × width must be a multiple of, wherever stock's is.
     positions_multiple: int = 1
 
@@ -44,6 +45,8 @@ class Padded(Layout):
 
 class AsGiven(Layout):
     """A piece that the DataSpec has cut already, and that may hold anything."""
+
+    reorders_rows = False
 
     def cut(self, source: ExampleBatch, microbatch_size: float) -> list[Group]:
         return [source.examples]

@@ -1,8 +1,8 @@
 """Rows grouped by the columns that they need, with the rest cut away."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -10,46 +10,49 @@ import torch
 from torch import Tensor
 
 from composer_masking.errors import require_number
+from composer_masking.plan.costs import Costs
 from composer_masking.plan.cutting import cheapest_cut
 from composer_masking.plan.examples import Example, ExampleBatch
 from composer_masking.plan.layouts.base import Group, Layout
 from composer_masking.plan.layouts.padded import rectangle, rows_of
 from composer_masking.plan.microbatch import Microbatch
-from composer_masking.plan.rows import map_columns
+from composer_masking.plan.paths import Path
+from composer_masking.plan.rows import is_per_position, map_columns, side_of
+from composer_masking.plan.shapes import Rounding
 
-ENCODER_KEYS = frozenset(
-    "input_ids inputs_embeds attention_mask token_type_ids position_ids sequence_id".split()
-)
-# Tensor cores want multiples of 8, and torch.compile wants few distinct shapes.
+# Tensor cores want multiples of 8.
 WIDTH_MULTIPLE = 8
+
+
+def whole_rows(microbatch_size: float) -> int:
+    return math.floor(require_number("the microbatch size", microbatch_size, 1, math.inf))
 
 
 @dataclass(frozen=True)
 class Trimmed(Layout):
     trims_left: bool = False
-    width_multiple: int = WIDTH_MULTIPLE
+    rounding: Rounding = Rounding(WIDTH_MULTIPLE)
+    costs: Costs = Costs()
+
+    def paths(self, source: ExampleBatch) -> list[Path]:
+        needed = (example for example in source.examples if example.is_needed)
+        return [Path(example, sum(self._widths(source, [example]))) for example in needed]
 
     def cut(self, source: ExampleBatch, microbatch_size: float) -> list[Group]:
-        size = math.floor(require_number("the microbatch size", microbatch_size, 1, math.inf))
-        needed = [example for example in source.examples if example.is_needed]
-        if not needed:
-            return []
-        max_groups = math.ceil(len(source.examples) / size)
-        widths = {example.row: self._widths(source, [example]) for example in needed}
+        size = whole_rows(microbatch_size)
+        return self._cut(source, size, math.ceil(len(source.examples) / size))
 
-        def cut_sorted_by(side: int) -> list[Group]:
-            order = sorted(needed, key=lambda example: widths[example.row][side], reverse=True)
-            # No one order sorts both sides of a seq2seq batch. The widest row still to come bounds
-            # each side from above, and is exact for the sorted one.
-            sides = zip(*(widths[example.row] for example in order[::-1]), strict=True)
-            bounds = zip(*(accumulate(each, max) for each in sides), strict=True)
-            cut = cheapest_cut(list(map(sum, bounds))[::-1], max_groups, size * sum(source.widths))
-            return [order[start:end] for start, end in pairwise(cut)]
+    def spread(
+        self, source: ExampleBatch, microbatch_size: float, cut: list[Group], turns: int
+    ) -> list[Group]:
+        free = replace(self, costs=replace(self.costs, microbatch=0))
+        cut = free._cut(source, whole_rows(microbatch_size), turns)
+        # The largest comes first on every rank, so that like meets like.
+        return sorted(cut, key=lambda group: self.cost(source, [group]), reverse=True)
 
-        cuts = [cut_sorted_by(side) for side in range(len(source.widths))]
-        if len(cuts) == 1:
-            return cuts[0]
-        return min(cuts, key=lambda cut: sum(self._positions(source, group) for group in cut))
+    def cost(self, source: ExampleBatch, cut: list[Group]) -> float:
+        rows = (len(group) * self._row_cost(self._widths(source, group)) for group in cut)
+        return sum(rows) + len(cut) * self.costs.microbatch
 
     def lay_out(self, source: ExampleBatch, group: Group) -> Microbatch:
         batch, label_weights = rows_of(source, group)
@@ -63,8 +66,7 @@ class Trimmed(Layout):
             batch["position_ids"] = torch.arange(full[0])[None]
 
         def crop_column(key: Any, value: Any) -> Any:
-            side = 0 if key in ENCODER_KEYS else -1
-            return _crop(value, full[side], widths[side], starts)
+            return _crop(value, full[side_of(key)], widths[side_of(key)], starts)
 
         batch, label_weights = (map_columns(each, crop_column) for each in (batch, label_weights))
         return rectangle(source, group, batch, label_weights, widths)
@@ -80,18 +82,42 @@ class Trimmed(Layout):
         widths = []
         for side, full in enumerate(source.widths):
             needed = max(each.spans[side].stop - self._start(each) for each in group)
-            widths.append(min(math.ceil(needed / self.width_multiple) * self.width_multiple, full))
+            widths.append(self.rounding.up(needed, full))
         return widths
 
-    def _positions(self, source: ExampleBatch, group: Group) -> int:
-        return len(group) * sum(self._widths(source, group))
+    def _row_cost(self, widths: Sequence[int]) -> int:
+        return round(sum(map(self.costs.of_sequence, widths)))
+
+    def _cut(self, source: ExampleBatch, size: int, max_groups: int) -> list[Group]:
+        needed = [example for example in source.examples if example.is_needed]
+        if not needed:
+            return []
+        widths = {example.row: self._widths(source, [example]) for example in needed}
+
+        def cut_sorted_by(side: int) -> list[Group]:
+            order = sorted(needed, key=lambda example: widths[example.row][side], reverse=True)
+            # No one order sorts both sides of a seq2seq batch. The widest row still to come bounds
+            # each side from above, and is exact for the sorted one.
+            sides = zip(*(widths[example.row] for example in order[::-1]), strict=True)
+            bounds = list(zip(*(accumulate(each, max) for each in sides), strict=True))[::-1]
+            cut = cheapest_cut(
+                list(map(sum, bounds)),
+                max_groups,
+                size * sum(source.widths),
+                row_costs=list(map(self._row_cost, bounds)),
+                price=self.costs.microbatch,
+            )
+            return [order[start:end] for start, end in pairwise(cut)]
+
+        cuts = [cut_sorted_by(side) for side in range(len(source.widths))]
+        return cuts[0] if len(cuts) == 1 else min(cuts, key=lambda cut: self.cost(source, cut))
 
 
 def _crop(value: Any, full_width: int, width: int, starts: Tensor | None) -> Any:
     """Keep ``width`` columns of a per-position tensor, from each row's start or from column 0."""
     if isinstance(value, Mapping):
         return {key: _crop(inner, full_width, width, starts) for key, inner in value.items()}
-    if not isinstance(value, Tensor) or value.ndim < 2 or value.shape[1] != full_width:
+    if not is_per_position(value, full_width):
         return value
     if starts is None:
         return value[:, :width].contiguous()

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from composer_masking.batches import by_name, with_values
+from composer_masking.masks import document_starts, real_positions
+
 
 def pick_rows(batch: Any, rows: list[int], num_rows: int) -> Any:
     def pick(value: Any) -> Any:
@@ -28,6 +31,39 @@ def without_trailing_padding(row: Any) -> Any:
         return value[:, :end] if is_per_position else value
 
     return _on_each_column(row, shorten)
+
+
+def one_document_to_a_row(batch: Any, declared: Any) -> Any:
+    """What ``isolate_documents`` promises to train on. Each row keeps the batch's width."""
+    named = by_name(batch, declared.target_key)
+    marks = [key for key in ("sequence_id", "position_ids") if named.get(key) is not None]
+    if not (declared.isolate_documents and marks):
+        return batch
+    shape = named["labels"].shape
+    real = real_positions(named, "attention_mask", named["labels"])
+    documents: list[tuple[int, Tensor]] = []
+    for row in range(shape[0]):
+        columns = real[row].nonzero()[:, 0]
+        own = {key: named[key].expand(shape)[row, columns][None] for key in marks}
+        numbers = document_starts({"labels": columns[None], **own})[0].cumsum(0)
+        documents += [(row, columns[numbers == number]) for number in numbers.unique()]
+    documents = documents or [(0, real[0].nonzero()[:, 0])]
+
+    def gather(value: Any, fill: int = 0) -> Any:
+        if not torch.is_tensor(value) or value.shape[1:2] != shape[1:]:
+            return value
+        value = value.expand(len(documents), *value.shape[1:])
+        result = torch.full_like(value, fill)
+        for at, (_, columns) in enumerate(documents):
+            result[at, : len(columns)] = value[at, columns]
+        return result
+
+    rows = pick_rows(batch, [row for row, _ in documents], shape[0])
+    is_token = gather(torch.ones(1, shape[1], dtype=torch.long, device=real.device))
+    fresh = {"sequence_id": is_token - 1, "position_ids": torch.ones_like(is_token).cumsum(1) - 1}
+    values = {key: fresh[key] for key in marks} | {"attention_mask": is_token}
+    values["labels"] = gather(by_name(rows, declared.target_key)["labels"], declared.ignore_index)
+    return with_values(_on_each_column(rows, gather), values, declared.target_key)
 
 
 def as_columns(values: Tensor) -> Tensor:

@@ -30,6 +30,7 @@ class Declared:
     mask_document_boundaries: bool = False
     terms: Mapping[str, Any] = field(default_factory=dict)
     target_key: TargetKey = None
+    isolate_documents: bool = False
     temperature: float = 1.0
     alpha: float = 0.0
 
@@ -69,7 +70,8 @@ class Subject:
         self.rule = MaskRule(
             shift_labels=bool(shifts) and labels.ndim == 2 and not has_decoder,
             ignore_index=declared.ignore_index,
-            mask_document_boundaries=declared.mask_document_boundaries,
+            mask_document_boundaries=declared.mask_document_boundaries
+            or declared.isolate_documents,
             is_encoder_decoder=True if has_decoder else False if self.is_stock else None,
         )
 

@@ -1,0 +1,197 @@
+"""The model's own head, run on a chunk of targets at a time once the model has returned.
+
+Hooks take the head's inputs and weights, and hand the model one made-up logit in their place. The
+loss depends on that logit, so DDP and FSDP still find the backward pass where they expect it.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from composer_masking.adapters.base import Adapter
+from composer_masking.errors import MaskingError
+from composer_masking.heads.base import Head, LossRecipe, Predictions, find_logits
+from composer_masking.heads.lazy_outputs import Computed, LazyOutputs
+from composer_masking.heads.products import PendingLogits, Product, score_in_chunks
+from composer_masking.heads.scores import Scores
+from composer_masking.heads.sparse import with_gathered_labels
+from composer_masking.patching import patched
+from composer_masking.plan.microbatch import Microbatch
+
+
+@dataclass
+class _Catch:
+    """What the hooks have taken in one forward pass."""
+
+    inputs: dict[nn.Module, Tensor] = field(default_factory=dict)
+    products: list[Product] = field(default_factory=list)
+
+
+class ChunkedHead(Head):
+    applies_weights = True
+
+    def __init__(self, adapter: Adapter, *, is_sharded: bool, keep_hooks: bool = False) -> None:
+        self._adapter, self._parts = adapter, adapter.head_parts
+        self._is_sharded = is_sharded
+        # torch.compile would compile again for each new hook, so there they stay, idle.
+        self._keep_hooks = keep_hooks
+        self._handles: list[RemovableHandle] = []
+        self._catch: _Catch | None = None
+        self._copies: dict[nn.Module, Tensor] = {}
+
+    def present(self, batch: Any, microbatch: Microbatch) -> Any:
+        is_gathered = microbatch.gathered_positions is not None
+        return with_gathered_labels(batch, microbatch) if is_gathered else batch
+
+    def for_the_model(self, batch: Any) -> Any:
+        return {key: value for key, value in batch.items() if key != "labels"}
+
+    @contextmanager
+    def running(self, microbatch: Microbatch, device: torch.device) -> Iterator[None]:
+        self._catch = _Catch()
+        for layer in () if self._handles else self._parts:
+            self._handles += [
+                layer.register_forward_pre_hook(self._take_inputs),
+                # Ahead of FSDP's own, which shards the weight again.
+                layer.register_forward_hook(self._take_weights, prepend=True),
+            ]
+        try:
+            yield
+        finally:
+            self._catch = None
+            if not self._keep_hooks:
+                self.remove_hooks()
+
+    def complete(self, outputs: Any, microbatch: Microbatch, recipe: LossRecipe) -> LazyOutputs:
+        targets, pending = microbatch.targets, self._pending(microbatch)
+        results = score_in_chunks(pending.at(targets.positions), targets, recipe)
+        anchor = 0 * find_logits(outputs).flatten()[0].float()
+        loss, *compared = (anchor + mean for mean in results.means)
+        router_loss = self._adapter.router_loss(outputs)
+
+        def make_logits() -> Tensor:
+            """Those that a sparse or a dense head would have given."""
+            if microbatch.gathered_positions is None:
+                return pending.compute(slice(None)).unflatten(0, targets.output_shape).clone()
+            index = F.pad(targets.positions, (0, microbatch.head_positions - len(targets)))
+            return F.pad(pending.at(index).compute(slice(None)), (0, 0, 0, targets.offset))[None]
+
+        computed = Computed(
+            loss=loss if router_loss is None else loss + router_loss,
+            compared={
+                each.name: mean for each, mean in zip(recipe.comparisons, compared, strict=True)
+            },
+            scores=Scores(microbatch, results.cross_entropies, results.hits),
+            make_logits=make_logits,
+        )
+        return LazyOutputs(outputs, computed)
+
+    def scored_logits(self, outputs: Any, microbatch: Microbatch) -> Callable[[slice], Tensor]:
+        return self._pending(microbatch).at(microbatch.targets.positions).compute
+
+    def read(self, outputs: Any, microbatch: Microbatch) -> Predictions:
+        raise MaskingError(
+            "the logits were not kept; set chunk_logits: false in skip_masked_tokens"
+        )
+
+    def compare(
+        self, outputs: LazyOutputs, microbatch: Microbatch, recipe: LossRecipe
+    ) -> dict[str, tuple[Tensor, Tensor | float]]:
+        weight = microbatch.counts.weight
+        return {name: (mean, weight) for name, mean in outputs.computed.compared.items()}
+
+    def scores(self, outputs: LazyOutputs, microbatch: Microbatch) -> Scores:
+        return outputs.computed.scores
+
+    def taking_the_loss(self, outputs: LazyOutputs) -> Any:
+        # MPT's wrapper would compute it from the logits.
+        return patched(self._adapter.model, loss=lambda *_: outputs.computed.loss)
+
+    def updating_metrics(self, outputs: LazyOutputs) -> Any:
+        return patched(
+            self._adapter.model,
+            eval_forward=lambda *_: outputs.computed.scores,
+            update_metric=lambda _, scores, metric: scores.update(metric),
+        )
+
+    def forget_weights(self) -> None:
+        self._copies = {}
+
+    def remove_hooks(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def _pending(self, microbatch: Microbatch) -> PendingLogits:
+        products = self._catch.products if self._catch else []
+        sizes = {len(each.inputs) for each in products}
+        if sizes != {torch.Size(microbatch.targets.output_shape).numel()}:
+            raise MaskingError(
+                "the model did not compute its logits with its output embedding; "
+                "set sparse_logits: false in skip_masked_tokens"
+            )
+        return PendingLogits(products, self._adapter.finish)
+
+    @torch.compiler.disable
+    def _take_inputs(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        # A tied MPT also calls this module with token ids, for the input lookup.
+        if self._catch is None or not args[0].is_floating_point():
+            return None
+        self._catch.inputs[layer] = args[0]
+        return args[0].detach()[:, :0], *args[1:]
+
+    @torch.compiler.disable
+    def _take_weights(self, layer: Any, args: tuple[Any, ...], nothing: Tensor) -> Tensor | None:
+        if self._catch is None or layer not in self._catch.inputs:
+            return None
+        # The layer has run on no positions, which shows the type that it computes in.
+        weight, bias, dtype = layer.weight, getattr(layer, "bias", None), nothing.dtype
+        if layer not in self._copies or self._copies[layer].dtype != dtype:
+            # FSDP frees the weight, and the optimizer may change it before the logits are read.
+            is_fleeting = self._is_sharded or weight.requires_grad
+            self._copies[layer] = weight.detach().to(dtype, copy=is_fleeting)
+        inputs, factor = self._catch.inputs.pop(layer).flatten(0, -2), self._parts[layer]
+        if factor != 1:
+            inputs, bias = inputs * factor, None if bias is None else bias * factor
+        anchor, inputs, weight, bias = _Divert.apply(self._copies[layer], inputs, weight, bias)
+        self._catch.products.append(Product(inputs, weight, bias))
+        return anchor
+
+
+class _Divert(torch.autograd.Function):
+    """A made-up logit, and stand-ins for a layer's inputs, weight and bias, as one node.
+
+    No gradient reaches the real ones until the logit's has, and with it every hook of FSDP's.
+    """
+
+    @staticmethod
+    def forward(context: Any, copy: Tensor, *real: Any) -> tuple[Any, ...]:
+        inputs, _, bias = real
+        bias = None if bias is None else bias.to(copy.dtype, copy=True)
+        stand_ins = inputs.detach().to(copy.dtype), copy.detach(), bias
+        pairs = zip(stand_ins, context.needs_input_grad[1:], strict=True)
+        context.mark_non_differentiable(
+            *(each for each, is_trained in pairs if each is not None and not is_trained)
+        )
+        context.set_materialize_grads(False)
+        context.forms = [None if each is None else (each.shape, each.dtype) for each in real]
+        context.device = copy.device
+        return copy.new_zeros(1, 1, 1), *stand_ins
+
+    @staticmethod
+    def backward(context: Any, _: Tensor, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        # A microbatch without targets sends none, but the other ranks wait for every gradient.
+        results = [
+            torch.zeros(form[0], dtype=form[1], device=context.device)
+            if gradient is None and is_trained
+            else gradient
+            for gradient, form, is_trained in zip(
+                gradients, context.forms, context.needs_input_grad[1:], strict=True
+            )
+        ]
+        return None, *results

@@ -1,0 +1,77 @@
+"""Unpack the documents of packed rows, so that none can attend to another."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from composer_masking.batches import Batch, TargetKey, by_name, with_values
+from composer_masking.errors import MaskingError
+from composer_masking.masks import MaskRule, document_starts, has_row_labels, real_positions
+from composer_masking.plan.rows import is_per_position, map_columns, take_rows
+
+DOCUMENT_KEYS = ("sequence_id", "position_ids")
+
+
+def marks_documents(named: Batch) -> bool:
+    return any(named.get(key) is not None for key in DOCUMENT_KEYS)
+
+
+def has_packed_rows(named: Batch) -> bool:
+    return marks_documents(named) and bool((_first_tokens(named).sum(1) > 1).any())
+
+
+def _first_tokens(named: Batch) -> torch.Tensor:
+    """Mark the first real token of each document."""
+    real = real_positions(named, "attention_mask", named["labels"])
+    # Padding inside a document does not end it, whatever marks it carries.
+    columns = torch.arange(real.shape[1], device=real.device).expand_as(real)
+    latest_real = columns.where(real, 0).cummax(1).values
+    marks = {
+        key: named[key].expand_as(real).gather(1, latest_real)
+        for key in DOCUMENT_KEYS
+        if named.get(key) is not None
+    }
+    return real & (document_starts({"labels": real, **marks}) | (real.cumsum(1) == 1))
+
+
+def unpack(batch: Any, rule: MaskRule, target_key: TargetKey, *, keeps_width: bool = True) -> Any:
+    """Return the batch with one document to a row, padded on the right and numbered from 0."""
+    named = by_name(batch, target_key)
+    if not (isinstance(batch, Mapping) and marks_documents(named)):
+        return batch
+    if rule.has_decoder(named) or has_row_labels(named):
+        raise MaskingError(
+            "isolate_documents needs one label for each input position, which a seq2seq model or a "
+            "classifier does not have; leave it out, and give one example to a row"
+        )
+    labels = named["labels"]
+    (num_rows, width), device = labels.shape, labels.device
+    real, starts = real_positions(named, "attention_mask", labels), _first_tokens(named)
+    starts[:, 0] |= ~real.any(1)  # A row of padding alone stays a row.
+    rows = starts.nonzero()[:, 0]
+    document = (starts.flatten().cumsum(0) - 1).view_as(real)[real]
+    lengths = torch.bincount(document, minlength=len(rows))
+    columns = torch.arange(width if keeps_width else max(int(lengths.max()), 1), device=device)
+    is_token = columns < lengths[:, None]
+    sources = torch.zeros_like(is_token, dtype=torch.long)
+    sources[is_token] = real.nonzero()[:, 1]
+
+    def move(key: Any, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return map_columns(value, move)
+        if not is_per_position(value, width):
+            return value
+        moved = value.expand(len(rows), *value.shape[1:])[torch.arange(len(rows))[:, None], sources]
+        moved[~is_token] = 0
+        return moved
+
+    unpacked = map_columns(take_rows(batch, rows.tolist(), num_rows), move)
+    values = {
+        "labels": by_name(unpacked, target_key)["labels"].masked_fill(~is_token, rule.ignore_index),
+        "attention_mask": unpacked.get("attention_mask", is_token.long()),
+        "sequence_id": is_token.long() - 1,
+        "position_ids": columns.repeat(len(rows), 1),
+    }
+    absent = {key for key in DOCUMENT_KEYS if named.get(key) is None}
+    return with_values(unpacked, {key: values[key] for key in values.keys() - absent}, target_key)

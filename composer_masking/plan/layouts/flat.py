@@ -1,0 +1,170 @@
+"""One row without padding, in which each example adds only what follows its common prefix."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from composer_masking.plan.balancing import Workload, balance
+from composer_masking.plan.examples import Example, ExampleBatch
+from composer_masking.plan.layouts.base import Group, Layout
+from composer_masking.plan.layouts.trimmed import Trimmed, whole_rows
+from composer_masking.plan.microbatch import Microbatch, Tree
+from composer_masking.plan.paths import Path, in_prefix_order
+from composer_masking.plan.shapes import Rounding
+
+# Up to this many slots per needed position, attention on whole rows at once is the better deal.
+DENSE_RATIO = 1.04
+
+
+@dataclass(frozen=True)
+class Flat(Layout):
+    """For a causal model, and rows whose real tokens are next to each other."""
+
+    #: What runs a batch that has next to nothing to skip. Its costs are this layout's too.
+    plainer: Trimmed = Trimmed()
+    shares_prefixes: bool = True
+    #: Whether only distances matter, so that a row padded on the left may count from 0.
+    has_relative_positions: bool = False
+    rounding: Rounding = Rounding()
+
+    def paths(self, source: ExampleBatch) -> list[Path]:
+        return self._paths(source, [each for each in source.examples if each.is_needed])
+
+    def or_simpler(self, source: ExampleBatch, microbatch_size: float) -> Layout:
+        paths, shared = in_prefix_order(self.paths(source))
+        needed = sum(path.length for path in paths) - sum(shared)
+        return self.plainer if source.weights.numel() <= DENSE_RATIO * needed else self
+
+    def cut(self, source: ExampleBatch, microbatch_size: float) -> list[Group]:
+        size, costs = whole_rows(microbatch_size), self.plainer.costs
+        paths, shared = in_prefix_order(self.paths(source))
+        if not paths:
+            return []
+        lengths = [path.length for path in paths]
+        # A cut makes the path after it run its shared prefix again.
+        rerun, price = list(map(costs.of_sequence, shared)), costs.microbatch
+        while True:
+            bounds = self._cut_at_price(lengths, shared, rerun, price, size * source.widths[0])
+            if len(bounds) - 1 <= math.ceil(len(source.examples) / size):
+                return [[path.example for path in paths[a:b]] for a, b in pairwise(bounds)]
+            price = 4 * price + 1
+
+    def spread(
+        self, source: ExampleBatch, microbatch_size: float, cut: list[Group], turns: int
+    ) -> list[Group]:
+        if not cut or turns == 1:
+            return cut
+        paths, shared = in_prefix_order(self.paths(source))
+        work = Workload(np.array([path.length for path in paths]), np.array(shared), turns)
+        home = {example.row: turn for turn, group in enumerate(cut) for example in group}
+        before = np.array([home[path.example.row] for path in paths])
+        after = balance(work, before)
+        gathered = np.bincount(after, work.lengths, turns) - work.loads(after)
+        memory = work.loads(after) + self.plainer.costs.gathered_memory * gathered
+        bins = after if memory.max() <= whole_rows(microbatch_size) * source.widths[0] else before
+        # The largest comes first on every rank, so that like meets like.
+        order = np.argsort(-work.loads(bins), kind="stable")
+        groups = ([paths[at].example for at in np.flatnonzero(bins == turn)] for turn in order)
+        return [group for group in groups if group]
+
+    def lay_out(self, source: ExampleBatch, group: Group) -> Microbatch:
+        paths, shared = in_prefix_order(self._paths(source, group))
+        rows = replace(self.plainer, trims_left=False).lay_out(source, [p.example for p in paths])
+        tokens, positions = self._inputs(source)
+        nodes = np.zeros(rows.targets.output_shape, dtype=np.int64)  # Each slot's place in the row.
+        path_nodes, size = np.zeros(0, dtype=np.int64), 0
+        new_tokens, new_positions, branches, keys = [], [], [], []
+        for row, (path, prefix) in enumerate(zip(paths, shared, strict=True)):
+            start, added = path.example.spans[0].start, path.length - prefix
+            path_nodes = np.append(path_nodes[:prefix], np.arange(size, size + added))
+            nodes[row, start : start + path.length] = path_nodes
+            if added:
+                new = path.example.row, slice(start + prefix, start + path.length)
+                new_tokens.append(tokens[new])
+                new_positions.append(positions[new])
+                branches.append((prefix, added))
+                keys.append(path_nodes)
+                size += added
+        # Whole rows of the loader's width are never more than stock's microbatch.
+        limit = math.ceil(size / source.widths[0]) * source.widths[0]
+        if padding := self.rounding.up(size, limit) - size:
+            branches.append((0, padding))
+            keys.append(np.arange(size, size + padding))
+            new_tokens.append(new_tokens[0][:1].repeat(padding))
+            new_positions.append(new_positions[0][:1].repeat(padding))
+
+        is_shared = any(prefix for prefix, _ in branches)
+        return replace(
+            rows,
+            targets=replace(
+                rows.targets,
+                positions=torch.from_numpy(nodes).flatten()[rows.targets.positions],
+                output_shape=(1, size + padding),
+            ),
+            body_inputs={"input_ids": _row(new_tokens), "position_ids": _row(new_positions)},
+            tree=Tree(tuple(branches), _row(keys)[0] if is_shared else None),
+            body_positions=size + padding,
+            shared_positions=sum(shared),
+        )
+
+    def cheapest_group(self, source: ExampleBatch, microbatch_size: float) -> Group:
+        first = source.examples[0]
+        start = first.spans[0].start
+        return [replace(first, spans=(range(start, start + 1),))]
+
+    def _inputs(self, source: ExampleBatch) -> tuple[np.ndarray, np.ndarray]:
+        """Each slot's token, and the position that the model would give it."""
+        tokens, positions = source.batch["input_ids"], source.batch.get("position_ids")
+        if positions is None:
+            positions = torch.arange(tokens.shape[1])
+            if self.has_relative_positions:
+                positions = positions - source.real[0].byte().argmax(1, keepdim=True)
+        return tokens.cpu().numpy(), positions.cpu().expand_as(tokens).numpy()
+
+    def _paths(self, source: ExampleBatch, examples: Sequence[Example]) -> list[Path]:
+        tokens, positions = self._inputs(source)
+        paths = []
+        for example in examples:
+            # The last target is predicted, but predicts nothing.
+            (span,) = example.spans
+            path = Path(example, max(len(span) - 1, 1))
+            if self.shares_prefixes:
+                at = example.row, slice(span.start, span.start + path.length)
+                path = replace(path, codes=(positions[at].astype(np.int64) << 32) + tokens[at])
+            paths.append(path)
+        return paths
+
+    def _cut_at_price(
+        self, lengths: list[int], shared: list[int], rerun: list[float], price: int, limit: int
+    ) -> list[int]:
+        """The bounds of the cheapest runs of neighbours that each fit the memory of ``limit``."""
+        saving = [(1 - self.plainer.costs.gathered_memory) * each for each in shared]
+        memory = [
+            0.0,
+            *accumulate(each - saved for each, saved in zip(lengths, saving, strict=True)),
+        ]
+        cost, previous = [0.0], [0]
+        starts: deque[tuple[float, int]] = deque()  # Those that still fit, in order of cost.
+        for end in range(1, len(lengths) + 1):
+            new = (cost[-1] + price + rerun[end - 1], end - 1)
+            while starts and starts[-1][0] >= new[0]:
+                starts.pop()
+            starts.append(new)
+            while memory[end] - memory[starts[0][1]] + saving[starts[0][1]] > limit:
+                starts.popleft()
+            cost.append(starts[0][0])
+            previous.append(starts[0][1])
+        bounds = [len(lengths)]
+        while bounds[-1]:
+            bounds.append(previous[bounds[-1]])
+        return bounds[::-1]
+
+
+def _row(pieces: list[np.ndarray]) -> Tensor:
+    return torch.from_numpy(np.concatenate(pieces))[None]
