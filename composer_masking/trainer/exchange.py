@@ -36,6 +36,17 @@ class Offer:
         form = form_of(source.unmasked, source.widths, len(source.examples))
         return [zlib.crc32(form.encode()), *self.outlines.shape]
 
+    def parts(self, moves: np.ndarray) -> dict[int, Part]:
+        """The rows for each rank, given each path's rank."""
+        rows: dict[int, list[int]] = {}
+        for path, rank in zip(self.paths or [], moves.tolist(), strict=False):
+            rows.setdefault(rank, []).append(path.example.row)
+        source, batch = self.source, DeviceCPU().batch_to_device(dict(self.source.unmasked))
+        return {
+            rank: (take_rows(batch, each, len(source.examples)), source.widths)
+            for rank, each in rows.items()
+        }
+
 
 @dataclass(frozen=True)
 class Delivery:
@@ -56,18 +67,11 @@ def exchange(state: State, offer: Offer, ranks: list[list[float]]) -> Delivery:
     if (moves == np.arange(len(ranks))[:, None]).all():
         return Delivery(None, mine.nbytes)
 
-    source, here = offer.source, dist.get_global_rank()
-    rows: dict[int, list[int]] = {}
-    for path, rank in zip(offer.paths, moves[here].tolist(), strict=False):
-        rows.setdefault(rank, []).append(path.example.row)
+    here = dist.get_global_rank()
     try:
-        batch = DeviceCPU().batch_to_device(dict(source.unmasked))
-        parts = {
-            rank: (take_rows(batch, each, len(source.examples)), source.widths)
-            for rank, each in rows.items()
-        }
+        parts = offer.parts(moves[here])
         parcels = [
-            zlib.compress(pickle.dumps(parts[rank]), 1) if rank in parts and rank != here else b""
+            wrap(parts[rank]) if rank in parts and rank != here else b""
             for rank in range(len(ranks))
         ]
     except Exception:
@@ -78,6 +82,10 @@ def exchange(state: State, offer: Offer, ranks: list[list[float]]) -> Delivery:
     arrived: list[Any] = [parts[here]] if here in parts else []
     arrived += [pickle.loads(zlib.decompress(each)) for each in received if each]
     return Delivery(arrived, mine.nbytes + sum(map(len, parcels)))
+
+
+def wrap(part: Part) -> bytes:
+    return zlib.compress(pickle.dumps(part), 1)
 
 
 def _all_to_all(state: State, parcels: list[bytes] | None) -> list[bytes] | None:

@@ -1,30 +1,18 @@
-"""The batches that each contender gets, and what the planner makes of them."""
+"""The batches that the contenders get."""
 
-import itertools
 import math
-import statistics
-import timeit
 from pathlib import Path
 from typing import Any
 
 import torch
 from llmfoundry.data.dataloader import build_dataloader
-from transformers.trainer_pt_utils import LengthGroupedSampler
-
-from composer_masking.masks import MaskRule
-from composer_masking.plan.counts import Counts
-from composer_masking.plan.examples import read_examples
-from composer_masking.plan.labelling import Labelling
-from composer_masking.plan.layouts.trimmed import Trimmed
-from composer_masking.plan.plan import Plan, make_plan
-from composer_masking.plan.weighting import Weighting
 
 Row = dict[str, list[int]]
+Batch = dict[str, torch.Tensor]
 
 
-def foundry_batches(
-    path: Path, tokenizer: Any, rows: int, width: int, limit: int | None = None, **dataset: Any
-) -> list[Any]:
+def foundry_batches(path: Path, tokenizer: Any, rows: int, width: int) -> list[Batch]:
+    """In the file's order, so that neighbouring rows share a step."""
     config = {
         "name": "finetuning",
         "dataset": {
@@ -33,8 +21,7 @@ def foundry_batches(
             "split": "train",
             "max_seq_len": width,
             "decoder_only_format": True,
-            "shuffle": True,
-            **dataset,
+            "shuffle": False,
         },
         "drop_last": True,
         "num_workers": 0,
@@ -42,55 +29,59 @@ def foundry_batches(
         "persistent_workers": False,
         "pin_memory": False,
     }
-    return list(itertools.islice(build_dataloader(config, tokenizer, rows).dataloader, limit))
+    return [dict(each) for each in build_dataloader(config, tokenizer, rows).dataloader]
 
 
-def unpadded(batch: Any) -> list[Row]:
-    real = batch["attention_mask"].bool()
-    keys = ("input_ids", "attention_mask", "labels")
+def unpadded(batch: Batch) -> list[Row]:
+    real = batch.get("attention_mask", torch.ones_like(batch["labels"])).bool()
+    keys = ("input_ids", "labels")
     return [{key: batch[key][row][real[row]].tolist() for key in keys} for row in range(len(real))]
 
 
-def grouped_by_length(batches: list[Any], count: int) -> list[list[Row]]:
-    """Steps as ``group_by_length`` forms them, taken evenly from its longest to its shortest."""
-    rows = [row for batch in batches for row in unpadded(batch)]
-    size, lengths = len(batches[0]["labels"]), [len(row["labels"]) for row in rows]
-    generator = torch.Generator().manual_seed(0)
-    order = list(LengthGroupedSampler(size, lengths=lengths, generator=generator))
-    steps = [order[start : start + size] for start in range(0, len(order), size)]
-    steps.sort(key=lambda step: sum(lengths[row] for row in step))
-    chosen = [steps[int((turn + 0.5) * len(steps) / count)] for turn in range(count)]
-    return [[rows[row] for row in step] for step in chosen]
+def padded(rows: list[Row], width: int) -> Batch:
+    def pad(lists: list[list[int]], filling: int) -> torch.Tensor:
+        return torch.tensor([each + [filling] * (width - len(each)) for each in lists])
+
+    return {
+        "input_ids": pad([row["input_ids"] for row in rows], 0),
+        "attention_mask": pad([[1] * len(row["labels"]) for row in rows], 0),
+        "labels": pad([row["labels"] for row in rows], -100),
+    }
 
 
-def dense_batch(batches: list[Any]) -> dict[str, torch.Tensor]:
+def behind_a_preamble(batches: list[Batch], length: int) -> list[Batch]:
+    """The last rows' text comes before every row, as worked examples do, at twice the width."""
+    preamble = _text(batches)[-length:].tolist()
+    additions = {"input_ids": preamble, "labels": [-100] * len(preamble)}
+    return [
+        padded(
+            [{key: additions[key] + row[key] for key in row} for row in unpadded(batch)],
+            2 * batch["labels"].shape[1],
+        )
+        for batch in batches
+    ]
+
+
+def dense_batch(batches: list[Batch]) -> Batch:
     """The same text run together into full rows, as in pretraining."""
-    tokens = torch.cat([batch["input_ids"][batch["attention_mask"].bool()] for batch in batches])
-    shape = batches[0]["labels"].shape
+    tokens, shape = _text(batches), batches[0]["labels"].shape
     input_ids = tokens.repeat(math.ceil(shape.numel() / len(tokens)))[: shape.numel()].view(shape)
     return {"input_ids": input_ids, "labels": input_ids.clone()}
 
 
-def plan_for(batch: Any, size: int) -> Plan:
-    source = read_examples(batch, MaskRule(), Weighting(), Labelling())
-    return make_plan([source], Trimmed(trims_left=True), size, gather_multiple=1)
-
-
-def count_positions(batches: list[Any], size: int) -> dict[str, float]:
-    """Over a whole data set: positions per real token in the body, and per target in the head."""
-    plans = [plan_for(batch, size) for batch in batches]
-    counts = Counts.total(plan.global_counts for plan in plans)
-    return {
-        "body": sum(plan.body_positions for plan in plans) / counts.tokens,
-        "head": sum(plan.head_positions for plan in plans) / counts.targets,
-    }
-
-
-def planning_seconds(batch: Any, size: int) -> float:
-    return statistics.median(timeit.repeat(lambda: plan_for(batch, size), number=1, repeat=21))
-
-
-def ragged_batch(rows: int, width: int) -> dict[str, torch.Tensor]:
+def synthetic_batches(count: int, rows: int, width: int) -> list[Batch]:
+    """Random tokens, of log-normal length around a third of the width. The second half is scored."""
     generator = torch.Generator().manual_seed(0)
-    real = torch.arange(width) < torch.randint(2, width, (rows, 1), generator=generator)
-    return {"input_ids": real.long(), "attention_mask": real, "labels": torch.where(real, 1, -100)}
+    lengths = torch.empty(count, rows, 1).log_normal_(math.log(width / 3), 0.5, generator=generator)
+    tokens = torch.randint(1, 8192, (count, rows, width), generator=generator)
+    lengths, columns = lengths.clamp(2, width), torch.arange(width)
+    real = columns < lengths
+    labels = tokens.where(real & (columns >= lengths // 2), -100)
+    return [
+        {"input_ids": tokens[at] * real[at], "attention_mask": real[at], "labels": labels[at]}
+        for at in range(count)
+    ]
+
+
+def _text(batches: list[Batch]) -> torch.Tensor:
+    return torch.cat([batch["input_ids"][batch["attention_mask"].bool()] for batch in batches])

@@ -1,0 +1,61 @@
+"""Measure one optimizer step. It needs only PyTorch, so that TRL's environment can run it too."""
+
+import ctypes
+import gc
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+
+@dataclass
+class Step:
+    seconds: float = 0.0
+    peak_bytes: int = 0
+    gradient_error: float | None = None
+
+
+class Stopwatch:
+    """``reference`` is a file with the right gradient of each of the model's parameters."""
+
+    def __init__(self, model: torch.nn.Module, reference: str | None) -> None:
+        self.model, self.reference, self.step = model, reference, Step()
+
+    def start(self) -> None:
+        gc.collect()
+        if torch.cuda.is_available():
+            torch.cuda.reset_peak_memory_stats()
+        else:
+            # Hand back what earlier steps freed, then restart Linux's high-water mark.
+            ctypes.CDLL("libc.so.6").malloc_trim(0)
+            Path("/proc/self/clear_refs").write_text("5")
+        self.step.seconds -= _now()
+
+    def stop(self) -> None:
+        self.step.seconds += _now()
+        if torch.cuda.is_available():
+            peak = torch.cuda.max_memory_allocated()
+        else:
+            status = Path("/proc/self/status").read_text()
+            peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
+        self.step.peak_bytes = max(self.step.peak_bytes, peak)
+
+    def compare_gradient(self) -> None:
+        if self.reference is not None:
+            self.stop()
+            self.step.gradient_error = _relative_error(self.model, torch.load(self.reference))
+            self.start()
+
+
+def _relative_error(model: torch.nn.Module, reference: dict[str, torch.Tensor]) -> float:
+    pairs = [(each.grad.cpu(), reference[name]) for name, each in model.named_parameters()]
+    distance = sum(torch.dist(found, exact) ** 2 for found, exact in pairs)
+    return float((distance / sum(exact.norm() ** 2 for _, exact in pairs)) ** 0.5)
+
+
+def _now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()

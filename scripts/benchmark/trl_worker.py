@@ -1,0 +1,80 @@
+"""TRL's side, in an environment of its own: a line of JSON asks for a step, and one answers."""
+
+import json
+import sys
+import tempfile
+from contextlib import redirect_stdout
+from typing import Any
+
+import datasets
+import torch
+import transformers
+import trl
+from stopwatch import Step, Stopwatch
+
+
+class Timer(transformers.TrainerCallback):
+    def __init__(self, watch: Stopwatch) -> None:
+        self.watch = watch
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.watch.start()
+
+    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        self.watch.compare_gradient()
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self.watch.stop()
+
+
+class Worker:
+    def __init__(self, model_name: str, precision: str) -> None:
+        self.precision = precision
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(model_name)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+            model_name, dtype=torch.float32
+        ).to("cuda" if torch.cuda.is_available() else "cpu")
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.0)
+
+    def step(self, rows: list[Any], size: int, sampling: str, reference: str | None) -> Step:
+        watch = Stopwatch(self.model, reference)
+        vars(self.model).pop("forward", None)  # Each trainer wraps it in its chunked loss.
+        with tempfile.TemporaryDirectory() as folder:
+            trainer = trl.SFTTrainer(
+                model=self.model,
+                args=trl.SFTConfig(
+                    folder,
+                    max_steps=1,
+                    per_device_train_batch_size=size,
+                    gradient_accumulation_steps=len(rows) // size,
+                    train_sampling_strategy=sampling,
+                    max_length=None,
+                    max_grad_norm=0.0,
+                    bf16=self.precision == "amp_bf16",
+                    gradient_checkpointing=False,
+                    use_cpu=not torch.cuda.is_available(),
+                    dataset_kwargs={"skip_prepare_dataset": True},
+                    save_strategy="no",
+                    report_to=[],
+                    disable_tqdm=True,
+                ),
+                train_dataset=datasets.Dataset.from_list(rows),
+                processing_class=self.tokenizer,
+                optimizers=(self.optimizer, None),
+                callbacks=[Timer(watch)],
+            )
+            trainer.train()
+        return watch.step
+
+
+def main() -> None:
+    answers = sys.stdout
+    transformers.logging.set_verbosity_error()
+    with redirect_stdout(sys.stderr):
+        worker = Worker(*sys.argv[1:])
+        for line in sys.stdin:
+            print(json.dumps(vars(worker.step(**json.loads(line)))), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()
