@@ -10,7 +10,7 @@ export HF_UPDATE_DOWNLOAD_COUNTS := 0
 # Without cached bytecode, every process spends most of a minute importing the stack.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install data train test test-slow lint pins
+.PHONY: install data train test test-slow test-gpu lint pins
 
 install: .venv/installed
 
@@ -29,11 +29,23 @@ output/data/text/index.json: scripts/make_data.py | install
 train: install data
 	$(BIN)/llmfoundry train $(CONFIG)
 
+# Composer would pick a GPU, and half precision with it.
+test test-slow: export CUDA_VISIBLE_DEVICES :=
+
 test: install
 	$(BIN)/pytest -q
 
 test-slow: install
 	$(BIN)/pytest -q -m slow
+
+test-gpu: export HF_HUB_OFFLINE := 1
+test-gpu: install
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit(\
+		"PyTorch finds no CUDA device here, so nothing was tested. make test needs none.")'
+	$(BIN)/pytest -q -m gpu
+	mkdir -p output
+	$(BIN)/python scripts/benchmark --synthetic 2048 --precision amp_bf16 --width 2048 --rows 16 \
+		--rounds 5 --plot output/benchmark-gpu.png
 
 lint: install
 	$(BIN)/ruff check

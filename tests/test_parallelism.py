@@ -159,9 +159,9 @@ def test_activation_checkpointing(on_ranks, batch, use_reentrant):
     assert_exact(on_ranks(train, model, BATCHES[batch], exact(skip=True)), expected("llama", batch))
 
 
-def train_in_half(dtype, model, batch):
+def train_in_half(dtype, model, batch, skip=True):
     with half_precision_on_cpu(dtype) as prepare:
-        return train(model, BATCHES[batch], exact(skip=True), prepare=prepare)
+        return train(model, batch, exact(skip), prepare=prepare)
 
 
 @every_batch
@@ -169,7 +169,7 @@ def train_in_half(dtype, model, batch):
 def test_half_precision(on_ranks, dtype, batch):
     # With weights that the type holds exactly, all of the error is the arithmetic's.
     model = models.build_model("mpt").to(dtype).float()
-    runs, right = on_ranks(train_in_half, dtype, model, batch), expected(model, batch)
+    runs, right = on_ranks(train_in_half, dtype, model, BATCHES[batch]), expected(model, batch)
     assert_exact(runs, right, tolerance=2 * torch.finfo(dtype).eps)
     assert relative_error(runs[0].gradients[0], right.gradient) > TOLERANCE  # It was half.
     assert_counts(runs, batch)

@@ -41,6 +41,8 @@ class Adapter:
 
     #: Whether the user wrote the loss, so that it may be unreduced or apply ``loss_mask`` itself.
     has_own_loss = True
+    #: Whether its outputs start with the loss, where it is given labels.
+    forward_returns_loss = False
 
     def __init__(self, model: nn.Module) -> None:
         self.model: Any = model
@@ -145,6 +147,11 @@ class Adapter:
     @property
     def output_embedding(self) -> nn.Module | None:
         return self.transformer.module.get_output_embeddings() if self.transformer else None
+
+    def recutting_obstacles(self) -> Iterator[str]:
+        """Why its loss, when it is trained, needs stock's microbatches."""
+        if self.has_router_loss:
+            yield "an MoE router loss depends on which tokens share a microbatch"
 
     def trimming_obstacles(self, *, shifts: bool) -> Iterator[str]:
         if self.has_own_loss and not getattr(self.model, "supports_trimming", False):

@@ -23,6 +23,7 @@ from composer_masking.plan.weighting import Weighting
 
 class HuggingFaceAdapter(Adapter):
     has_own_loss = False
+    forward_returns_loss = True
     transformer: Transformer
 
     def __init__(self, model: nn.Module) -> None:

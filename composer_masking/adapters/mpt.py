@@ -23,6 +23,8 @@ _LOSS_OPTIONS = ("label_smoothing", "lse_square_scale")
 class MPTAdapter(HuggingFaceAdapter):
     """The wrapper's loss is the pinned one, even around a subclass of the model."""
 
+    forward_returns_loss = False
+
     @classmethod
     def answers_for(cls, model: nn.Module) -> bool:
         owner = stock_owner(model, "loss") or ""

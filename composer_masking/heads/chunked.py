@@ -90,7 +90,7 @@ class ChunkedHead(Head):
             scores=Scores(microbatch, results.cross_entropies, results.hits),
             make_logits=make_logits,
         )
-        return LazyOutputs(outputs, computed)
+        return LazyOutputs(outputs, computed, has_loss=self._adapter.forward_returns_loss)
 
     def scored_logits(self, outputs: Any, microbatch: Microbatch) -> Callable[[slice], Tensor]:
         return self._pending(microbatch).at(microbatch.targets.positions).compute

@@ -28,8 +28,8 @@ class LazyOutputs(MutableMapping[Any, Any]):
     computed: Computed
     _values: dict[str, Any]
 
-    def __init__(self, own: Mapping[str, Any], computed: Computed) -> None:
-        values = {"loss": computed.loss, **own, "logits": None}
+    def __init__(self, own: Mapping[str, Any], computed: Computed, *, has_loss: bool) -> None:
+        values = {**({"loss": computed.loss} if has_loss else {}), **own, "logits": None}
         vars(self).update(_values=values, computed=computed, _own=own)
 
     def is_trained_as_computed(self, loss: Any) -> bool:

@@ -4,11 +4,16 @@ A bin's load is its number of positions, with each common prefix counted once. E
 prefix order throughout. The result depends on the arguments alone, so all ranks find the same one.
 """
 
+import heapq
+from collections.abc import Iterator
+
 import numpy as np
 from numpy import ndarray as Array
 
 # A gain smaller than this is not worth moving anything for.
 TOLERANCE = 1.01
+# An example is of its neighbour's family if it shares more than this part of itself.
+_FAMILY_SHARE = 0.1
 _OFFERS_PER_BIN = 24
 _MAX_ROUNDS = 64
 _MAX_FRUITLESS_ROUNDS = 3
@@ -44,16 +49,33 @@ def balance(work: Workload, home: Array) -> Array:
     """Return each example's bin. It stays at ``home`` unless moving pays."""
     added = work.lengths - work.shared
     least_possible = max(added.sum() / work.num_bins, work.lengths.max())
-    # Neighbours in prefix order share the most, so cutting that order keeps them together.
-    in_order = ((added.cumsum() - added / 2) * work.num_bins / (added.sum() + 1)).astype(int)
     best, peak = home, work.loads(home).max()
-    for start in (home, in_order):
-        if peak <= TOLERANCE**2 * least_possible and start is in_order:
-            break
+    for start in _starts(work, home):
         bins = _refine(work, start)
         if TOLERANCE * (new_peak := work.loads(bins).max()) < peak:
             best, peak = bins, new_peak
+        if peak <= TOLERANCE**2 * least_possible:
+            break
     return best
+
+
+def _starts(work: Workload, home: Array) -> Iterator[Array]:
+    """Trading single examples seldom pays for moving a prefix, so much depends on the start."""
+    yield home
+    # Neighbours in prefix order share the most, so cutting that order keeps them together.
+    added = work.lengths - work.shared
+    yield ((added.cumsum() - added / 2) * work.num_bins / (added.sum() + 1)).astype(int)
+
+    # Deal out whole families, the largest first. What all examples share makes no family.
+    by_all = min(work.shared[1:], default=0)
+    family = (work.shared - by_all <= _FAMILY_SHARE * (work.lengths - by_all)).cumsum() - 1
+    sizes = np.bincount(family, work.lengths - np.maximum(work.shared, by_all))
+    if work.num_bins <= len(sizes) < len(family):
+        bins, loads = np.zeros(len(sizes), dtype=int), [(0.0, at) for at in range(work.num_bins)]
+        for each in np.argsort(-sizes, kind="stable"):
+            load, bins[each] = loads[0]
+            heapq.heapreplace(loads, (load + sizes[each], bins[each]))
+        yield bins[family]
 
 
 def _refine(work: Workload, bins: Array) -> Array:

@@ -13,16 +13,13 @@ from composer_masking.adapters.pinned import inherits
 from composer_masking.heads.base import Head
 from composer_masking.heads.dense import DenseHead
 from composer_masking.masks import DECODER_KEYS
-from composer_masking.plan.costs import Costs
 from composer_masking.plan.examples import ExampleBatch
 from composer_masking.plan.layouts.base import Layout
-from composer_masking.plan.layouts.flat import Flat
-from composer_masking.plan.layouts.packed import Packed
 from composer_masking.plan.layouts.padded import AsGiven, Padded
-from composer_masking.plan.layouts.trimmed import WIDTH_MULTIPLE, Trimmed
 from composer_masking.plan.microbatch import Microbatch
 from composer_masking.plan.rows import ENCODER_KEYS
 from composer_masking.plan.shapes import Rounding
+from composer_masking.trainer.layout_choice import LayoutChoice
 from composer_masking.trainer.notices import Notices
 from composer_masking.trainer.options import StepOptions
 from composer_masking.trainer.replicas import declared_replicas, tensor_parallel_degree
@@ -62,6 +59,9 @@ class Stages:
         self._adapter = rigs[0].adapter
         self._multiple = FP8_MULTIPLE if state.precision == Precision.AMP_FP8 else 1
         self._allowed: dict[str, bool] = {}
+        rounding = Rounding(self._multiple, any(rig.is_compiled for rig in rigs))
+        adapters = [rig.adapter for rig in rigs]
+        self._layouts = LayoutChoice(adapters, options, state.fsdp_enabled, rounding)
 
     def choose(self, source: ExampleBatch, *, may_skip: bool) -> Choice:
         options, trained = self._options, self._rigs[0]
@@ -77,7 +77,12 @@ class Stages:
         if self._data_spec.split_batch is not default_split_batch:
             layout = AsGiven()
         elif trims and may_skip:
-            layout = self._skipping_layout(source, may_rearrange=gathers)
+            layout = self._layouts.choose(
+                source,
+                lambda: (
+                    gathers and self._run_allows("remove_padding", self._rearranging_obstacles())
+                ),
+            )
         if not (gathers and may_skip):
             return Choice(layout, None, False)
         chunks = options.chunk_logits and (
@@ -116,30 +121,6 @@ class Stages:
     def turn_off(self, stage: str, reason: str) -> None:
         self._allowed[stage] = self._allows(stage, [reason])
 
-    def _skipping_layout(self, source: ExampleBatch, *, may_rearrange: bool) -> Layout:
-        adapters, transformer = [rig.adapter for rig in self._rigs], self._adapter.transformer
-        is_compiled = any(rig.is_compiled for rig in self._rigs)
-        trimmed = Trimmed(
-            trims_left=all(each.trims_left for each in adapters),
-            rounding=Rounding(max(WIDTH_MULTIPLE, self._multiple), is_compiled),
-            costs=Costs.of(transformer and transformer.config, is_sharded=self._state.fsdp_enabled),
-        )
-        kind = self._adapter.layout_without_padding
-        if not (
-            (self._options.remove_padding and may_rearrange and source.shifts and kind)
-            and self._run_allows("remove_padding", self._rearranging_obstacles())
-            and all(each.can_rearrange(source) for each in adapters)
-        ):
-            return trimmed
-        if kind is Packed:
-            return Packed(trimmed)
-        return Flat(
-            trimmed,
-            shares_prefixes=self._options.share_prefixes,
-            has_relative_positions=all(each.has_relative_positions for each in adapters),
-            rounding=Rounding(self._multiple, is_compiled),
-        )
-
     def _run_allows(self, stage: str, obstacles: Iterable[str]) -> bool:
         if stage not in self._allowed:
             self._allowed[stage] = self._allows(stage, obstacles)
@@ -175,8 +156,7 @@ class Stages:
             yield "the DataSpec's microbatch_transforms may rely on the padded width"
         if declared_replicas(self._state) % tensor_parallel_degree(self._state):
             yield "tensor-parallel ranks need equal shapes, and the loader sets no replication"
-        if self._adapter.has_router_loss:
-            yield "an MoE router loss depends on which tokens share a microbatch"
+        yield from self._adapter.recutting_obstacles()
         for rig in self._rigs:
             yield from _in(rig, rig.adapter.trimming_obstacles(shifts=shifts))
         yield from self._readers()

@@ -70,7 +70,7 @@ def dense_batch(batches: list[Batch]) -> Batch:
 
 
 def synthetic_batches(count: int, rows: int, width: int) -> list[Batch]:
-    """Random tokens, of log-normal length around a third of the width. The second half is scored."""
+    """Random tokens, in log-normal lengths around a third of the width. Half are scored."""
     generator = torch.Generator().manual_seed(0)
     lengths = torch.empty(count, rows, 1).log_normal_(math.log(width / 3), 0.5, generator=generator)
     tokens = torch.randint(1, 8192, (count, rows, width), generator=generator)

@@ -9,49 +9,32 @@ from composer_masking.testing import assert_microbatch_invariant
 from tests.support import batches, kernels, models, reference
 from tests.support.cases import WEIGHTED, expected_for
 from tests.support.reference import language_model_reference, relative_error
-from tests.support.training import assert_exact, assert_refused, exact, train
+from tests.support.training import assert_exact, assert_refused, exact, train, train_with_flash
 
 PACKED = batches.packed("position_ids")
 BOUNDARIES = {"mask_document_boundaries": True}
 
 
-def flash_llama():
-    model = models.build_model("llama")
-    model.config._attn_implementation = "flash_attention_2"
-    return model
-
-
-def train_with_flash(*args, **options):
-    with kernels.flash_attention():
-        return train(flash_llama(), *args, **options)
-
-
-def as_separate_documents(batch):
-    documents = [
-        row[start:end]
-        for row, length in zip(batch["input_ids"], batches.LENGTHS, strict=True)
-        for start, end in [(0, min(4, length)), (4, min(11, length)), (11, length)]
-        if start < end
-    ]
-    labels = torch.nn.utils.rnn.pad_sequence(documents, True, -100)
-    return {"input_ids": labels.clamp(min=0), "labels": labels}
-
-
 @pytest.mark.parametrize("skip", [False, True])
 def test_flash_attention_keeps_documents_apart_in_every_cut(alone_and_on_two_ranks, skip):
-    expected = language_model_reference(models.build_model("llama"), as_separate_documents(PACKED))
-    runs = alone_and_on_two_ranks(train_with_flash, PACKED, exact(skip, **BOUNDARIES))
+    expected = language_model_reference(models.build_model("llama"), batches.unpacked())
+    runs = alone_and_on_two_ranks(train_with_flash, "llama", PACKED, exact(skip, **BOUNDARIES))
     assert_exact(runs, expected)
     assert runs[0].last("tokens/step/total") == sum(batches.LENGTHS)
     with kernels.flash_attention():
-        algorithms = exact(skip, **BOUNDARIES)
-        assert assert_microbatch_invariant(flash_llama(), PACKED, algorithms=algorithms).passed
+        model, algorithms = (
+            kernels.choose_flash(models.build_model("llama")),
+            exact(skip, **BOUNDARIES),
+        )
+        assert assert_microbatch_invariant(model, PACKED, algorithms=algorithms).passed
 
 
 def test_control_flash_attention_depends_on_the_cut_in_stock():
     batch = {**PACKED, "labels": PACKED["labels"].where(PACKED["attention_mask"] == 1, -100)}
     options = {"foundry_counts": True, "accumulate_train_batch_on_tokens": True}
-    by_row, whole = (train_with_flash(batch, microbatch_size=size, **options) for size in (1, 8))
+    by_row, whole = (
+        train_with_flash("llama", batch, microbatch_size=size, **options) for size in (1, 8)
+    )
     assert relative_error(by_row.gradients[0], whole.gradients[0]) > 0.1
 
 
@@ -64,13 +47,17 @@ def test_control_flash_attention_depends_on_the_cut_in_stock():
     ],
 )
 def test_packing_that_flash_attention_would_read_by_the_cut_is_refused(change, message):
-    assert_refused([train_with_flash(PACKED | change, exact(), catch=MaskingError)], message)
+    assert_refused(
+        [train_with_flash("llama", PACKED | change, exact(), catch=MaskingError)], message
+    )
 
 
 def test_rows_that_are_not_packed_reach_flash_attention_as_they_are():
     batch = batches.left_padded()
     expected = language_model_reference(models.build_model("llama"), batch)
-    assert_exact([train_with_flash(batch, exact(skip)) for skip in (False, True)], expected)
+    assert_exact(
+        [train_with_flash("llama", batch, exact(skip)) for skip in (False, True)], expected
+    )
 
 
 @pytest.mark.parametrize("skip", [False, True])

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.audit.support import report, run
-from tests.support.foundry import write_jsonl
+from tests.support.foundry import example, train_yaml, write_jsonl
 
 
 def rows_of(*lengths):
@@ -27,7 +27,8 @@ def test_totals_spread_and_savings(inspect):
     found = inspect(rows_of((2, 1), (3, 2), (4, 3), (5, 9)), "device_train_microbatch_size=1")
     assert found["totals"] == {"slots": 64, "real_tokens": 33, "targets": 19}
     assert found["per_row"]["targets"] == {"min": 2, "median": 3, "p90": 10, "max": 10}
-    assert found["skipping"] == {"body": 40, "head": 19, "stock_head": 64}
+    # The first two rows share "pp". The last two together would not fit a microbatch.
+    assert found["skipping"] == {"body": 27, "head": 19, "stock_head": 64, "shared": 2}
     assert (found["rows"], found["is_complete"], found["findings"]) == (4, True, [])
     assert found["samples"][0] == [
         {"kind": "prompt", "tokens": 2, "text": "pp"},
@@ -96,3 +97,23 @@ def test_text_from_the_data_stays_text(inspect):
 def test_no_weights_are_loaded(inspect):
     found = inspect(rows_of((2, 1), (3, 2)), "model.pretrained_model_name_or_path=/no/such/model")
     assert found["rows"] == 2
+    assert "the estimate assumes trimming alone" in found["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("name", "override"),
+    [
+        ("quickstart", "device_train_microbatch_size=8"),
+        ("quickstart", "algorithms.skip_masked_tokens.remove_padding=false"),
+        ("quickstart", "variables.model={hub}/mixtral"),
+        ("packed_chat", "algorithms.loss_token_weighting.isolate_documents=true"),
+        ("mpt_pretrain", "model.attn_config.attn_uses_sequence_id=true"),
+        ("t5", "max_seq_len=128"),
+    ],
+)
+def test_the_estimate_is_what_training_runs(tiny_hub, name, override):
+    settings = [override.format(hub=tiny_hub), "train_loader.dataset.shuffle=false"]
+    estimate = report("inspect", tiny_hub, name, *settings, "--max-batches", 1)["skipping"]
+    _, logs, _ = train_yaml(*example(tiny_hub, name, *settings, "max_duration=1ba"))
+    for part in ("body", "head", "shared"):
+        assert [estimate[part]] == logs[f"tokens/step/{part}_positions"]

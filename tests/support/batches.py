@@ -89,6 +89,18 @@ def packed(marker="sequence_id"):
     return {**batch, "sequence_id": torch.where(batch["attention_mask"] == 1, document, -1)}
 
 
+def unpacked():
+    """The documents of ``packed``, each in a row of its own."""
+    documents = [
+        row[start:end]
+        for row, length in zip(causal()["input_ids"], LENGTHS, strict=True)
+        for start, end in [(0, min(4, length)), (4, min(11, length)), (11, length)]
+        if start < end
+    ]
+    labels = torch.nn.utils.rnn.pad_sequence(documents, True, X)
+    return {"input_ids": labels.clamp(min=0), "labels": labels}
+
+
 def shared_prefixes(left_padding=False):
     """A tree with every kind of branch: long and short, nested, repeated, and ending in another."""
     lengths, tokens = [30, 26, 14, 22, 22, 10, 19, 6], _tokens(6)

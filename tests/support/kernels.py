@@ -1,7 +1,6 @@
 """Plain PyTorch in place of GPU kernels, with the behaviour of theirs that matters here."""
 
 import contextlib
-import itertools
 import sys
 import types
 from unittest import mock
@@ -15,20 +14,41 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 _TORCH_CROSS_ENTROPY = F.cross_entropy
 
 
-def _attend(query, key, value, dropout_p=0.0, softmax_scale=None, causal=False, **_):
-    heads_first = (each.transpose(-3, -2) for each in (query, key, value))
-    result = F.scaled_dot_product_attention(*heads_first, is_causal=causal, scale=softmax_scale)
-    return result.transpose(-3, -2)
+def _attend(query, key, value, dropout_p=0.0, softmax_scale=None, causal=False, **options):
+    """Causal from the bottom right, with grouped heads, a window and a soft-cap."""
+    key, value = (
+        each.repeat_interleave(query.shape[-2] // key.shape[-2], -2) for each in (key, value)
+    )
+    scores = torch.einsum("...qhd,...khd->...hqk", query, key)
+    scores = scores * (softmax_scale or query.shape[-1] ** -0.5)
+    if cap := options.get("softcap"):
+        scores = cap * torch.tanh(scores / cap)
+    columns = torch.arange(key.shape[-3])
+    distance = columns[-query.shape[-3] :, None] - columns
+    window, _ = options.get("window_size", (len(columns), 0))
+    scores = scores.masked_fill(((distance < 0) & causal) | (distance > window), -torch.inf)
+    return torch.einsum("...hqk,...khd->...qhd", scores.softmax(-1), value)
 
 
-def _attend_to_each_sequence(query, key, value, cu_seqlens_q, **options):
-    spans = (slice(*ends) for ends in itertools.pairwise(cu_seqlens_q.tolist()))
-    return torch.cat([_attend(query[at], key[at], value[at], **options) for at in spans])
+def _attend_to_each_sequence(query, key, value, cu_seqlens_q, cu_seqlens_k, **options):
+    queries = query.split(cu_seqlens_q.diff().tolist())
+    keys, values = (each.split(cu_seqlens_k.diff().tolist()) for each in (key, value))
+    return torch.cat(
+        [_attend(*each, **options) for each in zip(queries, keys, values, strict=True)]
+    )
 
 
 def _pad(values, indices, rows, width):
     padded = values.new_zeros(rows * width, *values.shape[1:]).index_copy(0, indices, values)
     return padded.unflatten(0, (rows, width))
+
+
+def choose_flash(model):
+    """A model can be built with it only on a GPU. GPT-2 keeps a copy of the choice."""
+    for each in (model.config, *model.modules()):
+        if hasattr(each, "_attn_implementation"):
+            each._attn_implementation = "flash_attention_2"
+    return model
 
 
 def flash_attention():
@@ -40,7 +60,7 @@ def flash_attention():
         flash_attn_varlen_func=_attend_to_each_sequence,
         index_first_axis=lambda values, indices: values[indices],
         pad_input=_pad,
-        _flash_supports_window_size=False,
+        _flash_supports_window_size=True,
     )
 
 

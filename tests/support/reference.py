@@ -2,6 +2,7 @@
 
 import copy
 from collections import defaultdict
+from itertools import compress
 from typing import NamedTuple
 from unittest import mock
 
@@ -41,6 +42,20 @@ def list_targets(batch, kind="causal", mask_document_boundaries=False):
                 continue
             targets.append(Target(row, column, float(weight), document))
     return targets
+
+
+def count_prefixes(batch):
+    """The distinct prefixes that a causal batch's targets depend on."""
+    tokens, real = batch["input_ids"].tolist(), batch["attention_mask"].tolist()
+    last_targets = {target.row: target.column for target in list_targets(batch)}
+    return len(
+        {
+            tuple(compress(tokens[row][: end + 1], real[row]))
+            for row, last in last_targets.items()
+            for end in range(last)
+            if real[row][end]
+        }
+    )
 
 
 def target_shares(targets, reduction="token_mean"):

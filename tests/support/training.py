@@ -18,6 +18,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
 from composer_masking import LossTokenWeighting, SkipMaskedTokens, TokenCountMonitor
+from tests.support import kernels
 from tests.support.models import build_model
 from tests.support.reference import relative_error
 
@@ -46,13 +47,14 @@ def flatten(model, what=lambda parameter: parameter):
         return (value.full_tensor() if isinstance(value, DTensor) else value).detach().flatten()
 
     with FullyShardedDataParallel.summon_full_params(model, with_grads=True, writeback=False):
-        return torch.cat([whole(each) for each in model.parameters() if each.requires_grad])
+        return torch.cat([whole(each) for each in model.parameters() if each.requires_grad]).cpu()
 
 
 class Probe(Callback):
     """``shapes`` are those of the inputs that the model really got."""
 
-    def __init__(self):
+    def __init__(self, reads_logits=True):
+        self.reads_logits = reads_logits
         self.gradients, self.shapes, self.logit_shapes = [], [], []
 
     def before_forward(self, state, logger):
@@ -65,7 +67,7 @@ class Probe(Callback):
     def after_forward(self, state, logger):
         self.hook.remove()
         self.shapes.append(self.shape)
-        if getattr(state.outputs, "logits", None) is not None:
+        if self.reads_logits and getattr(state.outputs, "logits", None) is not None:
             self.logit_shapes.append(tuple(state.outputs.logits.shape[:2]))
 
     def after_train_batch(self, state, logger):
@@ -144,6 +146,7 @@ def train(
     shard=True,
     catch=(),
     prepare=None,
+    reads_logits=True,
     **options,
 ):
     """Fit once. ``batches`` are global, and an exception of a type in ``catch`` is returned."""
@@ -155,7 +158,7 @@ def train(
     spec_options = dict(data_spec or {})
     if foundry_counts:
         spec_options["get_num_tokens_in_batch"] = get_tokens_per_batch_func()
-    logs, probe, error = Logs(), Probe(), None
+    logs, probe, error = Logs(), Probe(reads_logits), None
     callbacks = [probe, *callbacks, *([TokenCountMonitor()] if monitor else [])]
     callbacks += [NaNMonitor()] if algorithms and not catch else []
     with warnings.catch_warnings(record=True) as caught:
@@ -188,6 +191,13 @@ def train(
         warnings=[str(warning.message) for warning in caught],
         error=error,
     )
+
+
+def train_with_flash(model, *args, **options):
+    model = kernels.choose_flash(build_model(model))
+    model.config._pre_quantization_dtype = torch.float32  # Or it looks for a type to cast to.
+    with kernels.flash_attention():
+        return train(model, *args, **options)
 
 
 def assert_exact(runs, expected, tolerance=TOLERANCE):

@@ -12,7 +12,7 @@ from composer_masking import LossTokenWeighting, MaskingError, TokenCountMonitor
 from composer_masking.trainer.link import TRAINER_NAMES
 from tests.support.batches import causal
 from tests.support.models import build_model, tensor_loss
-from tests.support.training import exact, make_trainer, train
+from tests.support.training import evaluator, exact, make_trainer, train
 
 
 @pytest.mark.parametrize("name", TRAINER_NAMES)
@@ -48,6 +48,32 @@ def test_the_order_of_calls_in_a_step():
         "_compute_and_log_metrics batch_end"
     ).split()
     assert calls[calls.index(expected[0]) : calls.index("batch_end") + 1] == expected
+
+
+def test_the_order_of_calls_in_an_evaluation():
+    calls = []
+
+    def noting(name, function):
+        return lambda *args, **kwargs: (calls.append(name), function(*args, **kwargs))[1]
+
+    class Events(Callback):
+        def run_event(self, event, state, logger):
+            calls.append(event.value)
+
+    trainer = make_trainer(build_model("llama"), [causal()], callbacks=Events())
+    one_microbatch = evaluator({key: value[:3] for key, value in causal().items()})
+    for owner, names in [
+        (one_microbatch.dataloader, ["split_batch"]),
+        (trainer, ["_eval_loop"]),
+        (trainer._original_model, ["eval_forward", "update_metric"]),
+    ]:
+        vars(owner).update({name: noting(name, getattr(owner, name)) for name in names})
+    trainer.eval(one_microbatch)
+    expected = (
+        "_eval_loop eval_start eval_batch_start split_batch eval_before_forward eval_forward "
+        "eval_after_forward update_metric eval_batch_end eval_end"
+    ).split()
+    assert calls[calls.index("_eval_loop") : calls.index("eval_end") + 1] == expected
 
 
 class LossOfOne(Callback):

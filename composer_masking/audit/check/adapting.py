@@ -1,10 +1,10 @@
 """Change a config so that it can be checked here, and say what was changed."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from composer_masking.audit.foundry.devices import replace_gpu_settings
 from composer_masking.batches import Batch
 from composer_masking.errors import MaskingError
 from composer_masking.objectives.distillation import require_same_vocabulary
@@ -19,21 +19,6 @@ _NOT_REPLAYED = {
     "compile_config": "the model runs eagerly",
     "load_path": "the model keeps its initial weights",
 }
-# Where in a model config, the test for a GPU-only value, and its stand-in.
-_CPU_STAND_INS: list[tuple[str, Any, Any]] = [
-    ("use_flash_attention_2", bool, False),
-    ("attn_implementation", lambda value: value not in (None, "eager", "sdpa"), "sdpa"),
-    ("load_in_8bit", bool, False),
-    ("master_weights_dtype", bool, None),
-]
-_MPT_CPU_STAND_INS: list[tuple[str, Any, Any]] = [
-    ("attn_config.attn_impl", lambda value: value != "torch", "torch"),
-    ("loss_fn", lambda value: value != "torch_crossentropy", "torch_crossentropy"),
-    ("norm_type", lambda value: value == "triton_rmsnorm", "rmsnorm"),
-    ("fc_type", lambda value: value not in (None, "torch", {"name": "torch"}), "torch"),
-    ("ffn_config.ffn_type", lambda value: value == "te_ln_mlp", "mptmlp"),
-    ("ffn_config.ffn_type", lambda value: value in ("mb_moe", "mb_dmoe"), "torch_dmoe"),
-]
 _SHRUNK_SIZES = {
     2: "num_hidden_layers num_decoder_layers decoder_layers decoder_attention_heads",
     64: "intermediate_size d_ff n_inner ffn_dim encoder_ffn_dim decoder_ffn_dim "
@@ -62,7 +47,7 @@ def adapt(config: dict[str, Any], *, on_gpu: bool, shrink: bool) -> list[str]:
         models["algorithms.distillation.teacher"] = teacher
     vocabularies = []
     for where, model in models.items():
-        changes += [f"{where}.{change}" for change in _replace_gpu_settings(model, on_gpu)]
+        changes += [f"{where}.{change}" for change in replace_gpu_settings(model, on_gpu)]
         if shrink:
             vocabularies.append(_shrink(model))
             changes.append(
@@ -95,24 +80,6 @@ def fold_tokens(batch: Batch) -> dict[str, Any]:
         else value
         for key, value in batch.items()
     }
-
-
-def _replace_gpu_settings(model: dict[str, Any], on_gpu: bool) -> Iterator[str]:
-    stand_ins = [("init_device", lambda value: value not in (None, "cpu"), "cpu")]
-    is_mpt = model.get("name") == "mpt_causal_lm"
-    if not on_gpu:
-        stand_ins += _CPU_STAND_INS + (_MPT_CPU_STAND_INS if is_mpt else [])
-        if is_mpt and (model.get("attn_config") or {}).get("rope"):
-            stand_ins.append(("attn_config.rope_impl", lambda value: value != "hf", "hf"))
-    for path, needs_gpu, stand_in in stand_ins:
-        parent, _, key = path.rpartition(".")
-        value = ((model.get(parent) or {}) if parent else model).get(key)
-        if needs_gpu(value):
-            if parent:
-                model[parent] = {**(model.get(parent) or {}), key: stand_in}
-            else:
-                model[key] = stand_in
-            yield f"{path}: {'the default' if value is None else value} -> {stand_in}"
 
 
 def _shrink(model: dict[str, Any]) -> int:

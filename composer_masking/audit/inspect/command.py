@@ -13,17 +13,18 @@ from composer.utils import reproducibility
 from torch import Tensor
 
 from composer_masking.algorithms.base import StepAlgorithm, collect_options
+from composer_masking.algorithms.skip_masked_tokens import SkipMaskedTokens
 from composer_masking.audit.foundry.config import build_algorithms, validate
 from composer_masking.audit.foundry.loading import build_loader, build_tokenizer
+from composer_masking.audit.inspect.estimate import Estimate
 from composer_masking.audit.inspect.findings import Losses
 from composer_masking.audit.inspect.report import InspectReport, Span
 from composer_masking.batches import by_name
 from composer_masking.errors import MaskingError
 from composer_masking.masks import MaskRule, get_token_labels
 from composer_masking.plan.examples import ExampleBatch, read_examples
-from composer_masking.plan.layouts.trimmed import Trimmed
-from composer_masking.plan.plan import make_plan
 from composer_masking.plan.weighting import Weighting
+from composer_masking.trainer.options import StepOptions
 
 Progress = Callable[[int, int | None], None]  # Batches done, and how many there are if known.
 
@@ -46,7 +47,8 @@ def run_inspection(
         raise MaskingError(
             f"global_train_batch_size does not divide over {request.world_size} ranks"
         )
-    weighting, rule = _rule_for(config)
+    options = _options_for(config)
+    weighting, rule = options.weighting, _rule_for(config, options.weighting)
     drop_last = config["train_loader"].get("drop_last", False)
     if "drop_last" in config["train_loader"]:
         config["train_loader"]["drop_last"] = False  # So that every row is seen.
@@ -54,7 +56,10 @@ def run_inspection(
     reproducibility.seed_all(config.get("seed", 17))
     tokenizer = build_tokenizer(config)
     losses = Losses(tokenizer, rule)
-    tally = _Tally(rows if size == "auto" else size)
+    tally, estimate = (
+        _Tally(),
+        Estimate(config, options, tokenizer, rows if size == "auto" else size),
+    )
     samples: list[list[Span]] = []
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -73,6 +78,7 @@ def run_inspection(
             get_token_labels(batch)
             source = read_examples(batch, rule, Weighting())
             tally.add(source)
+            estimate.add(source, rule)
             losses.add_batch(batch, source.weights != 0, source.real[-1])
             wanted = min(request.samples - len(samples), len(source.examples))
             samples += [list(_spans(source, row, tokenizer)) for row in range(wanted)]
@@ -84,7 +90,7 @@ def run_inspection(
         raise MaskingError("the train loader gave no batch; give it data")
 
     is_complete = tally.batches != request.max_batches or tally.batches == length
-    notes = []
+    notes = estimate.notes
     if request.world_size == 1 and not drop_last:
         notes.append("on several ranks, rows may be repeated; give --world-size to count them")
     return InspectReport(
@@ -95,7 +101,7 @@ def run_inspection(
             key: sum(n * times for n, times in seen.items()) for key, seen in tally.per_row.items()
         },
         per_row={key: _spread(seen) for key, seen in tally.per_row.items()},
-        skipping=dict(tally.positions),
+        skipping=estimate.positions,
         findings=list(losses.findings(is_complete=is_complete)),
         samples=samples,
         notes=notes,
@@ -105,13 +111,11 @@ def run_inspection(
 class _Tally:
     """Histograms, whose size follows the width of a row and not the number of rows."""
 
-    def __init__(self, microbatch_size: int) -> None:
-        self.microbatch_size = microbatch_size
+    def __init__(self) -> None:
         self.batches = 0
         self.per_row: dict[str, Counter[int]] = {
             key: Counter() for key in ("slots", "real_tokens", "targets")
         }
-        self.positions = {"body": 0, "head": 0, "stock_head": 0}
 
     def add(self, source: ExampleBatch) -> None:
         self.batches += 1
@@ -119,20 +123,20 @@ class _Tally:
         self.per_row["slots"][sum(source.widths)] += len(rows)
         self.per_row["real_tokens"].update(int(row.tokens) for row in rows)
         self.per_row["targets"].update(int(row.targets) for row in rows)
-        layout = Trimmed(trims_left=source.shifts)
-        plan = make_plan([source], layout, self.microbatch_size, gather_multiple=1)
-        self.positions["body"] += plan.body_positions
-        self.positions["head"] += plan.head_positions
-        self.positions["stock_head"] += source.weights.numel()
 
 
-def _rule_for(config: dict[str, Any]) -> tuple[Weighting, MaskRule]:
+def _options_for(config: dict[str, Any]) -> StepOptions:
+    """The config's own, with the defaults of ``skip_masked_tokens`` if it is not listed."""
     algorithms = [each for each in build_algorithms(config) if isinstance(each, StepAlgorithm)]
-    weighting = collect_options(algorithms).weighting
-    # No model is built. A seq2seq batch says what it is, and so does a masking collator.
+    is_listed = any(isinstance(each, SkipMaskedTokens) for each in algorithms)
+    return collect_options(algorithms if is_listed else [*algorithms, SkipMaskedTokens()])
+
+
+def _rule_for(config: dict[str, Any], weighting: Weighting) -> MaskRule:
+    # No model is run. A seq2seq batch says what it is, and so does a masking collator.
     is_masked_lm = (config["train_loader"].get("dataset") or {}).get("mlm_probability") is not None
     shifts = not is_masked_lm if weighting.shift_labels is None else weighting.shift_labels
-    return weighting, weighting.rule(shifts=shifts)
+    return weighting.rule(shifts=shifts)
 
 
 def _spans(source: ExampleBatch, row: int, tokenizer: Any) -> Iterator[Span]:

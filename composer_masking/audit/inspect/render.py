@@ -36,6 +36,8 @@ def print_inspection(report: InspectReport, console: Console) -> None:
         f"skip_masked_tokens would run {positions['body'] / slots:.1%} of the slots through the "
         f"body, and {positions['head'] / positions['stock_head']:.1%} through the LM head."
     )
+    if positions.get("shared"):
+        console.print(f"Shared prefixes alone save {positions['shared'] / slots:.1%} of the slots.")
     print_list(console, "Notes", report.notes)
     console.print(
         "\nLost without a word" if report.findings else "\nNothing is lost.", style="bold"

@@ -1,0 +1,84 @@
+"""What `skip_masked_tokens` would run, from the plans that a rank would make."""
+
+import copy
+from typing import Any
+
+from composer_masking.adapters.base import Adapter
+from composer_masking.adapters.choice import adapter_for
+from composer_masking.audit.foundry.devices import replace_gpu_settings
+from composer_masking.errors import describe_error
+from composer_masking.masks import MaskRule
+from composer_masking.plan.examples import ExampleBatch, read_examples
+from composer_masking.plan.layouts.base import Layout
+from composer_masking.plan.layouts.padded import Padded
+from composer_masking.plan.layouts.trimmed import Trimmed
+from composer_masking.plan.plan import make_plan
+from composer_masking.plan.shapes import Rounding
+from composer_masking.plan.weighting import Weighting
+from composer_masking.trainer.layout_choice import LayoutChoice
+from composer_masking.trainer.options import StepOptions
+
+# llm-foundry builds these without reading or making any weights.
+_BUILT_ON_META = ("hf_causal_lm", "hf_t5", "mpt_causal_lm")
+
+
+class Estimate:
+    def __init__(
+        self, config: dict[str, Any], options: StepOptions, tokenizer: Any, microbatch_size: int
+    ) -> None:
+        self.positions = {"body": 0, "head": 0, "stock_head": 0, "shared": 0}
+        self.notes: list[str] = []
+        self._options, self._microbatch_size = options, microbatch_size
+        self._is_sharded = config.get("fsdp_config") is not None
+        self._rounding = Rounding(is_coarse=config.get("compile_config") is not None)
+        self._adapter = self._without_weights(config["model"], tokenizer)
+
+    def add(self, source: ExampleBatch, rule: MaskRule) -> None:
+        self.positions["stock_head"] += source.weights.numel()
+        if self._options.weighting.isolate_documents:
+            source = read_examples(source.batch, rule, Weighting(isolate_documents=True))
+        adapter, size = self._adapter, self._microbatch_size
+        gathers = self._options.sparse_logits and not (
+            adapter and self._notes_why("sparse_logits", list(adapter.gathering_obstacles()))
+        )
+        layout = self._layout(source, gathers).or_simpler(source, size)
+        plan = make_plan([source], layout, size, gather_multiple=1 if gathers else None)
+        self.positions["body"] += plan.body_positions
+        self.positions["head"] += plan.head_positions
+        self.positions["shared"] += plan.shared_positions
+
+    def _layout(self, source: ExampleBatch, gathers: bool) -> Layout:
+        adapter = self._adapter
+        if not self._options.trim_padding:
+            return Padded()
+        if adapter is None:
+            return Trimmed(trims_left=source.shifts)
+        obstacles = adapter.trimming_obstacles(shifts=source.shifts)
+        if self._notes_why("trim_padding", [*adapter.recutting_obstacles(), *obstacles]):
+            return Padded()
+        choice = LayoutChoice([adapter], self._options, self._is_sharded, self._rounding)
+        return choice.choose(source, lambda: gathers and not any(adapter.rearranging_obstacles()))
+
+    def _notes_why(self, stage: str, obstacles: list[str]) -> bool:
+        notes = [f"{stage} would be off, because {reason}" for reason in obstacles[:1]]
+        self.notes += [note for note in notes if note not in self.notes]
+        return bool(obstacles)
+
+    def _without_weights(self, model: dict[str, Any], tokenizer: Any) -> Adapter | None:
+        from llmfoundry.utils.builders import build_composer_model
+
+        model = copy.deepcopy(model)
+        name, reason = model["name"], "it is not one of llm-foundry's"
+        if name in _BUILT_ON_META:
+            list(replace_gpu_settings(model, on_gpu=False))
+            for key in ("name", "master_weights_dtype", "pretrained_lora_id_or_path"):
+                model.pop(key, None)
+            model["init_device"] = "meta"
+            if name != "mpt_causal_lm":
+                model.update(pretrained=False, trust_remote_code=False)
+            try:
+                return adapter_for(build_composer_model(name, model, tokenizer))
+            except Exception as error:
+                reason = describe_error(error)
+        self.notes.append(f"the estimate assumes trimming alone, as no model was built: {reason}")
+        return None

@@ -1,0 +1,79 @@
+"""Exactness on a real GPU, for `make test-gpu`. The same tests run on a CPU in `make test-slow`."""
+
+import pytest
+import torch
+
+from composer_masking import Distillation
+from composer_masking.adapters.pinned import RUNS_FLAT
+from tests.algorithms.test_flat_rows import QUIRKS, TREE, assert_flat
+from tests.support import kernels, models
+from tests.support.cases import CASES, expected_for
+from tests.support.objectives import distillation_reference
+from tests.support.reference import language_model_reference, relative_error
+from tests.support.shims import half_precision_on_cpu
+from tests.support.training import TOLERANCE, assert_exact, evaluator, exact, train
+
+pytestmark = pytest.mark.parametrize(
+    "device",
+    [pytest.param("gpu", marks=pytest.mark.gpu), pytest.param("cpu", marks=pytest.mark.slow)],
+)
+each_type = pytest.mark.parametrize("model_type", sorted(RUNS_FLAT))
+
+
+def with_fusable_heads(model_type, attention="sdpa"):
+    """The fused kernels of attention take no smaller head."""
+    sizes = {"hidden_size": 64, "num_attention_heads": 4, "head_dim": 16, "initializer_range": 0.05}
+    options = {**sizes, "attn_implementation": attention, **QUIRKS.get(model_type, {})}
+    return models.wrap(models.tiny_transformer(model_type, **options))
+
+
+def train_in_bf16(device, *args):
+    if device == "gpu":
+        return train(*args, device=device, precision="amp_bf16")
+    with half_precision_on_cpu(torch.bfloat16) as prepare:
+        return train(*args, device=device, prepare=prepare)
+
+
+@pytest.mark.parametrize("skip", [False, True])
+@pytest.mark.parametrize("name", CASES)
+def test_every_case_in_float32(device, name, skip):
+    case = CASES[name]
+    algorithms = exact(skip, **case.options)
+    run = train(case.model, case.batch, algorithms, device=device, precision="fp32")
+    assert_exact([run], expected_for(name))
+
+
+@each_type
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_shared_prefixes_in_float32(device, model_type, attention):
+    model = with_fusable_heads(model_type, attention)
+    run = train(model, TREE, exact(skip=True), device=device, precision="fp32")
+    assert_exact([run], language_model_reference(model, TREE))
+    assert_flat([run])
+
+
+@each_type
+@pytest.mark.parametrize("attention", ["sdpa", "flash_attention_2"])
+def test_shared_prefixes_in_bf16(device, model_type, attention):
+    model = with_fusable_heads(model_type, "sdpa" if attention == "sdpa" else "eager")
+    expected = language_model_reference(model, TREE).gradient
+    if attention != "sdpa":
+        pytest.importorskip("flash_attn")
+        kernels.choose_flash(model)
+    own, flat = (train_in_bf16(device, model, TREE, exact(skip)) for skip in (False, True))
+    own_error, flat_error = (relative_error(run.gradients[0], expected) for run in (own, flat))
+    assert TOLERANCE < flat_error < own_error + torch.finfo(torch.bfloat16).eps
+    assert_flat([flat])
+
+
+def test_distillation_and_evaluation(device):
+    teacher = models.tiny_transformer("gpt2")
+    expected = distillation_reference("llama", teacher, TREE, temperature=1.0, alpha=0.5)
+    options = {"device": device, "precision": "fp32", "eval_dataloader": evaluator(TREE)}
+    own, flat = (
+        train("llama", TREE, [Distillation(teacher), *exact(skip)], **options)
+        for skip in (False, True)
+    )
+    assert_exact([own, flat], expected)
+    key = "metrics/eval/LanguageCrossEntropy"
+    assert flat.last(key) == pytest.approx(own.last(key), rel=TOLERANCE)
