@@ -1,5 +1,6 @@
 # Multi-turn chats, packed two to a row, on a CPU: `make train CONFIG=yamls/packed_chat.yaml`.
-# Hugging Face models attend across the packed chats of a row, with or without this library.
+# The chats of a row attend to each other, as they do without this library. To train them apart,
+# set isolate_documents: true in loss_token_weighting.
 algorithms:
   loss_token_weighting: {}
   skip_masked_tokens: {}
