@@ -15,6 +15,9 @@ from composer_masking.reductions import widest_float
 
 # The most that a chunk's logits take, in float32 or wider. A cross-entropy holds two such tensors.
 CHUNK_BYTES = 2**27
+# glibc maps each block above 32 MiB afresh, and its page faults cost more than a few more chunks.
+# Fewer targets than these would slow the products down.
+_CPU_CHUNK_BYTES, _CPU_CHUNK_TARGETS = 2**24, 128
 # A half-precision sum stops growing after a few hundred additions, so it is emptied this often.
 _HALF_ADDITIONS = 16
 
@@ -76,6 +79,10 @@ def score_in_chunks(pending: PendingLogits, targets: Targets, recipe: LossRecipe
     trains &= torch.is_grad_enabled()
     # A comparison holds several times as many tensors.
     size = max(CHUNK_BYTES // (len(weight) * dtype.itemsize * len(values)), 1)
+    if device.type == "cpu":
+        size = min(
+            size, max(_CPU_CHUNK_BYTES // (len(weight) * dtype.itemsize), _CPU_CHUNK_TARGETS)
+        )
 
     def score(span: slice) -> None:
         raw, pull = pending.unfinished(span), shares[span] * recipe.gradient_scale

@@ -47,7 +47,7 @@ def test_the_mpt_of_transformers_shares_its_type_with_llm_foundrys():
 
 
 @pytest.mark.parametrize(
-    ("is_flat", "shapes"), [(False, [(3, 32), (2, 16), (3, 8)]), (True, [(1, 87), (1, 14)])]
+    ("is_flat", "shapes"), [(False, [(3, 32), (2, 16), (3, 8)]), (True, [(1, 40), (1, 61)])]
 )
 def test_the_monitor_logs_the_positions_that_the_model_really_ran(is_flat, shapes):
     model, seen = models.build_model("llama"), {"body": 0, "head": 0}

@@ -77,6 +77,11 @@ def test_the_cut_falls_where_the_least_is_shared():
     assert [each.body_positions for each in plan.cut] == [20 + 3 * 4] * 2
 
 
+def test_microbatches_that_cost_the_same_are_evened_out():
+    (plan,) = plans_for(batch_of([[first] * 11 for first in range(1, 9)], 35), "causal", Flat(), 2)
+    assert [each.body_positions for each in plan.cut] == [40, 40]
+
+
 def test_gathered_keys_and_values_count_towards_a_microbatchs_memory():
     batch = batch_of([[1] * 30 + [last] * 2 for last in range(2, 10)])
     plans = (

@@ -4,13 +4,14 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from composer_masking.plan.balancing import Workload, balance
+from composer_masking.plan.balancing import TOLERANCE, Workload, balance
 from composer_masking.plan.examples import Example, ExampleBatch
 from composer_masking.plan.layouts.base import Group, Layout
 from composer_masking.plan.layouts.trimmed import Trimmed, whole_rows
@@ -49,11 +50,25 @@ class Flat(Layout):
         lengths = [path.length for path in paths]
         # A cut makes the path after it run its shared prefix again.
         rerun, price = list(map(costs.of_sequence, shared)), costs.microbatch
-        while True:
-            bounds = self._cut_at_price(lengths, shared, rerun, price, size * source.widths[0])
-            if len(bounds) - 1 <= math.ceil(len(source.examples) / size):
-                return [[path.example for path in paths[a:b]] for a, b in pairwise(bounds)]
+        limit, cut_at = size * source.widths[0], partial(self._cut_at_price, lengths, shared, rerun)
+        bounds = cut_at(price, limit)
+        while len(bounds) - 1 > math.ceil(len(source.examples) / size):
             price = 4 * price + 1
+            bounds = cut_at(price, limit)
+
+        # The largest microbatch sets the peak of memory, so even them out where that is as cheap.
+        def cost(bounds: list[int]) -> float:
+            return sum(lengths) - sum(shared) + sum(rerun[start] for start in bounds[:-1])
+
+        most_cost, too_small = TOLERANCE * cost(bounds), max(lengths)
+        while len(bounds) > 2 and limit > TOLERANCE * too_small + 1:
+            middle = (too_small + limit) // 2
+            evener = cut_at(price, middle)
+            if len(evener) <= len(bounds) and cost(evener) <= most_cost:
+                bounds, limit = evener, middle
+            else:
+                too_small = middle
+        return [[path.example for path in paths[a:b]] for a, b in pairwise(bounds)]
 
     def spread(
         self, source: ExampleBatch, microbatch_size: float, cut: list[Group], turns: int
