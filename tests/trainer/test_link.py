@@ -20,25 +20,32 @@ def test_the_trainer_has(name):
     assert hasattr(make_trainer(build_model(tensor_loss), [causal()]), name)
 
 
-def test_the_order_of_calls_in_a_step():
-    calls = []
+class Calls(Callback):
+    """Notes each event, and each call of a method that it watches."""
 
-    def noting(name, function):
-        return lambda *args, **kwargs: (calls.append(name), function(*args, **kwargs))[1]
+    def __init__(self):
+        self.names = []
 
-    class Events(Callback):
-        def run_event(self, event, state, logger):
-            calls.append(event.value)
+    def run_event(self, event, state, logger):
+        self.names.append(event.value)
 
-    spec = DataSpec([causal()])
-    trainer = make_trainer(build_model("llama"), spec, microbatch_size=8, callbacks=Events())
-    assert trainer._train_data_spec is spec
-    for owner, names in [
-        (spec, ["get_num_tokens_in_batch", "split_batch", "microbatch_transforms"]),
-        (trainer, ["_train_microbatches", "_train_microbatch", "_compute_and_log_metrics"]),
-        (trainer._original_model, ["eval_forward"]),
-    ]:
+    def watch(self, owner, *names):
+        def noting(name, function):
+            return lambda *args, **kwargs: (self.names.append(name), function(*args, **kwargs))[1]
+
         vars(owner).update({name: noting(name, getattr(owner, name)) for name in names})
+
+    def between(self, first, last):
+        return self.names[self.names.index(first) : self.names.index(last) + 1]
+
+
+def test_the_order_of_calls_in_a_step():
+    calls, spec = Calls(), DataSpec([causal()])
+    trainer = make_trainer(build_model("llama"), spec, microbatch_size=8, callbacks=calls)
+    assert trainer._train_data_spec is spec
+    calls.watch(spec, "get_num_tokens_in_batch", "split_batch", "microbatch_transforms")
+    calls.watch(trainer, "_train_microbatches", "_train_microbatch", "_compute_and_log_metrics")
+    calls.watch(trainer._original_model, "eval_forward")
     trainer.fit()
     expected = (
         "get_num_tokens_in_batch after_dataloader batch_start split_batch "
@@ -47,33 +54,22 @@ def test_the_order_of_calls_in_a_step():
         "after_loss before_backward after_backward eval_forward after_train_batch "
         "_compute_and_log_metrics batch_end"
     ).split()
-    assert calls[calls.index(expected[0]) : calls.index("batch_end") + 1] == expected
+    assert calls.between(expected[0], "batch_end") == expected
 
 
 def test_the_order_of_calls_in_an_evaluation():
-    calls = []
-
-    def noting(name, function):
-        return lambda *args, **kwargs: (calls.append(name), function(*args, **kwargs))[1]
-
-    class Events(Callback):
-        def run_event(self, event, state, logger):
-            calls.append(event.value)
-
-    trainer = make_trainer(build_model("llama"), [causal()], callbacks=Events())
+    calls = Calls()
+    trainer = make_trainer(build_model("llama"), [causal()], callbacks=calls)
     one_microbatch = evaluator({key: value[:3] for key, value in causal().items()})
-    for owner, names in [
-        (one_microbatch.dataloader, ["split_batch"]),
-        (trainer, ["_eval_loop"]),
-        (trainer._original_model, ["eval_forward", "update_metric"]),
-    ]:
-        vars(owner).update({name: noting(name, getattr(owner, name)) for name in names})
+    calls.watch(one_microbatch.dataloader, "split_batch")
+    calls.watch(trainer, "_eval_loop")
+    calls.watch(trainer._original_model, "eval_forward", "update_metric")
     trainer.eval(one_microbatch)
     expected = (
         "_eval_loop eval_start eval_batch_start split_batch eval_before_forward eval_forward "
         "eval_after_forward update_metric eval_batch_end eval_end"
     ).split()
-    assert calls[calls.index("_eval_loop") : calls.index("eval_end") + 1] == expected
+    assert calls.between("_eval_loop", "eval_end") == expected
 
 
 class LossOfOne(Callback):
