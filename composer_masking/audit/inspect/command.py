@@ -56,10 +56,8 @@ def run_inspection(
     reproducibility.seed_all(config.get("seed", 17))
     tokenizer = build_tokenizer(config)
     losses = Losses(tokenizer, rule)
-    tally, estimate = (
-        _Tally(),
-        Estimate(config, options, tokenizer, rows if size == "auto" else size),
-    )
+    tally = _Tally()
+    estimate = Estimate(config, options, tokenizer, rows if size == "auto" else size)
     samples: list[list[Span]] = []
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,6 +1,8 @@
 """What `skip_masked_tokens` would run, from the plans that a rank would make."""
 
 import copy
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 from composer_masking.adapters.base import Adapter
@@ -28,6 +30,7 @@ class Estimate:
     ) -> None:
         self.positions = {"body": 0, "head": 0, "stock_head": 0, "shared": 0}
         self.notes: list[str] = []
+        self._is_off: dict[str, bool] = {}
         self._options, self._microbatch_size = options, microbatch_size
         self._is_sharded = config.get("fsdp_config") is not None
         self._rounding = Rounding(is_coarse=config.get("compile_config") is not None)
@@ -39,7 +42,7 @@ class Estimate:
             source = read_examples(source.batch, rule, Weighting(isolate_documents=True))
         adapter, size = self._adapter, self._microbatch_size
         gathers = self._options.sparse_logits and not (
-            adapter and self._notes_why("sparse_logits", list(adapter.gathering_obstacles()))
+            adapter and self._notes_why("sparse_logits", adapter.gathering_obstacles())
         )
         layout = self._layout(source, gathers).or_simpler(source, size)
         plan = make_plan([source], layout, size, gather_multiple=1 if gathers else None)
@@ -54,15 +57,18 @@ class Estimate:
         if adapter is None:
             return Trimmed(trims_left=source.shifts)
         obstacles = adapter.trimming_obstacles(shifts=source.shifts)
-        if self._notes_why("trim_padding", [*adapter.recutting_obstacles(), *obstacles]):
+        if self._notes_why("trim_padding", chain(adapter.recutting_obstacles(), obstacles)):
             return Padded()
         choice = LayoutChoice([adapter], self._options, self._is_sharded, self._rounding)
         return choice.choose(source, lambda: gathers and not any(adapter.rearranging_obstacles()))
 
-    def _notes_why(self, stage: str, obstacles: list[str]) -> bool:
-        notes = [f"{stage} would be off, because {reason}" for reason in obstacles[:1]]
-        self.notes += [note for note in notes if note not in self.notes]
-        return bool(obstacles)
+    def _notes_why(self, stage: str, obstacles: Iterable[str]) -> bool:
+        """Looking for obstacles walks the model, so it is done once, as in training."""
+        if stage not in self._is_off:
+            reason = next(iter(obstacles), None)
+            self._is_off[stage] = reason is not None
+            self.notes += [f"{stage} would be off, because {reason}"] if reason else []
+        return self._is_off[stage]
 
     def _without_weights(self, model: dict[str, Any], tokenizer: Any) -> Adapter | None:
         from llmfoundry.utils.builders import build_composer_model

@@ -57,8 +57,10 @@ class Flat(Layout):
             bounds = cut_at(price, limit)
 
         # The largest microbatch sets the peak of memory, so even them out where that is as cheap.
+        uncut = sum(lengths) - sum(shared)
+
         def cost(bounds: list[int]) -> float:
-            return sum(lengths) - sum(shared) + sum(rerun[start] for start in bounds[:-1])
+            return uncut + sum(rerun[start] for start in bounds[:-1])
 
         most_cost, too_small = TOLERANCE * cost(bounds), max(lengths)
         while len(bounds) > 2 and limit > TOLERANCE * too_small + 1:
