@@ -59,6 +59,8 @@ def test_shared_prefixes_in_bf16(device, model_type, attention):
     expected = language_model_reference(model, TREE).gradient
     if attention != "sdpa":
         pytest.importorskip("flash_attn")
+        if device == "cpu":
+            pytest.skip("flash-attn has no CPU kernel")
         kernels.choose_flash(model)
     own, flat = (train_in_bf16(device, model, TREE, exact(skip)) for skip in (False, True))
     own_error, flat_error = (relative_error(run.gradients[0], expected) for run in (own, flat))

@@ -131,3 +131,16 @@ def test_batches_of_different_forms_stay_where_they_are(two_ranks):
     runs = two_ranks.run(train_with_a_column_on_one_rank, timeout=30)
     assert_exact(runs, language_model_reference(models.build_model("llama"), LOPSIDED))
     assert runs[0].last("tokens/step/bytes_exchanged") == 0
+
+
+def train_sharded_with_a_column_on_one_rank():
+    batch = rank_rows(LOPSIDED) | ({"extra": torch.zeros(4)} if dist.get_global_rank() else {})
+    return train_under("fsdp2", "llama", batch, shard=False, microbatch_size=2)
+
+
+def test_under_fsdp_a_light_rank_spreads_its_rows_over_every_turn(two_ranks):
+    runs = two_ranks.run(train_sharded_with_a_column_on_one_rank)
+    assert_exact(runs, language_model_reference(models.build_model("llama"), LOPSIDED))
+    (_, first), (_, second) = runs[1].shapes[:2]
+    assert first + second <= 2 * batches.WIDTH  # One microbatch would have held them.
+    assert first >= second > first / 2

@@ -153,11 +153,14 @@ def test_a_row_with_padding_in_its_middle_is_only_trimmed():
 
 def train_with_a_fault_on_the_last_rank(fault):
     attend = TreeAttention.__call__
-    is_faulty = not torch.distributed.is_initialized() or torch.distributed.get_rank() == 1
 
     def faulty(*args, **options):
         result = attend(*args, **options)
-        return {"wrong": result.flip(1), "nan": result * torch.nan}[fault] if is_faulty else result
+        if torch.distributed.get_rank() == 0:
+            return result
+        if fault == "raises":
+            raise RuntimeError("no such kernel")
+        return result.flip(1) if fault == "wrong" else result * torch.nan
 
     with mock.patch.object(TreeAttention, "__call__", faulty):
         return train("llama", TREE, exact(skip=True))
