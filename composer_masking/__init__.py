@@ -13,6 +13,7 @@ _MODULES = {
     "algorithms.skip_masked_tokens": ["SkipMaskedTokens"],
     "callbacks.token_count_monitor": ["TokenCountMonitor"],
     "counting": ["get_num_tokens_in_batch", "get_token_counts"],
+    "data.loader": ["build_masked_finetuning_loader"],
     "data_spec": ["build_data_spec"],
     "errors": ["MaskingError"],
     "masks": ["build_loss_mask"],
@@ -41,6 +42,9 @@ if TYPE_CHECKING:
     )
     from composer_masking.counting import get_num_tokens_in_batch as get_num_tokens_in_batch
     from composer_masking.counting import get_token_counts as get_token_counts
+    from composer_masking.data.loader import (
+        build_masked_finetuning_loader as build_masked_finetuning_loader,
+    )
     from composer_masking.data_spec import build_data_spec as build_data_spec
     from composer_masking.errors import MaskingError as MaskingError
     from composer_masking.masks import build_loss_mask as build_loss_mask

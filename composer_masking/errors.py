@@ -1,10 +1,65 @@
-"""The library's error type, and the check of an option against its allowed values."""
+"""The library's error type, and the checks of what a user may have mistyped."""
 
-from collections.abc import Sequence
+import difflib
+import functools
+import inspect
+import reprlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 60
 
 
 class MaskingError(ValueError):
     """Input or configuration that cannot be trained on exactly. The message names the cure."""
+
+
+class UnknownArgument(MaskingError, TypeError):
+    """Also the error that Python would have raised."""
+
+
+def quote(value: object) -> str:
+    """A value from a user's data, shortened, and with any control character spelt out."""
+    return _SHORT.repr(value)
+
+
+def nearest(word: object, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    return next(iter(difflib.get_close_matches(str(word).lower(), list(known), 1, cutoff)), None)
+
+
+def hint(word: object, known: Iterable[str]) -> str:
+    """
+    >>> hint("bta", ["alpha", "beta"])
+    "did you mean 'beta'?"
+    """
+    close = nearest(word, known)
+    return f"did you mean {close!r}?" if close else f"use one of {', '.join(sorted(known))}"
+
+
+def require_known(where: str, given: Iterable[Any], known: Iterable[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise UnknownArgument(f"{where} has no argument {name!r}; {hint(name, known)}")
+
+
+def yaml_key(key: str) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """Make what builds this key answer a misspelt argument with the nearest right one."""
+
+    def decorate(build: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        known = inspect.signature(build).parameters.keys() - {"self"}
+
+        @functools.wraps(build)
+        def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            require_known(key, kwargs, known)
+            return build(*args, **kwargs)
+
+        return checked
+
+    return decorate
 
 
 def choose(name: str, value: object, allowed: Sequence[str]) -> str:
@@ -24,8 +79,23 @@ def require_bool(name: str, value: object) -> bool:
 def require_number(name: str, value: object, low: float, high: float) -> float:
     """Refuse anything but a number in the closed range from ``low`` to ``high``."""
     if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
-        raise MaskingError(f"{name} is {value!r}; use a number from {low:g} to {high:g}")
+        raise MaskingError(f"{name} is {quote(value)}; use a number from {low:g} to {high:g}")
     return float(value)
+
+
+def require_count(name: str, value: object, low: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < low:
+        kind = "a positive whole number" if low == 1 else f"a whole number from {low}"
+        raise MaskingError(f"{name} is {value!r}; use {kind}, without quotes")
+    return value
+
+
+def counted(count: int, singular: str, plural: str | None = None) -> str:
+    """
+    >>> counted(1, "row"), counted(1200, "batch", "batches")
+    ('1 row', '1,200 batches')
+    """
+    return f"{count:,} {singular if count == 1 else plural or singular + 's'}"
 
 
 def describe_error(error: BaseException) -> str:

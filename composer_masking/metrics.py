@@ -34,7 +34,8 @@ class GroupedMean(Metric):
     counts: Tensor
 
     def __init__(self, groups: Sequence[str] | int, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+        # A sharded checkpoint would store a cached result by its groups, and then not load.
+        super().__init__(**{"compute_with_cache": False, **kwargs})
         self.groups = [str(name) for name in (range(groups) if isinstance(groups, int) else groups)]
         if isinstance(groups, str) or not self.groups or len(set(self.groups)) < len(self.groups):
             raise MaskingError(f"groups is {groups!r}; give a list of distinct names, or a count")
@@ -110,8 +111,8 @@ class LossPerSource(GroupedMean):
     def update(self, batch: Batch, outputs: Tensor, labels: Tensor) -> None:  # type: ignore[override]
         if self.key not in batch:
             raise MaskingError(
-                f"the batch has no {self.key!r}, only {list(batch)}; have the collator add one "
-                "source id per row"
+                f"the batch has no {self.key!r}, only {list(batch)}; use the loader "
+                "masked_finetuning, or have the collator add one source id per row"
             )
         sources = torch.as_tensor(batch[self.key], device=labels.device)
         if LOGIT_ROWS in batch:

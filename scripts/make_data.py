@@ -38,6 +38,42 @@ def make_chat(rng: random.Random) -> dict[str, list[dict[str, str]]]:
     return {"messages": messages}
 
 
+def make_weighted_chat(rng: random.Random) -> dict:
+    """A wrong answer that is not trained, then its correction, which counts double."""
+    example = make_example(rng)
+    turns = [
+        ("user", example["prompt"].strip(), 0),
+        ("assistant", "I cannot tell.", 0),
+        ("user", "Read the order again.", 0),
+        ("assistant", example["response"], 2),
+    ]
+    return {"messages": [{"role": r, "content": text, "weight": w} for r, text, w in turns]}
+
+
+def make_pair(rng: random.Random) -> dict[str, str]:
+    """The rejected answer is to another order."""
+    example = other = make_example(rng)
+    while other["response"] == example["response"]:
+        other = make_example(rng)
+    return {
+        "prompt": example["prompt"],
+        "chosen": example["response"],
+        "rejected": other["response"],
+    }
+
+
+def make_labelled(rng: random.Random) -> dict:
+    """One answer in three is right."""
+    pair, is_right = make_pair(rng), rng.random() < 1 / 3
+    answer = pair["chosen" if is_right else "rejected"]
+    return {"prompt": pair["prompt"], "completion": answer, "label": is_right}
+
+
+def make_prompt(rng: random.Random) -> dict[str, str]:
+    item, town = rng.choice(ITEMS), rng.choice(TOWNS)
+    return {"prompt": f"We sent the {item} to {town}. The boxes held", "item": item}
+
+
 def write_jsonl(path: Path, rows: list[dict]) -> None:
     lines = [json.dumps(row, ensure_ascii=False) + "\n" for row in rows]
     path.write_text("".join(lines), encoding="utf-8")
@@ -63,6 +99,15 @@ def main() -> None:
     write_jsonl(folder / "orders_eval.jsonl", [make_example(rng) for _ in range(16)])
     write_jsonl(folder / "chat.jsonl", [make_chat(rng) for _ in range(256)])
     write_text_shards(folder / "text", rng)
+    makers = {
+        "corrections": make_weighted_chat,
+        "pairs": make_pair,
+        "labelled": make_labelled,
+        "prompts": make_prompt,
+    }
+    for name, make in makers.items():
+        write_jsonl(folder / f"{name}.jsonl", [make(rng) for _ in range(256)])
+        write_jsonl(folder / f"{name}_eval.jsonl", [make(rng) for _ in range(16)])
 
 
 if __name__ == "__main__":

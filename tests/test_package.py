@@ -25,6 +25,7 @@ LAYERS = [
     {"heads"},
     {"loss"},
     {"trainer"},
+    {"data"},
     {"models"},
     {"algorithms"},
     {"callbacks"},
@@ -101,7 +102,7 @@ def test_imports_point_one_way(name):
         elif package == "composer":
             assert layer_of(part) > layer_of("plan")
         elif package == "llmfoundry":
-            assert part == "audit" or name == "composer_masking.loss.distillation"
+            assert part in ("audit", "data") or name == "composer_masking.loss.distillation"
 
 
 def test_no_import_cycle_even_inside_a_folder():

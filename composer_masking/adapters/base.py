@@ -30,7 +30,7 @@ _STOCK_WRAPPERS = (
 )
 
 
-def stock_owner(model: nn.Module, method: str) -> str | None:
+def stock_owner(model: nn.Module | type, method: str) -> str | None:
     """The class of Composer's or llm-foundry's from which the model has ``method`` unchanged."""
     owner = full_name(getattr(model, method, None)).rpartition(".")[0]
     return owner if owner in _STOCK_WRAPPERS else None

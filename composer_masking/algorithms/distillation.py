@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from composer_masking.algorithms.base import StepAlgorithm
-from composer_masking.errors import MaskingError, require_number
+from composer_masking.errors import MaskingError, require_number, yaml_key
 from composer_masking.loss.distillation import DistillationObjective
 from composer_masking.objectives.distillation import require_temperature
 from composer_masking.trainer.options import StepOptions
@@ -28,6 +28,7 @@ class Distillation(StepAlgorithm):
     Distillation(teacher='gpt2', temperature=1.0, alpha=0.5)
     """
 
+    @yaml_key("distillation")
     def __init__(
         self,
         teacher: nn.Module | Mapping[str, Any],

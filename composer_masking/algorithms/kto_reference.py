@@ -20,8 +20,9 @@ from composer_masking.masks import (
     real_positions,
 )
 from composer_masking.models.base import require_keys
-from composer_masking.models.scoring import in_chunks, pad_rows, rule_for, score_labels
+from composer_masking.models.scoring import in_chunks, rule_for, score_labels
 from composer_masking.objectives.kto import estimate_kl_baseline
+from composer_masking.plan.padding import pad_rows
 from composer_masking.reductions import widest_float
 from composer_masking.trainer.link import TrainerLink
 from composer_masking.trainer.ranks import gather, retry_if_any_rank_is_out_of_memory

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from composer_masking.algorithms.base import StepAlgorithm
 from composer_masking.batches import TargetKey, require_target_key
-from composer_masking.errors import MaskingError, choose, require_bool
+from composer_masking.errors import MaskingError, choose, require_bool, yaml_key
 from composer_masking.masks import IGNORE_INDEX, MaskRule
 from composer_masking.plan.weighting import NAMED_UNITS, Declaration, Weighting
 from composer_masking.reductions import REDUCTIONS
@@ -29,6 +29,7 @@ class LossTokenWeighting(StepAlgorithm):
     'sequence_mean'
     """
 
+    @yaml_key("loss_token_weighting")
     def __init__(
         self,
         reduction: str = "token_mean",

@@ -1,7 +1,7 @@
 """YAML ``skip_masked_tokens``."""
 
 from composer_masking.algorithms.base import StepAlgorithm
-from composer_masking.errors import require_bool
+from composer_masking.errors import require_bool, yaml_key
 from composer_masking.trainer.options import StepOptions
 
 _SWITCHES = (
@@ -34,6 +34,7 @@ class SkipMaskedTokens(StepAlgorithm):
     SkipMaskedTokens(trim_padding=True, sparse_logits=True, balance_ranks=False)
     """
 
+    @yaml_key("skip_masked_tokens")
     def __init__(
         self,
         *,

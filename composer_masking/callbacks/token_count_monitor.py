@@ -1,16 +1,20 @@
 """YAML ``token_count_monitor``."""
 
+import warnings
 from typing import Any
 
 from composer import Callback, Logger, State
 
 from composer_masking.algorithms.base import step_algorithms
 from composer_masking.batches import TargetKey, require_target_key
-from composer_masking.errors import MaskingError
+from composer_masking.errors import MaskingError, yaml_key
 from composer_masking.masks import IGNORE_INDEX, MaskRule
+from composer_masking.plan.plan import Plan
 from composer_masking.plan.weighting import Weighting
+from composer_masking.trainer.contents import contents_of, dropped_weight_columns
 from composer_masking.trainer.link import TrainerLink, require_supported_composer
 from composer_masking.trainer.metric_logging import log_groups_by_name
+from composer_masking.trainer.ranks import gather
 from composer_masking.trainer.replicas import count_replicas
 from composer_masking.trainer.resuming import allow_missing_state
 from composer_masking.trainer.watching import Watcher
@@ -32,6 +36,7 @@ class TokenCountMonitor(Callback):
     {'format_version': 1, 'total': 0, 'loss_generating': 0}
     """
 
+    @yaml_key("token_count_monitor")
     def __init__(
         self,
         *,
@@ -67,6 +72,12 @@ class TokenCountMonitor(Callback):
         self._end_loading()
 
     def fit_start(self, state: State, logger: Logger) -> None:
+        for column in dropped_weight_columns(state.dataloader):
+            warnings.warn(
+                f"the train shards have a {column} column, which this loader drops; use the "
+                "loader masked_finetuning, with loss_token_weighting under algorithms",
+                stacklevel=2,
+            )
         if not step_algorithms(state):
             link = TrainerLink.of(state)
             link.restore()
@@ -111,5 +122,22 @@ class TokenCountMonitor(Callback):
             "rank/body_positions_min": min(plan.body_positions_by_rank),
             "rank/body_positions_max": max(plan.body_positions_by_rank),
             **{f"cumulative/{key}": count for key, count in self._cumulative.items()},
+            **{
+                f"source/{name}/loss_generating": round(count / replicas)
+                for name, count in _targets_by_source(state, plan).items()
+            },
         }
         logger.log_metrics({f"tokens/{key}": value for key, value in values.items()})
+
+
+def _targets_by_source(state: State, plan: Plan) -> dict[str, float]:
+    contents = contents_of(state.dataloader)
+    if contents is None or not contents.source_names:
+        return {}
+    counts = [0.0] * len(contents.source_names)
+    for microbatch in plan.cut:
+        sources = microbatch.batch["source_id"].tolist()
+        for source, row in zip(sources, microbatch.row_counts, strict=True):
+            counts[source] += row.targets
+    by_source = zip(*gather(state, counts), strict=True)
+    return dict(zip(contents.source_names, map(sum, by_source), strict=True))

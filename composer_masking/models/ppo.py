@@ -12,8 +12,9 @@ from composer_masking.errors import MaskingError
 from composer_masking.loss.frozen import freeze_beside
 from composer_masking.metrics import MaskedMean
 from composer_masking.models.base import Policy, require_keys
-from composer_masking.models.scoring import collate_completions, in_chunks, pad_rows, score_labels
+from composer_masking.models.scoring import collate_completions, in_chunks, score_labels
 from composer_masking.objectives.ppo import estimate_advantages, ppo_policy_loss, ppo_value_loss
+from composer_masking.plan.padding import pad_rows
 from composer_masking.reductions import masked_mean, masked_whiten
 
 Tokens = Sequence[int]

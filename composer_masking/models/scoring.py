@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from composer_masking.adapters.transformer import Transformer
 from composer_masking.batches import Batch
 from composer_masking.masks import IGNORE_INDEX, MaskRule, get_token_labels
 from composer_masking.objectives.logprobs import token_logprobs
+from composer_masking.plan.padding import pad_rows
 from composer_masking.plan.rows import take_rows
 
 
@@ -83,11 +84,6 @@ def collate_completions(
         "attention_mask": pad_rows([[1] * len(row) for row in inputs], 0),
         "labels": pad_rows(labels, IGNORE_INDEX),
     }
-
-
-def pad_rows(rows: Sequence[Sequence[int]], value: int, *, side: str = "right") -> Tensor:
-    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
-    return nn.utils.rnn.pad_sequence(tensors, True, value, padding_side=side)
 
 
 @torch.no_grad()

@@ -42,6 +42,8 @@ class ExampleBatch:
     shifts: bool
     target_key: TargetKey
     labelling: Labelling | None
+    #: The width that memory allows, if the loader says so and pads to less.
+    max_seq_len: int = 0
 
     @property
     def weights(self) -> Tensor:
@@ -50,6 +52,11 @@ class ExampleBatch:
     @property
     def widths(self) -> list[int]:
         return [side.shape[1] for side in self.real]
+
+    @property
+    def room(self) -> int:
+        """The positions that a microbatch may hold for each unit of its size."""
+        return sum(max(width, self.max_seq_len) for width in self.widths)
 
     @property
     def has_row_labels(self) -> bool:

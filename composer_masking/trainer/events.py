@@ -29,7 +29,7 @@ def handle_event(event: Event, state: State, logger: Logger, options: StepOption
     if event in (Event.FIT_START, Event.FIT_END):
         link.restore()
     if event == Event.FIT_START or link.planner is None:
-        link.planner = Planner(state, link.model, options.weighting)
+        link.options, link.planner = options, Planner(state, link.model, options.weighting)
         log_groups_by_name(state, logger, hide_empty_steps=True)
         link.surround_evaluations(partial(_evaluation, link, options))
     if event == Event.FIT_START:

@@ -121,6 +121,7 @@ class TrainerLink:
         self._patches = Patches()
         self.plan: Plan | None = None
         # Kept here for the algorithms, which several Trainers may share.
+        self.options: Any = None
         self.planner: Any = None
         self.fit: Any = None
         self.evaluation: Any = None
@@ -191,13 +192,20 @@ class TrainerLink:
             fit.close()
 
 
-def _find_trainer(state: State) -> Trainer:
+def running_trainer(state: State | None = None) -> Trainer | None:
+    """The Trainer from which this call has come; with ``state``, only the one that has it."""
     frame = inspect.currentframe()
     while frame is not None:
         caller = frame.f_locals.get("self")
-        if isinstance(caller, Trainer) and getattr(caller, "state", None) is state:
+        if isinstance(caller, Trainer) and (state is None or vars(caller).get("state") is state):
             return caller
         frame = frame.f_back
+    return None
+
+
+def _find_trainer(state: State) -> Trainer:
+    if (trainer := running_trainer(state)) is not None:
+        return trainer
     raise MaskingError(
         "no composer.Trainer is running this event; pass the algorithm or callback to a Trainer"
     )

@@ -1,6 +1,7 @@
 """The settings that the algorithms give to the one step that they share."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from composer_masking.loss.objective import Objective
 from composer_masking.plan.weighting import Weighting
@@ -16,3 +17,4 @@ class StepOptions:
     chunk_logits: bool = False
     balance_ranks: bool = False
     objectives: list[Objective] = field(default_factory=list)
+    policy_objective: Any = None

@@ -18,6 +18,7 @@ from composer_masking.plan.rows import take_rows
 from composer_masking.plan.tally import Tally
 from composer_masking.plan.weighting import Weighting
 from composer_masking.trainer.apart import leaving_no_trace
+from composer_masking.trainer.contents import max_seq_len_of
 from composer_masking.trainer.notices import Notices
 from composer_masking.trainer.ranks import gather, together
 from composer_masking.trainer.replicas import fingerprint
@@ -72,7 +73,8 @@ class Planner:
         rule = self.adapter.rule(weighting, batch)
         self.adapter.align_metrics(rule)
         labelling = self.adapter.labelling(rule, frozen)
-        return read_examples(batch, rule, weighting, labelling, runs_every_row=runs_every_row)
+        source = read_examples(batch, rule, weighting, labelling, runs_every_row=runs_every_row)
+        return replace(source, max_seq_len=max_seq_len_of(self.state.dataloader))
 
     def agree(self, plan_locally: Callable[[], Plan]) -> Plan:
         """Join this rank's plan to the others' in one collective, where any error reaches all."""

@@ -59,7 +59,19 @@ class Watcher:
             self.link.accumulates_on_tokens and counts_prompts and given.weight == counts.tokens
         ):
             self.notices.warn(ONE_COUNT_FOR_ALL)
+        if any(map(self._loses_its_mask, sources)):
+            self.notices.warn(
+                "the batch has a loss_mask, and no algorithm applies it; unless the model's own "
+                "loss does, add loss_token_weighting under algorithms"
+            )
         return plan.among([replace(tally, counts=counts)])
+
+    def _loses_its_mask(self, source: ExampleBatch) -> bool:
+        named = by_name(source.batch, self.weighting.target_key)
+        if named.get("loss_mask") is None:
+            return False
+        unweighted = self._rule(source.batch).weights({**named, "loss_mask": None})
+        return not source.weights.equal(unweighted.cpu().double())
 
     def _rule(self, batch: Any) -> MaskRule:
         adapter, weighting = self.planner.adapter, self.weighting

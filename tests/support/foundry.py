@@ -16,6 +16,7 @@ from tests.support.models import tiny_transformer
 from tests.support.training import Logs, Probe
 
 ROOT = Path(__file__).parents[2]
+NO_SKIPPING = "algorithms.skip_masked_tokens={trim_padding: false, sparse_logits: false}"
 CHAT_TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
@@ -64,6 +65,7 @@ def example(hub, name, *overrides):
         "t5": ("t5", "orders.jsonl"),
         "packed_chat": ("llama", "chat.jsonl"),
         "mpt_pretrain": ("llama", "text"),
+        **dict.fromkeys(["mixture", "dpo", "kto", "ppo", "grpo"], ("llama", "")),
     }.get(name, ("llama", "orders.jsonl"))
     settings = [f"variables.model={hub / model}", f"variables.data={hub / 'data' / data}"]
     settings += {
@@ -94,7 +96,7 @@ def train_yaml(path, *overrides):
     registry.callbacks.register("test_recorder", func=Recorder)
     extras = ["loggers.test_logs={}", "callbacks.test_recorder={}", "log_to_console=false"]
     clean_stale_shared_memory()
-    trainer = train_from_yaml(path, [*extras, *overrides])
+    trainer = train_from_yaml(path, [*overrides, *extras])
     trainer.engine.close()
     found = {type(each): each for each in trainer.state.callbacks}
     return trainer, dict(found[Logs].values), found[Recorder]

@@ -50,7 +50,7 @@ class Flat(Layout):
         lengths = [path.length for path in paths]
         # A cut makes the path after it run its shared prefix again.
         rerun, price = list(map(costs.of_sequence, shared)), costs.microbatch
-        limit, cut_at = size * source.widths[0], partial(self._cut_at_price, lengths, shared, rerun)
+        limit, cut_at = size * source.room, partial(self._cut_at_price, lengths, shared, rerun)
         bounds = cut_at(price, limit)
         while len(bounds) - 1 > math.ceil(len(source.examples) / size):
             price = 4 * price + 1
@@ -84,7 +84,7 @@ class Flat(Layout):
         after = balance(work, before)
         gathered = np.bincount(after, work.lengths, turns) - work.loads(after)
         memory = work.loads(after) + self.plainer.costs.gathered_memory * gathered
-        bins = after if memory.max() <= whole_rows(microbatch_size) * source.widths[0] else before
+        bins = after if memory.max() <= whole_rows(microbatch_size) * source.room else before
         # The largest comes first on every rank, so that like meets like.
         order = np.argsort(-work.loads(bins), kind="stable")
         groups = ([paths[at].example for at in np.flatnonzero(bins == turn)] for turn in order)

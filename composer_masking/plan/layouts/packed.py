@@ -56,7 +56,7 @@ class Packed(Layout):
                 rows.append([])
             rows[row].append(example)
             insort(spaces, (room - _length(example), row))
-        fitting = whole_rows(microbatch_size) * source.widths[0] // width
+        fitting = whole_rows(microbatch_size) * source.room // width
         step = math.ceil(len(rows) / math.ceil(len(rows) / fitting))
         return [_Rows(rows[start : start + step]) for start in range(0, len(rows), step)]
 

@@ -103,7 +103,7 @@ class Trimmed(Layout):
             cut = cheapest_cut(
                 list(map(sum, bounds)),
                 max_groups,
-                size * sum(source.widths),
+                size * source.room,
                 row_costs=list(map(self._row_cost, bounds)),
                 price=self.costs.microbatch,
             )

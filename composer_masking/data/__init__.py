@@ -1,0 +1,1 @@
+"""The loader ``masked_finetuning``: records, then rows, then tokens, then batches."""

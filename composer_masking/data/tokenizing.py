@@ -1,0 +1,307 @@
+"""From a record to its examples: tokens, labels and a weight for each label."""
+
+import json
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from os.path import commonprefix
+from typing import Any
+
+from composer_masking.data.records import Record, require_sound
+from composer_masking.data.rows import Body, Chat, Row, Text, Tokens, Turns, read_row
+from composer_masking.data.settings import Reading, Source
+from composer_masking.data.templates import Template, Writing
+from composer_masking.errors import MaskingError, describe_error, quote
+from composer_masking.masks import IGNORE_INDEX
+from composer_masking.trainer.contents import UNNAMED, WEIGHT_COLUMNS, Kind
+
+#: A kind of thing that happened to a row, and the column that it concerns, if any.
+Note = tuple[str, str]
+
+
+@dataclass
+class TokenRow:
+    """A row without examples was dropped. Their weights leave out the row's and the source's."""
+
+    where: str
+    kind: Kind
+    source: str | None
+    weight: float
+    examples: list[Tokens] = field(default_factory=list)
+    desirable: list[bool] = field(default_factory=list)
+    #: For a reward: the prompt's text, and the row's other columns as JSON.
+    prompt: str = ""
+    columns: str = "{}"
+    end_token: int | None = None  # What ends an answer to it, if it is a chat.
+    notes: list[Note] = field(default_factory=list)
+    #: The least ``max_seq_len`` that would keep all its targets.
+    needed_length: int = 0
+
+    def as_stored(self) -> dict[str, Any]:
+        is_prompt = self.kind == Kind.PROMPTS
+        return {
+            "kind": self.kind.value,
+            "source": UNNAMED if self.source is None else self.source,
+            "weight": self.weight,
+            "examples": [vars(example) for example in self.examples],
+            "desirable": self.desirable,
+            "where": self.where if is_prompt else "",
+            "prompt": self.prompt,
+            "columns": self.columns,
+        }
+
+
+class RowTokenizer:
+    def __init__(self, tokenizer: Any, reading: Reading, source: Source) -> None:
+        self.tokenizer, self.reading, self.source = tokenizer, reading, source
+        self.template = Template(tokenizer, reading.chat_template_kwargs)
+        self.preprocess = find_preprocessing(source)
+        bare, dressed = self.encode("a"), tokenizer("a")["input_ids"]
+        at = next((at for at in range(len(dressed)) if dressed[at : at + len(bare)] == bare), 0)
+        #: What the tokenizer puts around a text of its own accord.
+        self._opening, self._ending = dressed[:at], dressed[at + len(bare) :]
+        self._eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        special = [each.content for each in tokenizer.added_tokens_decoder.values() if each.special]
+        spellings = {*special, *tokenizer.all_special_tokens}
+        self._special = re.compile("|".join(map(re.escape, sorted(spellings))) or "(?!)")
+
+    def __call__(self, record: Record) -> TokenRow:
+        try:
+            row, dropped_columns = self.read(record)
+            return self._tokenize(record.where, row, dropped_columns)
+        except MaskingError as error:
+            raise MaskingError(f"{record.where}: {error}") from error.__cause__
+
+    def read(self, record: Record) -> tuple[Row, list[str]]:
+        """Also returns the columns of weights that the preprocessing function has dropped."""
+        if self.preprocess is None:
+            return read_row(record, self.reading), []
+        try:
+            values = dict(self.preprocess(dict(record.values)))
+        except Exception as error:
+            raise MaskingError(f"preprocessing_fn failed: {describe_error(error)!r}") from error
+        dropped = [key for key in WEIGHT_COLUMNS if key in record.values and key not in values]
+        values = require_sound("what preprocessing_fn returns", values)
+        return read_row(record._replace(values=values), self.reading), dropped
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def _tokenize(self, where: str, row: Row, dropped_columns: list[str]) -> TokenRow:
+        source = row.source if self.source.name is None else self.source.name
+        result = TokenRow(where, row.kind, source, row.weight)
+        notes = result.notes
+        if any(self._special.search(text) for body, _ in row.bodies for text in _texts(body)):
+            notes.append(("special_token_in_text", ""))
+        if row.kind == Kind.PROMPTS:
+            result.columns = json.dumps(row.other_columns, default=str)
+            result.prompt, example = self._prompt(row.bodies[0][0], notes)
+            groups = [[example] if example.input_ids else []]
+            if isinstance(row.bodies[0][0], Chat) and (token := self.template.end_token):
+                result.end_token = self.tokenizer.convert_tokens_to_ids(token)
+        else:
+            notes += [("column_ignored", key) for key in (*row.other_columns, *dropped_columns)]
+            groups = [self._examples(body, row.kind, notes) for body, _ in row.bodies]
+        if row.kind != Kind.ANSWERS and max(map(len, groups)) > 1:
+            raise MaskingError(
+                "its answer has several turns, which cannot be scored as one sequence with this "
+                "template or model; keep the last turn as the answer, and the rest as the prompt"
+            )
+        if not all(groups):
+            notes.append(("rows_empty", ""))
+            return result
+        result.examples = [example for group in groups for example in group]
+        result.desirable = [each for _, each in row.bodies if each is not None]
+        self._fit(result)
+        return result
+
+    def _prompt(self, body: Body, notes: list[Note]) -> tuple[str, Tokens]:
+        if isinstance(body, Chat):
+            text = self.template.write(body, as_prompt=True)
+            tokens, prompts = self.encode(text), {len(body.messages): text}
+            notes += [("context_dropped", "") for _ in self.template.left_out(body, prompts)][:1]
+        else:
+            assert isinstance(body, Text)
+            text, tokens = body.prompt, self._as_prompt(self.encode(body.prompt))
+        width = len(tokens) if self.reading.decoder_only_format else 1
+        return text, Tokens(tokens, [IGNORE_INDEX] * width, [0.0] * width)
+
+    def _as_prompt(self, tokens: list[int]) -> list[int]:
+        """With what the tokenizer adds, but no second BOS, and no EOS before a causal answer."""
+        opening, ending = self._opening, self._ending
+        tokens = tokens if tokens[: len(opening)] == opening else opening + tokens
+        if self.reading.decoder_only_format:
+            return tokens + [each for each in ending if each not in self._eos]
+        return tokens if tokens[len(tokens) - len(ending) :] == ending else tokens + ending
+
+    def _examples(self, body: Body, kind: Kind, notes: list[Note]) -> list[Tokens]:
+        reading = self.reading
+        if kind != Kind.ANSWERS:
+            reading = replace(reading, target_prompts="none", target_responses="all")
+        if isinstance(body, Tokens):
+            return [body] if body.input_ids and body.labels else []
+        if isinstance(body, Chat):
+            return self._chat(body, reading, notes)
+        if isinstance(body, Text):
+            texts = [body.prompt, body.answer]
+            prompt, answer = self.tokenizer(
+                texts, add_special_tokens=False, verbose=False
+            ).input_ids
+            if self._opening and answer[: len(self._opening)] == self._opening:
+                answer = answer[len(self._opening) :]
+            # As in `finetuning`, an empty answer is kept only if the tokenizer ends it.
+            is_kept = answer or self._ending or kind != Kind.ANSWERS
+            body = Turns([(self._as_prompt(prompt), self._with_eos(answer) if is_kept else [])])
+        if not all(prompt and answer for prompt, answer in body.pairs):
+            return []
+        return self._stitch(body, reading, notes)
+
+    def _with_eos(self, answer: list[int]) -> list[int]:
+        return answer if answer[-1:] == self._eos else answer + self._eos
+
+    def _stitch(self, turns: Turns, reading: Reading, notes: list[Note]) -> list[Tokens]:
+        tokens: list[int] = []
+        examples, weights = [], []
+        for number, (prompt, answer) in enumerate(turns.pairs, start=1):
+            is_last = number == len(turns.pairs)
+            answer = self._with_eos(answer) if is_last else answer
+            weight = float(is_last or reading.target_responses == "all")
+            notes += [] if weight else [("turns_untrained", "")]
+            if weight and not reading.decoder_only_format:
+                examples.append(Tokens(tokens + prompt, answer, [weight] * len(answer)))
+            tokens += prompt + answer
+            weights += [float(len(prompt) >= reading.shortest_trained_prompt)] * len(prompt)
+            weights += [weight] * len(answer)
+        return [Tokens(tokens, tokens, weights)] if reading.decoder_only_format else examples
+
+    def _chat(self, chat: Chat, reading: Reading, notes: list[Note]) -> list[Tokens]:
+        template, messages = self.template, list(chat.messages)
+        answers = [at for at, message in enumerate(messages) if message.is_answer]
+        for at in answers:
+            weight = 1.0 if (given := messages[at].weight) is None else given
+            if weight and reading.target_responses == "last" and at != answers[-1]:
+                weight = 0.0
+                notes.append(("turns_untrained", ""))
+            messages[at] = replace(messages[at], weight=weight)
+        chat = replace(chat, messages=messages)
+        turns = template.turns(chat)
+        prompts = {at: turn.text[: turn.start] for at, turn in turns.items()}
+        notes += [("context_dropped", "") for _ in template.left_out(chat, prompts)][:1]
+        unknown = {key for message in messages for key in message.unknown_keys}
+        notes += [("column_ignored", f"{key}, in a message") for key in sorted(unknown)]
+        notes += [("template_borrowed", "")] if template.is_borrowed else []
+        notes += [] if template.end_token else [("no_end_token", "")]
+        if reading.decoder_only_format:
+            writings = template.writings(chat, turns, reading.shortest_trained_prompt)
+            return [self._weigh(writing) for writing in writings]
+
+        for message in messages:
+            if message.weight and not message.is_answer:
+                raise MaskingError(
+                    f"{message.field}.weight is {message.weight:g}, but a seq2seq model trains "
+                    "only on answers; take the weight away"
+                )
+        examples = []
+        for at in [at for at in answers if messages[at].weight] or answers[-1:]:
+            text, start, end = turns[at]
+            prompt, answer = self.encode(text[:start]), self.encode(text[start:end])
+            examples.append(Tokens(prompt, answer, [messages[at].weight or 0.0] * len(answer)))
+        return [example for example in examples if example.input_ids and example.labels]
+
+    def _weigh(self, writing: Writing) -> Tokens:
+        """The text is tokenized whole, and a token is of each span that it overlaps."""
+        text, is_fast = writing.text, self.tokenizer.is_fast
+        found = self.tokenizer(
+            text, add_special_tokens=False, verbose=False, return_offsets_mapping=is_fast
+        )
+        tokens, weights = found["input_ids"], [0.0] * len(found["input_ids"])
+        for span in writing.spans:
+            if is_fast:
+                offsets = found["offset_mapping"]
+                first = bisect_right(offsets, span.start, key=lambda offset: offset[1])
+                stop = bisect_left(offsets, span.end, key=lambda offset: offset[0])
+                # A header's last token may swallow the white space with which an answer begins.
+                if first < stop and offsets[first][0] < span.start:
+                    first += tokens[first] in self.tokenizer.added_tokens_decoder
+            else:
+                before, through = self.encode(text[: span.start]), self.encode(text[: span.end])
+                first, stop = (len(commonprefix([tokens, each])) for each in (before, through))
+                stop += stop < len(through)
+            if stop - first >= span.fewest_tokens:
+                weights[first:stop] = [span.weight] * len(weights[first:stop])
+        return Tokens(tokens, tokens, weights)
+
+    def _fit(self, row: TokenRow) -> None:
+        limit, is_causal = self.reading.max_seq_len, self.reading.decoder_only_format
+
+        def last_target(example: Tokens) -> int:
+            places = range(len(example.labels) - 1, -1, -1)
+            scored = (at for at in places if example.weights[at] and example.labels[at] >= 0)
+            return next(scored, -1)
+
+        def needed(example: Tokens) -> int:
+            if row.kind == Kind.PROMPTS:
+                return len(example.input_ids) + is_causal  # Room for one sampled token.
+            return max(last_target(example) + 1, 0 if is_causal else len(example.input_ids))
+
+        def cut(example: Tokens) -> Tokens:
+            inputs, ending = example.input_ids, self._ending
+            if not is_causal and len(inputs) > limit and inputs[-len(ending) :] == ending:
+                inputs = inputs[: max(limit - len(ending), 0)] + ending
+            return Tokens(inputs[:limit], example.labels[:limit], example.weights[:limit])
+
+        row.needed_length, whole = max(map(needed, row.examples)), row.examples
+        row.examples = [cut(example) for example in whole]
+        if row.needed_length <= limit:
+            return
+        if self.reading.too_long == "error":
+            raise MaskingError(
+                f"it needs {row.needed_length:,} tokens, and max_seq_len is {limit:,}; raise "
+                "that, or set too_long to truncate or drop"
+            )
+        kept = [each for each in row.examples if last_target(each) >= is_causal]
+        is_lost = not kept or (row.kind == Kind.PAIRS and len(kept) < 2)
+        if self.reading.too_long == "drop" or is_lost:
+            row.examples, kind = [], "rows_too_long"
+        else:
+            is_answer_cut = any(last_target(example) >= limit for example in whole)
+            row.examples, kind = kept, "answers_cut" if is_answer_cut else "prompts_cut"
+        row.notes.append((kind, ""))
+
+
+def find_preprocessing(source: Source) -> Callable[[dict[str, Any]], Any] | None:
+    from llmfoundry.data.finetuning.tasks import dataset_constructor
+
+    given = source.options.get("preprocessing_fn")
+    if isinstance(given, dict):
+        return _Renaming(given)
+    try:
+        return dataset_constructor.get_preprocessing_fn_from_str(
+            given, source.options.get("hf_name")
+        )
+    except ValueError as error:
+        raise MaskingError(
+            f"cannot import the preprocessing_fn {quote(given)} ({error.__cause__}); give "
+            "module:function"
+        ) from error
+
+
+@dataclass(frozen=True)
+class _Renaming:
+    """llm-foundry's takes only a prompt and a response, and cannot go to a worker process."""
+
+    columns: dict[str, str]
+
+    def __call__(self, values: dict[str, Any]) -> dict[str, Any]:
+        return {new: values[old] for new, old in self.columns.items()}
+
+
+def _texts(body: Body) -> Iterator[str]:
+    if isinstance(body, Text):
+        yield from (body.prompt, body.answer or "")
+    elif isinstance(body, Chat):
+        for message in body.messages:
+            yield from message.texts.values()
+            yield str(message.values.get("tool_calls", ""))
+        yield str(body.tools or "")

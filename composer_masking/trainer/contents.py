@@ -1,0 +1,60 @@
+"""What the library's loader says about its batches, for the parts of a run that need to know."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+#: The batch key that says how many rows of the file each example stands for: 1, or 0 for a later
+#: example of the same row.
+NUM_SAMPLES = "num_samples"
+UNNAMED = "default"  # The source of a row that names none.
+WEIGHT_COLUMNS = ("weight", "loss_mask")
+
+
+class Kind(Enum):
+    """What a row holds. The values complete "the row has ..."."""
+
+    ANSWERS = "an answer to train on"
+    PAIRS = "a chosen and a rejected answer"
+    LABELLED = "an answer with a label"
+    PROMPTS = "a prompt alone"
+
+
+@dataclass(frozen=True)
+class Contents:
+    #: Each kind of row, and where the first one is.
+    kinds: dict[Kind, str]
+    max_seq_len: int
+    has_decoder: bool
+    pad_token: int
+    pad_to_multiple_of: int = 1
+    #: By ``source_id``. It is empty if neither the config nor any row names a source.
+    source_names: tuple[str, ...] = ()
+    #: Where the first weight is that is neither 0 nor 1, and the first such for a whole row.
+    first_weight: str | None = None
+    first_row_weight: str | None = None
+    #: The other columns that any prompt has.
+    columns: tuple[str, ...] = ()
+    #: The token with which the chat template ends a turn, where the prompts are chats.
+    end_token: int | None = None
+
+
+def contents_of(loader: Any) -> Contents | None:
+    contents = getattr(loader, "contents", None)
+    return contents if isinstance(contents, Contents) else None
+
+
+def max_seq_len_of(loader: Any) -> int:
+    """0 if the loader does not say."""
+    contents = contents_of(loader)
+    return 0 if contents is None else contents.max_seq_len
+
+
+def dropped_weight_columns(loader: Any) -> list[str]:
+    """Those in MDS shards that one of llm-foundry's own data sets reads."""
+    dataset = getattr(loader, "dataset", None)
+    if not type(dataset).__module__.startswith("llmfoundry."):
+        return []
+    shards = getattr(dataset, "shards", ())
+    columns = {name for shard in shards for name in getattr(shard, "column_names", ())}
+    return [name for name in WEIGHT_COLUMNS if name in columns]
