@@ -3,6 +3,7 @@
 import difflib
 import functools
 import inspect
+import math
 import reprlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar
@@ -18,7 +19,7 @@ class MaskingError(ValueError):
     """Input or configuration that cannot be trained on exactly. The message names the cure."""
 
 
-class UnknownArgument(MaskingError, TypeError):
+class BadArgument(MaskingError, TypeError):
     """Also the error that Python would have raised."""
 
 
@@ -43,18 +44,22 @@ def hint(word: object, known: Iterable[str]) -> str:
 def require_known(where: str, given: Iterable[Any], known: Iterable[str]) -> None:
     for name in given:
         if name not in known:
-            raise UnknownArgument(f"{where} has no argument {name!r}; {hint(name, known)}")
+            raise BadArgument(f"{where} has no argument {name!r}; {hint(name, known)}")
 
 
 def yaml_key(key: str) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """Make what builds this key answer a misspelt argument with the nearest right one."""
 
     def decorate(build: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-        known = inspect.signature(build).parameters.keys() - {"self"}
+        signature = inspect.signature(build)
 
         @functools.wraps(build)
         def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            require_known(key, kwargs, known)
+            require_known(key, kwargs, signature.parameters.keys() - {"self"})
+            try:
+                signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise BadArgument(f"{key}: {error}") from None
             return build(*args, **kwargs)
 
         return checked
@@ -81,6 +86,12 @@ def require_number(name: str, value: object, low: float, high: float) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
         raise MaskingError(f"{name} is {quote(value)}; use a number from {low:g} to {high:g}")
     return float(value)
+
+
+def require_positive(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise MaskingError(f"{name} is {value!r}; use a positive number, such as 2.0")
+    return value
 
 
 def require_count(name: str, value: object, low: int = 1) -> int:

@@ -55,7 +55,7 @@ class GroupedMean(Metric):
                 f"group_ids is {ids.dtype} of shape {tuple(ids.shape)} but values has shape "
                 f"{tuple(values.shape)}; give one integer id per value or per row"
             )
-        ids = ids.long().reshape(*ids.shape, *[1] * (values.ndim - ids.ndim)).expand_as(values)
+        ids = ids.long().reshape((*ids.shape, *[1] * (values.ndim - ids.ndim))).expand_as(values)
         ids = torch.where((ids >= 0) & (ids < len(self.groups)), ids, len(self.groups)).flatten()
         ids = ids.to(self.sums.device)
         self.sums = self.sums.index_add(0, ids, (weights * values).flatten().to(self.sums))

@@ -137,7 +137,7 @@ def expand_mask(mask: Tensor, shape: torch.Size, name: str) -> Tensor:
     """Return ``mask`` as weights of ``shape``, lining it up with the leading dimensions."""
     # On an accelerator, checking the values would stall it in every loss.
     weights = as_weights("mask", mask, check=mask.device.type == "cpu")
-    weights = weights.reshape(*weights.shape, *[1] * (len(shape) - weights.ndim))
+    weights = weights.reshape((*weights.shape, *[1] * (len(shape) - weights.ndim)))
     if weights.ndim != len(shape) or any(
         size not in (1, wanted) for size, wanted in zip(weights.shape, shape, strict=True)
     ):

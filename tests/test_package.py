@@ -16,7 +16,9 @@ from composer_masking.cli import app
 from composer_masking.trainer.link import TRAINER_NAMES
 from tests.support.foundry import ROOT, example
 
-SOURCES = sorted((ROOT / "composer_masking").rglob("*.py"))
+SOURCES = sorted(
+    (ROOT / "composer_masking").rglob("*.py")
+)  # __init__.pyi imports nothing when it runs.
 LAYERS = [
     {"errors", "patching", "batches", "masks", "counting", "reductions", "metrics"},
     {"objectives"},
@@ -24,6 +26,7 @@ LAYERS = [
     {"data_spec", "adapters"},
     {"heads"},
     {"loss"},
+    {"tuning"},
     {"trainer"},
     {"data"},
     {"models"},
@@ -102,7 +105,7 @@ def test_imports_point_one_way(name):
         elif package == "composer":
             assert layer_of(part) > layer_of("plan")
         elif package == "llmfoundry":
-            assert part in ("audit", "data") or name == "composer_masking.loss.distillation"
+            assert part in ("audit", "data") or name == "composer_masking.loss.frozen"
 
 
 def test_no_import_cycle_even_inside_a_folder():

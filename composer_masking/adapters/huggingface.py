@@ -151,7 +151,8 @@ class HuggingFaceAdapter(Adapter):
         return {**batch, "attention_mask": None if is_gpt2 else unused}
 
     def run_frozen(self, batch: Any) -> Any:
-        return self._run_wrapped({key: value for key, value in batch.items() if key != "labels"})
+        inputs = {key: value for key, value in batch.items() if key != "labels"}
+        return self._run_wrapped({**inputs, "use_cache": False})
 
     def _run_wrapped(self, batch: Batch) -> Any:
         if not _is_bare(self.model):

@@ -9,6 +9,7 @@ from composer_masking.errors import MaskingError
 from composer_masking.trainer.events import EVENTS, handle_event
 from composer_masking.trainer.link import require_supported_composer
 from composer_masking.trainer.options import StepOptions
+from composer_masking.tuning.preferences import Preferences
 
 
 class StepAlgorithm(Algorithm):
@@ -45,4 +46,9 @@ def collect_options(algorithms: list[StepAlgorithm]) -> StepOptions:
         if kinds.count(type(algorithm)) > 1:
             raise MaskingError(f"{type(algorithm).__name__} is listed twice; keep one")
         algorithm.configure(options)
+    objective, reduction = options.policy_objective, options.weighting.reduction
+    if objective is not None and options.objectives:
+        raise MaskingError(f"distillation cannot be added to {objective.name}; keep one of them")
+    if isinstance(objective, Preferences) and reduction != "token_mean":
+        raise MaskingError(f"{objective.name} is always a mean over rows; leave reduction out")
     return options

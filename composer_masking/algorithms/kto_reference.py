@@ -13,22 +13,16 @@ from composer_masking.batches import Batch, by_name
 from composer_masking.errors import MaskingError
 from composer_masking.loss.frozen import freeze_beside
 from composer_masking.masks import (
-    IGNORE_INDEX,
-    MaskRule,
-    document_starts,
     get_token_labels,
-    real_positions,
 )
 from composer_masking.models.base import require_keys
 from composer_masking.models.scoring import in_chunks, rule_for, score_labels
 from composer_masking.objectives.kto import estimate_kl_baseline
-from composer_masking.plan.padding import pad_rows
 from composer_masking.reductions import widest_float
 from composer_masking.trainer.link import TrainerLink
 from composer_masking.trainer.ranks import gather, retry_if_any_rank_is_out_of_memory
+from composer_masking.tuning.mismatching import SPARE, Part, join_parts, split_rows
 
-Part = dict[str, list[int]]  # A stretch of one row, by batch key.
-_PAD_VALUES = {"input_ids": 0, "attention_mask": 0, "labels": IGNORE_INDEX}
 _EVENTS = (
     Event.BATCH_START,
     Event.BEFORE_TRAIN_BATCH,
@@ -92,7 +86,8 @@ class KTOReference(Algorithm):
                     "KTO scores whole rows, which isolate_documents would take apart; leave it "
                     "out, and give one example to a row"
                 )
-            rows = _split_rows(batch, self.rule)
+            _require_labelled(batch)
+            rows = split_rows(batch, self.rule)
         except MaskingError as masking_error:
             error = masking_error
         gather(state, error=error)
@@ -133,8 +128,8 @@ class KTOReference(Algorithm):
         pairs = list(zip((prompt for prompt, _ in rows), completions, strict=False))
         # A sharded policy needs as many forward passes on every rank, so spare rows make them up.
         num_rows = (math.ceil(max(count for count, _ in ranks) / size) - 1) * size + 1
-        spare = ({"input_ids": [0], "attention_mask": [1]}, {"labels": [IGNORE_INDEX]})
-        mismatched = self._join(pairs + [spare] * (num_rows - len(pairs)))
+        limit = getattr(self.reference.config, "max_position_embeddings", None)
+        mismatched = join_parts(pairs + [SPARE] * (num_rows - len(pairs)), limit)
         models = TrainerLink.of(state).model, self._reference
         logprobs = [self._run(model, mismatched, state) for model in models]
         retry_if_any_rank_is_out_of_memory(state)
@@ -142,48 +137,14 @@ class KTOReference(Algorithm):
         on_device = [each.to(self.reference.device) for each in (*logprobs, is_pair)]
         return estimate_kl_baseline(*on_device, across_ranks=True).item()
 
-    def _join(self, pairs: list[tuple[Part, Part]]) -> dict[str, Tensor]:
-        # A prompt and another row's completion can be longer than any real row.
-        limit = getattr(self.reference.config, "max_position_embeddings", None)
-        return {
-            key: pad_rows([(a.get(key, []) + b.get(key, []))[:limit] for a, b in pairs], pad)
-            for key, pad in _PAD_VALUES.items()
-        }
-
 
 def _chunk_size(state: State) -> int:
     return max(int(state.device_train_microbatch_size or 1), 1)
 
 
-def _split_rows(batch: Batch, rule: MaskRule) -> list[tuple[Part, Part]]:
-    """The unpadded prompt and completion of each row that has a target."""
-    get_token_labels(by_name(batch))
-    scored = rule.weights(batch) != 0
+def _require_labelled(batch: Batch) -> None:
+    labels = get_token_labels(by_name(batch))
     require_keys(batch, ("input_ids", "desirable"), "give each row its tokens and one boolean")
     desirable = torch.as_tensor(batch["desirable"])
-    if desirable.shape != scored.shape[:1] or ((desirable != 0) & (desirable != 1)).any():
+    if desirable.shape != labels.shape[:1] or ((desirable != 0) & (desirable != 1)).any():
         raise MaskingError(f"desirable is {desirable.tolist()}; give one boolean per row")
-    real = real_positions(batch, "attention_mask", batch["input_ids"], "input_ids")
-    if rule.shift_labels and (document_starts(batch) & real & real.roll(1, 1)).any():
-        raise MaskingError("a row holds several documents, but KTO marks whole rows; do not pack")
-
-    rows = []
-    for row in scored.any(1).nonzero()[:, 0].tolist():
-        tokens, labels = batch["input_ids"][row], batch["labels"][row]
-        if rule.shift_labels:
-            in_completion = scored[row].cumsum(0) > 0
-            columns = {
-                "input_ids": tokens,
-                "attention_mask": real[row].long(),
-                "labels": labels.masked_fill(~scored[row], IGNORE_INDEX),
-            }
-            prompt, completion = (
-                {key: values[real[row] & side].tolist() for key, values in columns.items()}
-                for side in (~in_completion, in_completion)
-            )
-        else:
-            prompt = {"input_ids": tokens[real[row]].tolist()}
-            prompt["attention_mask"] = [1] * len(prompt["input_ids"])
-            completion = {"labels": labels[scored[row]].tolist()}
-        rows.append((prompt, completion))
-    return rows

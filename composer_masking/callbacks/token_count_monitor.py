@@ -9,9 +9,9 @@ from composer_masking.algorithms.base import step_algorithms
 from composer_masking.batches import TargetKey, require_target_key
 from composer_masking.errors import MaskingError, yaml_key
 from composer_masking.masks import IGNORE_INDEX, MaskRule
+from composer_masking.plan.contents import contents_of, dropped_weight_columns
 from composer_masking.plan.plan import Plan
 from composer_masking.plan.weighting import Weighting
-from composer_masking.trainer.contents import contents_of, dropped_weight_columns
 from composer_masking.trainer.link import TrainerLink, require_supported_composer
 from composer_masking.trainer.metric_logging import log_groups_by_name
 from composer_masking.trainer.ranks import gather

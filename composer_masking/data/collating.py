@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from composer_masking.masks import IGNORE_INDEX
+from composer_masking.plan.contents import NUM_SAMPLES, Contents, Kind
 from composer_masking.plan.padding import pad_examples
-from composer_masking.trainer.contents import NUM_SAMPLES, Contents, Kind
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from composer_masking.errors import (
     require_count,
     yaml_key,
 )
-from composer_masking.trainer.contents import NUM_SAMPLES, UNNAMED, Contents, Kind
+from composer_masking.plan.contents import NUM_SAMPLES, UNNAMED, Contents, Kind
 
 
 @yaml_key("masked_finetuning")
@@ -127,6 +127,7 @@ def _describe(
         max_seq_len=settings.reading.max_seq_len,
         has_decoder=not settings.reading.decoder_only_format,
         pad_token=tokenizer.pad_token_id or 0,
+        tokenizer=tokenizer,
         pad_to_multiple_of=settings.pad_to_multiple_of,
         source_names=tuple(weights) if any(summary.sources.values()) else (),
         first_weight=first_row_weight or summary.weighted.get("target"),

@@ -18,7 +18,7 @@ from composer_masking.data.records import Record
 from composer_masking.data.settings import MAX_WEIGHT, Reading, require_source_name
 from composer_masking.errors import MaskingError, quote, require_number
 from composer_masking.masks import IGNORE_INDEX
-from composer_masking.trainer.contents import Kind
+from composer_masking.plan.contents import Kind
 
 # The column that tells a layout, and the others that the layout reads.
 _LAYOUTS = {

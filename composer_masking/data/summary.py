@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from composer_masking.data.settings import MAX_SOURCES
 from composer_masking.data.tokenizing import TokenRow
 from composer_masking.errors import MaskingError, counted, quote
-from composer_masking.trainer.contents import UNNAMED, Kind
+from composer_masking.plan.contents import UNNAMED, Kind
 
 _MAX_NOTES = 256
 # What happened to the rows, and the cure.

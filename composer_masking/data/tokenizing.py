@@ -14,7 +14,7 @@ from composer_masking.data.settings import Reading, Source
 from composer_masking.data.templates import Template, Writing
 from composer_masking.errors import MaskingError, describe_error, quote
 from composer_masking.masks import IGNORE_INDEX
-from composer_masking.trainer.contents import UNNAMED, WEIGHT_COLUMNS, Kind
+from composer_masking.plan.contents import UNNAMED, WEIGHT_COLUMNS, Kind
 
 #: A kind of thing that happened to a row, and the column that it concerns, if any.
 Note = tuple[str, str]

@@ -13,8 +13,8 @@ from composer_masking.adapters.choice import adapter_for
 from composer_masking.errors import MaskingError
 from composer_masking.masks import IGNORE_INDEX
 from composer_masking.metrics import LossPerSource
+from composer_masking.plan.contents import NUM_SAMPLES, Contents, Kind
 from composer_masking.plan.rows import take_rows
-from composer_masking.trainer.contents import NUM_SAMPLES, Contents, Kind
 from composer_masking.trainer.link import TrainerLink, running_trainer
 from composer_masking.trainer.metric_logging import log_groups_by_name
 from composer_masking.trainer.options import StepOptions

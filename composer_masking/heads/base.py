@@ -52,6 +52,25 @@ class Predictions:
         return values.view(*self.shape, *trailing).to(self.logits.device, non_blocking=True)
 
 
+def log_shares(logits: Tensor, temperature: float) -> Tensor:
+    dtype = widest_float(logits)
+    return (logits if temperature == 1 else logits.to(dtype) / temperature).log_softmax(1, dtype)
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """One value per target. Only ``values`` has a gradient."""
+
+    values: Tensor
+    entropies: Tensor
+
+    @classmethod
+    def of(cls, logits: Tensor, labels: Tensor, temperature: float) -> "Logprobs":
+        logs = log_shares(logits, temperature)
+        chosen = logs.gather(1, labels.to(logits.device, non_blocking=True)[:, None])[:, 0]
+        return cls(chosen, torch.special.entr(logs.detach().exp()).sum(1))
+
+
 @dataclass(frozen=True)
 class Comparison:
     """A loss beside the model's own, such as one against a teacher."""
@@ -66,10 +85,12 @@ class Comparison:
 class LossRecipe:
     """What the logits will be trained on, for a head that takes their gradient at once."""
 
-    own_coefficient: float = 1.0
+    #: None if an objective takes the place of the model's own loss, and asks for `logprobs`.
+    own_coefficient: float | None = 1.0
     comparisons: list[Comparison] = field(default_factory=list)
     #: Roughly what the loss will be multiplied by, so that float16 has the range that it would.
     gradient_scale: Tensor | float = 1.0
+    temperature: float = 1.0
 
 
 class Head(ABC):
@@ -113,6 +134,10 @@ class Head(ABC):
         return {
             each.name: (each.losses(logits, slice(None)), weights) for each in recipe.comparisons
         }
+
+    def logprobs(self, outputs: Any, microbatch: Microbatch, temperature: float) -> Logprobs:
+        logits = self.read(outputs, microbatch).scored_logits()
+        return Logprobs.of(logits, microbatch.targets.labels.long(), temperature)
 
     def taking_the_loss(self, outputs: Any) -> AbstractContextManager[None]:
         """Hold this while Composer calls the model's ``loss()``."""

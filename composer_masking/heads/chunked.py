@@ -16,8 +16,9 @@ from torch.utils.hooks import RemovableHandle
 
 from composer_masking.adapters.base import Adapter
 from composer_masking.errors import MaskingError
-from composer_masking.heads.base import Head, LossRecipe, Predictions, find_logits
+from composer_masking.heads.base import Head, Logprobs, LossRecipe, Predictions, find_logits
 from composer_masking.heads.lazy_outputs import Computed, LazyOutputs
+from composer_masking.heads.logprobs import logprobs_in_chunks
 from composer_masking.heads.products import PendingLogits, Product, score_in_chunks
 from composer_masking.heads.scores import Scores
 from composer_masking.heads.sparse import with_gathered_labels
@@ -70,8 +71,16 @@ class ChunkedHead(Head):
 
     def complete(self, outputs: Any, microbatch: Microbatch, recipe: LossRecipe) -> LazyOutputs:
         targets, pending = microbatch.targets, self._pending(microbatch)
-        results = score_in_chunks(pending.at(targets.positions), targets, recipe)
-        anchor = 0 * find_logits(outputs).flatten()[0].float()
+        scored, anchor = (
+            pending.at(targets.positions),
+            0 * find_logits(outputs).flatten()[0].float(),
+        )
+        logprobs = None
+        if recipe.own_coefficient is None:
+            found, results = logprobs_in_chunks(scored, targets, recipe.temperature)
+            logprobs = Logprobs(found.values + anchor, found.entropies)
+        else:
+            results = score_in_chunks(scored, targets, recipe)
         loss, *compared = (anchor + mean for mean in results.means)
         router_loss = self._adapter.router_loss(outputs)
 
@@ -89,6 +98,7 @@ class ChunkedHead(Head):
             },
             scores=Scores(microbatch, results.cross_entropies, results.hits),
             make_logits=make_logits,
+            logprobs=logprobs,
         )
         return LazyOutputs(outputs, computed, has_loss=self._adapter.forward_returns_loss)
 
@@ -105,6 +115,12 @@ class ChunkedHead(Head):
     ) -> dict[str, tuple[Tensor, Tensor | float]]:
         weight = microbatch.counts.weight
         return {name: (mean, weight) for name, mean in outputs.computed.compared.items()}
+
+    def logprobs(
+        self, outputs: LazyOutputs, microbatch: Microbatch, temperature: float
+    ) -> Logprobs:
+        assert outputs.computed.logprobs is not None
+        return outputs.computed.logprobs
 
     def scores(self, outputs: LazyOutputs, microbatch: Microbatch) -> Scores:
         return outputs.computed.scores

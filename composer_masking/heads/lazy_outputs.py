@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from composer_masking.heads.base import Logprobs
 from composer_masking.heads.scores import Scores
 
 
@@ -18,6 +19,7 @@ class Computed:
     compared: dict[str, Tensor]
     scores: Scores
     make_logits: Callable[[], Tensor]
+    logprobs: Logprobs | None = None
     logits: Tensor | None = None
     was_edited: bool = False
 

@@ -48,9 +48,11 @@ class ModelPass:
             outputs = self.adapter.run_frozen(self.inputs(batch))
             return self.head.scored_logits(outputs, self.microbatch)
 
-    def scores(self, batch: Any) -> Scores:
-        """Run the model without its loss, for the metrics."""
+    def complete(self, batch: Any, recipe: LossRecipe) -> Any:
+        """Run the model without its loss, and return the outputs as its head completes them."""
         with self.forward():
             outputs = self.adapter.run_frozen(self.inputs(batch))
-            outputs = self.head.complete(outputs, self.microbatch, LossRecipe())
-        return self.head.scores(outputs, self.microbatch)
+            return self.head.complete(outputs, self.microbatch, recipe)
+
+    def scores(self, batch: Any) -> Scores:
+        return self.head.scores(self.complete(batch, LossRecipe()), self.microbatch)

@@ -66,6 +66,16 @@ class ChunkResults:
     means: list[Tensor]
 
 
+def chunks(pending: PendingLogits, count: int, copies: int = 1) -> list[slice]:
+    """Spans of the targets, each small enough to hold this many copies of its logits."""
+    weight = pending.products[0].weight
+    target_bytes = len(weight) * widest_float(weight).itemsize
+    size = max(CHUNK_BYTES // (target_bytes * copies), 1)
+    if weight.device.type == "cpu":
+        size = min(size, max(_CPU_CHUNK_BYTES // target_bytes, _CPU_CHUNK_TARGETS))
+    return [slice(start, start + size) for start in range(0, count, size)]
+
+
 def score_in_chunks(pending: PendingLogits, targets: Targets, recipe: LossRecipe) -> ChunkResults:
     """``pending`` has one position per target. Each chunk's gradient is taken at once."""
     weight, count = pending.products[0].weight, len(targets)
@@ -74,15 +84,10 @@ def score_in_chunks(pending: PendingLogits, targets: Targets, recipe: LossRecipe
     shares = (targets.weights / targets.weights.sum()).to(dtype).to(device, non_blocking=True)
     values = torch.zeros(1 + len(recipe.comparisons), count, dtype=dtype, device=device)
     hits = torch.zeros(count, dtype=torch.bool, device=device)
-    gradients = [_Gradients(each) for each in pending.products]
+    gradients = [Gradients(each) for each in pending.products]
     trains = any(each.requires_grad for product in pending.products for each in product.tensors)
     trains &= torch.is_grad_enabled()
-    # A comparison holds several times as many tensors.
-    size = max(CHUNK_BYTES // (len(weight) * dtype.itemsize * len(values)), 1)
-    if device.type == "cpu":
-        size = min(
-            size, max(_CPU_CHUNK_BYTES // (len(weight) * dtype.itemsize), _CPU_CHUNK_TARGETS)
-        )
+    own_coefficient = recipe.own_coefficient or 0.0
 
     def score(span: slice) -> None:
         raw, pull = pending.unfinished(span), shares[span] * recipe.gradient_scale
@@ -94,25 +99,26 @@ def score_in_chunks(pending: PendingLogits, targets: Targets, recipe: LossRecipe
         hits[span] = logits.max(1).indices == labels[span, 0]
         if trains:
             slope = log_shares.exp_().scatter_add_(1, labels[span], -torch.ones_like(pull)[:, None])
-            slopes = [slope.mul_(recipe.own_coefficient * pull[:, None]).to(logits.dtype)]
+            slopes = [slope.mul_(own_coefficient * pull[:, None]).to(logits.dtype)]
             slopes += [each.coefficient * pull for each in recipe.comparisons]
             (slope,) = torch.autograd.grad([logits, *compared], raw, slopes)
             for each in gradients:
                 each.add(slope, span)
 
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        for start in range(0, count, size):
-            score(slice(start, start + size))
+        # A comparison holds several times as many tensors.
+        for span in chunks(pending, count, len(values)):
+            score(span)
     means = (values * shares).sum(1)
     if trains and count:
         pairs = [pair for each in gradients for pair in each.pairs()]
-        coefficients = recipe.own_coefficient + sum(each.coefficient for each in recipe.comparisons)
+        coefficients = own_coefficient + sum(each.coefficient for each in recipe.comparisons)
         tensors, found = zip(*pairs, strict=True)
         means = means + _KnownGradients.apply(recipe.gradient_scale * coefficients, found, *tensors)
     return ChunkResults(values[0], hits, list(means))
 
 
-class _Gradients:
+class Gradients:
     """Those of one product, summed over the chunks."""
 
     def __init__(self, product: Product) -> None:

@@ -37,8 +37,11 @@ class ModelLoss:
             named = parsed.with_zeros(empty, self.forward.findings)
         return in_form_of(loss, named) if empty or self._reduced else loss
 
-    def terms(self, loss: Any, added: list[Term], own_coefficient: float) -> list[Term]:
-        """``added`` holds the objectives' terms, beside which the model's own count for less."""
+    def terms(self, loss: Any, added: list[Term], own_coefficient: float | None) -> list[Term]:
+        """``added`` holds the objectives' terms, beside which the model's own count for less.
+
+        With an ``own_coefficient`` of None, those over the targets are left out.
+        """
         parsed = ScalarEntries.of(name_entries(loss))
         if missing := [name for name in self.weighting.terms if name not in parsed.entries]:
             raise MaskingError(
@@ -67,6 +70,8 @@ class ModelLoss:
         terms = []
         for name, mean in means.items():
             coefficient = own_coefficient if mean.over in _TRAINS_ON_TARGETS else 1.0
+            if coefficient is None:
+                continue
             weight = self._local_denominator(mean)
             terms.append(
                 Term(

@@ -5,9 +5,9 @@ from typing import Any
 from composer import ComposerModel
 from torch import nn
 
+from composer_masking.adapters.dropout import disable_dropout
 from composer_masking.batches import Batch
 from composer_masking.errors import MaskingError
-from composer_masking.models.dropout import disable_dropout
 from composer_masking.models.scoring import rule_for
 
 

@@ -13,9 +13,10 @@ from composer_masking.loss.frozen import freeze_beside
 from composer_masking.metrics import MaskedMean
 from composer_masking.models.base import Policy, require_keys
 from composer_masking.models.scoring import collate_completions, in_chunks, score_labels
-from composer_masking.objectives.ppo import estimate_advantages, ppo_policy_loss, ppo_value_loss
-from composer_masking.plan.padding import pad_rows
-from composer_masking.reductions import masked_mean, masked_whiten
+from composer_masking.objectives.ppo import ppo_policy_loss, ppo_value_loss
+from composer_masking.reductions import masked_mean
+from composer_masking.tuning.ppo import assess_samples
+from composer_masking.tuning.sampling import sample_completions
 
 Tokens = Sequence[int]
 
@@ -112,34 +113,11 @@ class PPORollouts:
 
     def sample(self, prompts: Sequence[Tokens]) -> list[list[int]]:
         """Draw one completion per prompt from the policy's unaltered distribution."""
-        from transformers import GenerationConfig
-
         if not prompts or not all(len(prompt) for prompt in prompts):
             raise MaskingError("a batch of prompts, or a prompt, is empty; give each one a token")
-        language_model, is_causal = self.model.language_model, self.model.shift_labels
-        defaults = language_model.generation_config
-        side = "left" if is_causal else "right"
-        input_ids = pad_rows(prompts, 0, side=side).to(self._device)
-        attention = pad_rows([[1] * len(prompt) for prompt in prompts], 0, side=side)
-        # A model's own top-k or repetition penalty would sample from another policy than is scored.
-        config = GenerationConfig(
-            do_sample=True,
-            top_k=0,
-            max_new_tokens=self.max_new_tokens,
-            pad_token_id=0,
-            eos_token_id=defaults.eos_token_id,
-            decoder_start_token_id=defaults.decoder_start_token_id,
-        )
-        sampled = language_model.generate(
-            input_ids=input_ids,
-            attention_mask=attention.to(self._device),
-            generation_config=config,
-            use_model_defaults=False,
-        )[:, input_ids.shape[1] if is_causal else 1 :].cpu()
-        eos = torch.tensor([] if defaults.eos_token_id is None else defaults.eos_token_id)
-        is_eos = torch.isin(sampled, eos.long()).long()
-        is_kept = is_eos.cumsum(1) - is_eos == 0
-        return [row[kept].tolist() for row, kept in zip(sampled, is_kept, strict=True)]
+        model = self.model.language_model
+        draws = torch.rand(len(prompts), self.max_new_tokens, dtype=torch.float64)
+        return sample_completions(model.generate, model, prompts, draws.to(self._device))
 
     def build_batch(
         self, prompts: Sequence[Tokens], completions: Sequence[Tokens]
@@ -157,22 +135,19 @@ class PPORollouts:
 
         scored = in_chunks(run_both, batch, self.forward_batch_size, self._device)
         logprobs, values, reference_logprobs = scored.unbind(-1)
-        mask = self.model.rule.weights(batch)
         scores = torch.tensor(list(map(self.score, prompts, completions)), dtype=torch.float32)
-        is_last = (mask.flip(1).cumsum(1).flip(1) == 1) * mask
-        rewards = is_last * scores[:, None] - self.kl_weight * (logprobs - reference_logprobs)
-        advantages, returns = estimate_advantages(
-            rewards, values, mask, gamma=self.gamma, lam=self.lam
+        assessed = assess_samples(
+            logprobs,
+            values,
+            reference_logprobs,
+            scores,
+            self.model.rule.weights(batch),
+            self._device,
+            kl_weight=self.kl_weight,
+            gamma=self.gamma,
+            lam=self.lam,
         )
-        advantages = masked_whiten(advantages.to(self._device), mask, across_ranks=True).cpu()
-        return {
-            **batch,
-            "old_logprobs": logprobs,
-            "old_values": values,
-            "advantages": advantages,
-            "returns": returns,
-            "score": scores,
-        }
+        return {**batch, **assessed, "score": scores}
 
     @property
     def _device(self) -> torch.device:

@@ -10,6 +10,7 @@ class Unit(Enum):
     TOKENS = "total"
     SEQUENCES = "sequences"
     ROWS = "rows"
+    STEP = "step"  # The term is already its part of the step's loss.
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Counts:
             Unit.TOKENS: self.tokens,
             Unit.SEQUENCES: self.sequences,
             Unit.ROWS: self.rows,
+            Unit.STEP: 1.0,
         }[over]
 
     @property

@@ -1,6 +1,6 @@
 """Apply the mask rule to a batch, and say what each of its examples holds and needs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +17,9 @@ from composer_masking.plan.labelling import Labelling
 from composer_masking.plan.weighting import Weighting
 from composer_masking.reductions import safe_divide, sum_by_document
 
+#: The batch key whose value is equal for the rows that must share a microbatch.
+STAYS_WITH = "stays_with"
+
 
 @dataclass(frozen=True)
 class Example:
@@ -27,6 +30,8 @@ class Example:
     #: The columns that its targets and terms depend on: the inputs', then the decoder's if any.
     spans: tuple[range, ...]
     is_needed: bool
+    #: The later examples that must run in its microbatch, as the other half of a pair must.
+    mates: tuple["Example", ...] = ()
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,12 @@ class ExampleBatch:
     @property
     def widths(self) -> list[int]:
         return [side.shape[1] for side in self.real]
+
+    @property
+    def leaders(self) -> list[Example]:
+        """What a cut deals out: every example that is no other's mate."""
+        following = {mate.row for example in self.examples for mate in example.mates}
+        return [example for example in self.examples if example.row not in following]
 
     @property
     def room(self) -> int:
@@ -129,7 +140,7 @@ def read_examples(
     return ExampleBatch(
         batch=batch,
         unmasked=unmasked,
-        examples=tuple(Example(*fields) for fields in examples),
+        examples=_bind([Example(*fields) for fields in examples], named.get(STAYS_WITH)),
         label_weights={
             over: each for over, each in label_weights.items() if each.shape == labels.shape
         },
@@ -138,6 +149,20 @@ def read_examples(
         target_key=target_key,
         labelling=labelling,
     )
+
+
+def with_mates(leaders: Iterable[Example]) -> list[Example]:
+    return [example for leader in leaders for example in (leader, *leader.mates)]
+
+
+def _bind(examples: list[Example], marks: Tensor | None) -> tuple[Example, ...]:
+    bundles: dict[int, list[Example]] = {}
+    for example, mark in zip(examples, [] if marks is None else marks.tolist(), strict=False):
+        if example.is_needed:
+            bundles.setdefault(mark, []).append(example)
+    for leader, *mates in bundles.values():
+        examples[leader.row] = replace(leader, mates=tuple(mates))
+    return tuple(examples)
 
 
 def _with_padding(source: ExampleBatch, padding: float) -> ExampleBatch:

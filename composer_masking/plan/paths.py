@@ -26,6 +26,15 @@ def in_prefix_order(paths: Sequence[Path]) -> tuple[list[Path], list[int]]:
     return ordered, [0, *(_common_length(a.codes, b.codes) for a, b in pairwise(ordered))]
 
 
+def as_one(paths: Sequence[Path]) -> Path:
+    """An example's and its mates'. Other examples can share only what all of these do."""
+    if len(paths) == 1:
+        return paths[0]
+    _, shared = in_prefix_order(paths)
+    length = sum(path.length for path in paths) - sum(shared)
+    return Path(paths[0].example, length, paths[0].codes[: min(shared[1:])])
+
+
 def _common_length(first: np.ndarray, second: np.ndarray) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])

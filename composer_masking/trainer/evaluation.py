@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from composer import Evaluator
+from composer import Evaluator, Logger
 from composer.core.data_spec import default_split_batch
 from composer.devices import DeviceCPU
 from torch import Tensor
@@ -22,10 +22,12 @@ from composer_masking.heads.model_pass import ModelPass
 from composer_masking.heads.scores import Scores
 from composer_masking.masks import DECODER_KEYS
 from composer_masking.patching import patched
+from composer_masking.plan.contents import contents_of
 from composer_masking.plan.documents import unpack
 from composer_masking.plan.examples import ExampleBatch
 from composer_masking.plan.layouts.padded import AsGiven
 from composer_masking.plan.plan import make_plan
+from composer_masking.trainer.fit import Fit
 from composer_masking.trainer.notices import Notices
 from composer_masking.trainer.options import StepOptions
 from composer_masking.trainer.planner import Planner
@@ -34,6 +36,8 @@ from composer_masking.trainer.readers import readers_of_evaluation
 from composer_masking.trainer.rig import Rig
 from composer_masking.trainer.scheduling import schedule
 from composer_masking.trainer.stages import Stages, has_microbatch_transforms
+from composer_masking.trainer.tuner import Tuner
+from composer_masking.tuning.base import Means
 
 # The values of `mode` for which Composer's HuggingFaceModel scores labels in a way of its own.
 IN_CONTEXT_MODES = ("icl_task", "generate")
@@ -44,10 +48,13 @@ class _AllScores(list[Scores]):
 
 
 class Evaluation:
-    """One evaluator's pass over its loader. ``rig`` is that of the fit, if there is one."""
+    """One evaluator's pass over its loader, with the models of the fit if there is one."""
 
-    def __init__(self, planner: Planner, options: StepOptions, rig: Rig | None) -> None:
-        self._planner, self._state, self._rig = planner, planner.state, rig
+    def __init__(self, planner: Planner, options: StepOptions, fit: Fit | None) -> None:
+        self._planner, self._state = planner, planner.state
+        self._rig: Rig | None = fit.rig if fit else None
+        self._tuner: Tuner | None = fit.tuner if fit else None
+        self._means: Means | None = None
         self._options = replace(options, weighting=replace(options.weighting, terms={}))
         self._stages: Stages | None = None
         self._obstacle: str | None = None
@@ -55,30 +62,40 @@ class Evaluation:
 
     @contextmanager
     def running(self, evaluator: Evaluator, metrics: Mapping[str, Metric]) -> Iterator[None]:
-        adapter, data_spec = self._planner.adapter, evaluator.dataloader
-        if not self._options.sparse_logits or any(adapter.gathering_obstacles()):
-            yield
-            return
-        self._obstacle = next(self._obstacles(evaluator, metrics), None)
-        if self._obstacle is not None:
-            yield
-            return
+        self._evaluator, objective = evaluator, self._options.policy_objective
+        contents = contents_of(evaluator.dataloader.dataloader)
         with ExitStack() as stack:
-            if self._rig is None:
-                self._rig = stack.enter_context(closing(Rig(self._state, adapter, self._options)))
-            # Training has already said which stages are off, and why.
-            quiet = Notices(is_quiet=True)
-            self._stages = Stages(
-                self._options, [self._rig], self._state, copy.copy(data_spec), quiet, tuple
-            )
-            self._evaluator, model = evaluator, adapter.model
-            self._own_forward, self._own_update = model.eval_forward, model.update_metric
-            stack.enter_context(patched(data_spec, split_batch=self._split))
-            stack.enter_context(patched(model, eval_forward=self._run, update_metric=self._update))
+            if objective and contents and contents.kinds.keys() <= set(objective.kinds):
+                if self._tuner is None:
+                    tuner = Tuner(self._planner, self._options, self._own_rig(stack))
+                    self._tuner = stack.enter_context(closing(tuner))
+                self._means = self._tuner.new_means()
+            if self._options.sparse_logits and not any(self._planner.adapter.gathering_obstacles()):
+                self._obstacle = next(self._obstacles(evaluator, metrics), None)
+                if self._obstacle is None:
+                    self._take_over_the_cut(stack)
             yield
+
+    def _own_rig(self, stack: ExitStack) -> Rig:
+        if self._rig is None:
+            rig = Rig(self._state, self._planner.adapter, self._options)
+            self._rig = stack.enter_context(closing(rig))
+        return self._rig
+
+    def _take_over_the_cut(self, stack: ExitStack) -> None:
+        data_spec, model = self._evaluator.dataloader, self._planner.adapter.model
+        # Training has already said which stages are off, and why.
+        quiet, rigs = Notices(is_quiet=True), [self._own_rig(stack)]
+        self._stages = Stages(self._options, rigs, self._state, copy.copy(data_spec), quiet, tuple)
+        self._own_forward, self._own_update = model.eval_forward, model.update_metric
+        stack.enter_context(patched(data_spec, split_batch=self._split))
+        stack.enter_context(patched(model, eval_forward=self._run, update_metric=self._update))
 
     def start_batch(self) -> None:
         planner, state, error = self._planner, self._state, None
+        if self._tuner is not None and self._means is not None:
+            run = self._tuner.run(self._evaluator.device_eval_microbatch_size)
+            state.batch = self._tuner.objective.evaluate(state.batch, run, self._means)
         self._has_targets = _has_targets(state.batch, planner.weighting.target_key)
         batch = state.batch if self._has_targets else None
         planner.measure(lambda: batch)
@@ -104,6 +121,12 @@ class Evaluation:
             rule = planner.adapter.rule(planner.weighting, state.batch)
             batch = unpack(state.batch, rule, planner.weighting.target_key, keeps_width=False)
             state.batch = self._masked(batch)
+
+    def end(self, logger: Logger) -> None:
+        if self._tuner is not None and self._means is not None:
+            values, label = self._tuner.summarise(self._means), self._evaluator.label
+            logger.log_metrics({f"metrics/{label}/{key}": each for key, each in values.items()})
+            self._state.eval_metric_values.update(values)
 
     def _obstacles(self, evaluator: Evaluator, metrics: Mapping[str, Metric]) -> Iterator[str]:
         if evaluator.dataloader.split_batch is not default_split_batch:

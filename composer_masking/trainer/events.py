@@ -5,6 +5,7 @@ from functools import partial
 
 from composer import Evaluator, Event, Logger, State
 
+from composer_masking.adapters.choice import adapter_for
 from composer_masking.trainer.evaluation import Evaluation
 from composer_masking.trainer.fit import Fit
 from composer_masking.trainer.link import Metrics, TrainerLink
@@ -14,16 +15,22 @@ from composer_masking.trainer.planner import Planner
 from composer_masking.trainer.step import train_step
 
 EVENTS = (
+    Event.INIT,
     Event.FIT_START,
     Event.BATCH_END,
     Event.FIT_END,
     Event.EVAL_STANDALONE_START,
     Event.EVAL_BATCH_START,
     Event.EVAL_BEFORE_FORWARD,
+    Event.EVAL_END,
 )
 
 
 def handle_event(event: Event, state: State, logger: Logger, options: StepOptions) -> None:
+    if event == Event.INIT:
+        if options.policy_objective is not None:
+            options.policy_objective.start(state.model, adapter_for(state.model))
+        return
     link = TrainerLink.of(state)
     # A fit that ended in an exception never reached FIT_END.
     if event in (Event.FIT_START, Event.FIT_END):
@@ -37,15 +44,17 @@ def handle_event(event: Event, state: State, logger: Logger, options: StepOption
         link.fit.take_over_the_cut()
         link.direct_steps(partial(train_step, link.fit))
     elif event == Event.BATCH_END:
-        link.fit.end_step()
+        link.fit.end_step(logger)
     elif event == Event.EVAL_BATCH_START:
         link.evaluation.start_batch()
     elif event == Event.EVAL_BEFORE_FORWARD:
         link.evaluation.before_forward()
+    elif event == Event.EVAL_END:
+        link.evaluation.end(logger)
 
 
 def _evaluation(
     link: TrainerLink, options: StepOptions, evaluator: Evaluator, metrics: Metrics
 ) -> AbstractContextManager[None]:
-    link.evaluation = Evaluation(link.planner, options, link.fit and link.fit.rig)
+    link.evaluation = Evaluation(link.planner, options, link.fit)
     return link.evaluation.running(evaluator, metrics)

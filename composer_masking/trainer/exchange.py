@@ -13,7 +13,7 @@ from composer import State
 from composer.devices import DeviceCPU
 from composer.utils import dist
 
-from composer_masking.plan.examples import ExampleBatch
+from composer_masking.plan.examples import ExampleBatch, with_mates
 from composer_masking.plan.joining import Part, form_of
 from composer_masking.plan.outlines import destinations, outline
 from composer_masking.plan.paths import Path
@@ -40,7 +40,7 @@ class Offer:
         """The rows for each rank, given each path's rank."""
         rows: dict[int, list[int]] = {}
         for path, rank in zip(self.paths or [], moves.tolist(), strict=False):
-            rows.setdefault(rank, []).append(path.example.row)
+            rows.setdefault(rank, []).extend(each.row for each in with_mates([path.example]))
         source, batch = self.source, DeviceCPU().batch_to_device(dict(self.source.unmasked))
         return {
             rank: (take_rows(batch, each, len(source.examples)), source.widths)

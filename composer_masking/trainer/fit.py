@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from composer import State
+from composer import Logger, State
 from composer.core import Precision
 from composer.core.data_spec import default_split_batch
 from torch import Tensor
@@ -33,6 +33,7 @@ from composer_masking.trainer.replicas import tensor_parallel_rows_agree
 from composer_masking.trainer.rig import Rig
 from composer_masking.trainer.scheduling import schedule
 from composer_masking.trainer.stages import Stages
+from composer_masking.trainer.tuner import StepTuning, Tuner
 
 
 class Fit:
@@ -46,13 +47,15 @@ class Fit:
         self.memory = MemoryTrial(state, link)
         self._frozen = {each: each.load(state, self.adapter) for each in options.objectives}
         self._frozen_rigs = {
-            objective: Rig(state, model.adapter, options, model.role)
+            objective: Rig(state, model.adapter, options, model)
             for objective, model in self._frozen.items()
         }
         self.rig = Rig(state, self.adapter, options)
         self.rigs = [self.rig, *self._frozen_rigs.values()]
         readers = partial(readers_of_training, state, self.adapter)
         self.stages = Stages(options, self.rigs, state, self.data_spec, self.notices, readers)
+        self.tuner = Tuner(planner, options, self.rig) if options.policy_objective else None
+        self.tuning: StepTuning | None = None
         self._counting_error: Exception | None = None
         self._num_empty_steps = 0
 
@@ -60,6 +63,7 @@ class Fit:
         """Have Composer hand over whole batches, and average equally over what it is given back."""
         self.link.accumulate_on_tokens()
         self.link.replace_data_spec(
+            batch_transforms=self._transform,
             split_batch=self._leave_whole,
             get_num_tokens_in_batch=self._count_tokens,
             get_num_samples_in_batch=self._count_samples,
@@ -73,6 +77,8 @@ class Fit:
         for objective, model in self._frozen.items():
             objective.require_compatible(self.adapter, model.adapter)
         size, may_skip = self._microbatch_size, not self.memory.is_on
+        if self.tuning is not None:
+            batch = self.tuning.start_pass(batch, size, may_skip)
         plan = schedule(self.planner, self.stages, self._read, batch, size, may_skip=may_skip)
         if plan.reorders_rows and not tensor_parallel_rows_agree(self.state, plan):
             raise MaskingError(
@@ -86,6 +92,8 @@ class Fit:
 
     def recipe(self, batch: Any, microbatch: Microbatch, plan: Plan) -> LossRecipe:
         """Run the frozen models, and say what the trained one's logits will be compared with."""
+        if self.tuner is not None:
+            return self.tuner.recipe
         scale: Tensor | float = 1.0
         if self.state.precision == Precision.AMP_FP16 and self.state.scaler is not None:
             scale = self.state.scaler.scale(torch.full((), 1 / plan.turns, device=self.device))
@@ -95,11 +103,19 @@ class Fit:
             scale,
         )
 
-    def end_step(self) -> None:
+    def forget_the_pass(self) -> None:
+        for rig in self.rigs:
+            rig.forget_weights()
+        if self.tuner is not None:
+            self.tuner.forget()
+
+    def end_step(self, logger: Logger) -> None:
         state, plan = self.state, self.link.plan
         assert plan is not None
         self.memory.note_step(plan)
-        is_unrepresentative = plan.reorders_rows or not plan.microbatches[-1].targets
+        if self.tuning is not None:
+            logger.log_metrics(self.tuning.end())
+        is_unrepresentative = plan.reorders_rows or self.tuner or not plan.microbatches[-1].targets
         if is_unrepresentative and isinstance(state.loss, Tensor):
             # kill_loss_spike and fdiff_metrics take the last microbatch's loss for the step's.
             state.loss = state.loss.new_tensor(state.total_loss_dict["loss/train/total"])
@@ -115,18 +131,29 @@ class Fit:
     def close(self) -> None:
         for rig in self.rigs:
             rig.close()
+        if self.tuner is not None:
+            self.tuner.close()
         if self._num_empty_steps > 1:
             warnings.warn(f"{self._num_empty_steps} steps had no targets", stacklevel=2)
 
     def _comparison(self, objective: Objective, batch: Any, microbatch: Microbatch) -> Comparison:
-        if microbatch.targets:
+        frozen = self._frozen[objective]
+        if microbatch.targets or frozen.is_sharded:
             run = self.model_pass(self._frozen_rigs[objective], microbatch)
-            frozen_logits = self._frozen[objective].scored_logits(batch, run)
+            frozen_logits = frozen.scored_logits(batch, run, self.state)
         return Comparison(
             objective.name,
             objective.coefficient,
             lambda logits, span: objective.losses(logits, frozen_logits(span)),
         )
+
+    def _transform(self, batch: Any) -> Any:
+        """Composer skips this for the batches that a resumed run has already seen."""
+        batch = self.data_spec.batch_transforms(batch)
+        if self.tuner is None:
+            return batch
+        self.tuning = StepTuning(self.tuner, self.state)
+        return self.tuning.expand(batch)
 
     def _read(self, batch: Any) -> list[ExampleBatch]:
         counting_error, self._counting_error = self._counting_error, None

@@ -6,7 +6,7 @@ from composer import Logger, State
 from torch import Tensor
 
 from composer_masking.metrics import GroupedMean, LossPerSource
-from composer_masking.trainer.contents import UNNAMED, contents_of
+from composer_masking.plan.contents import UNNAMED, contents_of
 from composer_masking.trainer.link import Metrics, TrainerLink
 
 

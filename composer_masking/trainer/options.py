@@ -1,10 +1,10 @@
 """The settings that the algorithms give to the one step that they share."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from composer_masking.loss.objective import Objective
 from composer_masking.plan.weighting import Weighting
+from composer_masking.tuning.base import PolicyObjective
 
 
 @dataclass
@@ -17,4 +17,4 @@ class StepOptions:
     chunk_logits: bool = False
     balance_ranks: bool = False
     objectives: list[Objective] = field(default_factory=list)
-    policy_objective: Any = None
+    policy_objective: PolicyObjective | None = None

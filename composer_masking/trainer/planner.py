@@ -12,13 +12,13 @@ from composer_masking.adapters.choice import adapter_for
 from composer_masking.adapters.shift import MeasuredLoss
 from composer_masking.batches import by_name
 from composer_masking.masks import get_labels
+from composer_masking.plan.contents import max_seq_len_of
 from composer_masking.plan.examples import ExampleBatch, read_examples
 from composer_masking.plan.plan import Plan
 from composer_masking.plan.rows import take_rows
 from composer_masking.plan.tally import Tally
 from composer_masking.plan.weighting import Weighting
 from composer_masking.trainer.apart import leaving_no_trace
-from composer_masking.trainer.contents import max_seq_len_of
 from composer_masking.trainer.notices import Notices
 from composer_masking.trainer.ranks import gather, together
 from composer_masking.trainer.replicas import fingerprint

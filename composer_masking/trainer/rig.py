@@ -13,6 +13,7 @@ from composer_masking.adapters.pinned import full_name
 from composer_masking.heads import products
 from composer_masking.heads.chunked import ChunkedHead
 from composer_masking.heads.sparse import SparseHead
+from composer_masking.loss.frozen import FrozenModel
 from composer_masking.plan.microbatch import Microbatch
 from composer_masking.trainer.options import StepOptions
 from composer_masking.trainer.proof import Proof
@@ -21,14 +22,18 @@ _HOOKS_THAT_READ_NOTHING = ("composer_masking.", "torch.distributed.", "composer
 
 
 class Rig:
-    """All ranks must build it together. ``role`` names a frozen model."""
+    """All ranks must build it together. ``frozen`` is given for a teacher or a reference."""
 
     def __init__(
-        self, state: State, adapter: Adapter, options: StepOptions, role: str | None = None
+        self,
+        state: State,
+        adapter: Adapter,
+        options: StepOptions,
+        frozen: FrozenModel | None = None,
     ) -> None:
-        self.adapter, self.role = adapter, role
-        self.is_compiled = _is_compiled(adapter.model if role else state.model)
-        self._is_sharded = role is None and state.fsdp_enabled
+        self.adapter, self.role = adapter, frozen and frozen.role
+        self.is_compiled = _is_compiled(adapter.model if frozen else state.model)
+        self._is_sharded = frozen.is_sharded if frozen else state.fsdp_enabled
         self._failures: dict[str, str | None] = {}
         if not options.sparse_logits or any(adapter.gathering_obstacles()):
             return

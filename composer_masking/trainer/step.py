@@ -57,8 +57,7 @@ def _step(fit: Fit, attempt: Attempt, findings: Findings) -> Script:
             with _metrics_ignoring_fillers(fit.state, microbatch):
                 yield from _microbatch(fit, plan, microbatch, findings)
     finally:
-        for rig in fit.rigs:
-            rig.forget_weights()
+        fit.forget_the_pass()
     retry_if_any_rank_is_out_of_memory(fit.state)
     settle(fit, plan, findings)
     fit.link.plan = plan
@@ -103,6 +102,8 @@ def _microbatch(fit: Fit, plan: Plan, microbatch: Microbatch, findings: Findings
         compared = head.compare(outputs, microbatch, recipe)
         for each in recipe.comparisons:
             added.append(Term(each.name, *compared[each.name], Unit.TARGETS, each.coefficient))
+        if fit.tuning is not None:
+            added += fit.tuning.terms(forward, batch)
         if added:
             model_loss.require_intact_logits()
     recipe = replace(recipe, comparisons=[])  # This frees the frozen models' logits.
@@ -113,11 +114,17 @@ def _microbatch(fit: Fit, plan: Plan, microbatch: Microbatch, findings: Findings
         yield before(Event.AFTER_LOSS)
     with _refusing_later(findings):
         state.loss = model_loss.reduce(state.loss)
+    as_reduced = state.loss
 
     # Its terms, each scaled to its part of the whole batch's loss.
     yield after(Event.BEFORE_BACKWARD)
     guard.check(state.batch, "a callback or the model", fixed=[])
     own_loss, parts = state.loss, None
+    if fit.tuner is not None and own_loss is not as_reduced:
+        findings.refuse(
+            f"a callback or an algorithm replaced the loss, which {fit.tuner.objective.name} does "
+            "not train on; take it out"
+        )
     if isinstance(outputs, LazyOutputs) and microbatch.targets:
         is_as_computed = state.outputs is outputs and outputs.is_trained_as_computed(own_loss)
         findings.void_the_step(Doubt.LOGITS, when=not is_as_computed)

@@ -48,10 +48,11 @@ def save_tiny_models(folder):
         ("llama", "llama", {}),
         ("teacher", "llama", {"seed": 1}),
         ("t5", "t5", {}),
+        ("t5_teacher", "t5", {"seed": 1}),
         ("mixtral", "mixtral", {"output_router_logits": True}),
     ]:
         tiny_transformer(model_type, vocab_size=258, **options).save_pretrained(folder / name)
-        byte_tokenizer("<|endoftext|>" if name == "t5" else "<|im_end|>").save_pretrained(
+        byte_tokenizer("<|endoftext|>" if model_type == "t5" else "<|im_end|>").save_pretrained(
             folder / name
         )
     with mock.patch.object(sys, "argv", ["make_data.py", str(folder / "data")]):

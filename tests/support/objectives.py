@@ -10,7 +10,17 @@ def kind_of(transformer):
     return "seq2seq" if transformer.config.is_encoder_decoder else "causal"
 
 
-def distillation_reference(student, teacher, batch, *, temperature, alpha, reduction="token_mean"):
+def distillation_reference(
+    student,
+    teacher,
+    batch,
+    *,
+    temperature,
+    alpha,
+    reduction="token_mean",
+    divergence="forward_kl",
+    num_tokens=None,
+):
     student, kind = reference.in_float64(build_model(student)), kind_of(teacher)
     teacher = reference.in_float64(teacher)
     targets = reference.list_targets(batch, kind)
@@ -22,8 +32,13 @@ def distillation_reference(student, teacher, batch, *, temperature, alpha, reduc
     )
     divergences = []
     for ours, theirs in zip(scores, reference.predictions(taught, targets, kind), strict=True):
-        p, q = (theirs / temperature).softmax(0), (ours / temperature).softmax(0)
-        divergences.append(temperature**2 * (p * (p / q).log()).sum())
+        p, q = ((each[:num_tokens] / temperature).softmax(0) for each in (theirs, ours))
+        summands = {
+            "forward_kl": p * (p / q).log(),
+            "reverse_kl": q * (q / p).log(),
+            "jensen_shannon": (p * (2 * p / (p + q)).log() + q * (2 * q / (p + q)).log()) / 2,
+        }
+        divergences.append(temperature**2 * summands[divergence].sum())
     cross_entropy = reference.weighted_sum(
         shares, reference.cross_entropies(scores, targets, batch)
     )
@@ -33,7 +48,7 @@ def distillation_reference(student, teacher, batch, *, temperature, alpha, reduc
     return reference.differentiate(student, losses)
 
 
-def score_alone(transformer, prompt, completion):
+def score_alone(transformer, prompt, completion, temperature=1.0):
     """One unpadded example: each completion token's log-probability, and the state before it."""
     if kind_of(transformer) == "seq2seq":
         inputs = {"input_ids": [prompt], "decoder_input_ids": [[0, *completion[:-1]]]}
@@ -42,7 +57,7 @@ def score_alone(transformer, prompt, completion):
     inputs = {key: torch.tensor(value) for key, value in inputs.items()}
     outputs = reference.forward(lambda each: transformer(**each, output_hidden_states=True), inputs)
     states = outputs.get("decoder_hidden_states") or outputs.hidden_states
-    logprobs = outputs.logits[0, -len(completion) :].log_softmax(-1)
+    logprobs = (outputs.logits[0, -len(completion) :] / temperature).log_softmax(-1)
     return logprobs[range(len(completion)), completion], states[-1][0, -len(completion) :]
 
 

@@ -140,3 +140,34 @@ KTO = _tensors(
         0.5222836860969476,
     ],
 )
+
+# From trl 1.14.2, GRPOTrainer, with beta 0.2 and use_bias_correction_kl=False.
+GRPO = _tensors(
+    rewards=[[1.0, 0.25], [0.5, 2.0]],
+    mask=[[1, 1, 1], [1, 0, 0], [1, 1, 0], [1, 1, 1]],
+    logprobs=[[-1.0, -2.0, -0.5], [-3.0, 0, 0], [-0.2, -1.5, 0], [-2.5, -0.1, -1.2]],
+    old=[[-1.5, -1.9, -0.4], [-2.5, 0, 0], [-0.6, -1.4, 0], [-2.0, -0.15, -1.25]],
+    reference=[[-1.2, -2.6, -0.3], [-2.0, 0, 0], [-0.9, -1.0, 0], [-2.4, -0.6, -1.0]],
+    advantages=[0.7069734729900489, -0.7069734729900489, -0.707040120804682, 0.707040120804682],
+    token_mean=-0.16732676009656874,  # Its loss_type "dapo".
+    sequence_mean=0.06619402005382902,  # Its loss_type "grpo".
+)
+
+# From trl 1.14.2 in float32, on the tiny saved models with beta 0.3. DPOTrainer's policy is "llama"
+# and its reference "teacher", with loss_type ["sigmoid", "sft"] weighted 1 and 0.5.
+DPO_STEP = {
+    "loss/train/dpo": 1.4851059913635254,
+    "loss/train/total": 4.515436172485352,
+    "preference/reward_chosen": -0.2354324609041214,
+    "preference/reward_rejected": 0.9801191687583923,
+    "preference/margin": -1.2155516147613525,
+    "preference/accuracy": 0.0,
+}
+# KTOTrainer has the two the other way round, and weighs the two kinds 2 and 1.5.
+KTO_STEP = {
+    "loss/train/total": 0.7611990571022034,
+    "preference/kl_baseline": 2.31217098236084,
+    "preference/reward_chosen": 1.624961018562317,
+    "preference/reward_rejected": 1.2605758905410767,
+    "preference/margin": 0.36438512802124023,
+}

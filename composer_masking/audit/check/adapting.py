@@ -7,7 +7,7 @@ import torch
 from composer_masking.audit.foundry.devices import replace_gpu_settings
 from composer_masking.batches import Batch
 from composer_masking.errors import MaskingError
-from composer_masking.objectives.distillation import require_same_vocabulary
+from composer_masking.loss.vocabulary import compare_vocabularies
 
 SHRUNK_VOCABULARY = 512
 SHRUNK_SEQ_LEN = 1024
@@ -54,7 +54,7 @@ def adapt(config: dict[str, Any], *, on_gpu: bool, shrink: bool) -> list[str]:
                 f"{where}: 2 layers, 2 heads, {SHRUNK_VOCABULARY} tokens, random weights"
             )
     if len(vocabularies) == 2:
-        require_same_vocabulary(*vocabularies)
+        compare_vocabularies(vocabularies, [], ("student", "teacher"))
     return changes
 
 

@@ -13,6 +13,7 @@ from composer.utils import dist
 from torch import nn
 
 from composer_masking.adapters.choice import adapter_for
+from composer_masking.adapters.dropout import disable_dropout
 from composer_masking.algorithms.base import StepAlgorithm
 from composer_masking.algorithms.distillation import Distillation
 from composer_masking.algorithms.loss_token_weighting import LossTokenWeighting
@@ -27,7 +28,6 @@ from composer_masking.audit.check.report import Cause, CheckReport, Comparison
 from composer_masking.batches import TargetKey, by_name
 from composer_masking.errors import MaskingError
 from composer_masking.masks import get_labels
-from composer_masking.models.dropout import disable_dropout
 from composer_masking.trainer.link import counts_one_token_type
 from composer_masking.trainer.watching import ONE_COUNT_FOR_ALL
 
@@ -148,8 +148,8 @@ class Checker:
         distillations = (
             each for each in self.replayer.algorithms if isinstance(each, Distillation)
         )
-        teacher = next((each.objective.teacher for each in distillations), None)
-        return Reference(batch, self._subject, teacher)
+        teacher = next((each.objective.frozen for each in distillations), None)
+        return Reference(batch, self._subject, teacher and teacher.adapter.model)
 
     def _transformed(self, batch: Any) -> Any:
         batch = dict(batch) if isinstance(batch, Mapping) else batch

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from composer_masking.plan.balancing import TOLERANCE, Workload, balance
-from composer_masking.plan.examples import Example, ExampleBatch
+from composer_masking.plan.examples import Example, ExampleBatch, with_mates
 from composer_masking.plan.layouts.base import Group, Layout
 from composer_masking.plan.layouts.trimmed import Trimmed, whole_rows
 from composer_masking.plan.microbatch import Microbatch, Tree
-from composer_masking.plan.paths import Path, in_prefix_order
+from composer_masking.plan.paths import Path, as_one, in_prefix_order
 from composer_masking.plan.shapes import Rounding
 
 # Up to this many slots per needed position, attention on whole rows at once is the better deal.
@@ -35,7 +35,10 @@ class Flat(Layout):
     rounding: Rounding = Rounding()
 
     def paths(self, source: ExampleBatch) -> list[Path]:
-        return self._paths(source, [each for each in source.examples if each.is_needed])
+        needed = [each for each in source.examples if each.is_needed]
+        own = {path.example.row: path for path in self._paths(source, needed)}
+        leaders = (each for each in source.leaders if each.is_needed)
+        return [as_one([own[each.row] for each in with_mates([leader])]) for leader in leaders]
 
     def or_simpler(self, source: ExampleBatch, microbatch_size: float) -> Layout:
         paths, shared = in_prefix_order(self.paths(source))
@@ -50,9 +53,9 @@ class Flat(Layout):
         lengths = [path.length for path in paths]
         # A cut makes the path after it run its shared prefix again.
         rerun, price = list(map(costs.of_sequence, shared)), costs.microbatch
-        limit, cut_at = size * source.room, partial(self._cut_at_price, lengths, shared, rerun)
+        limit, cut_at = size * _room(source), partial(self._cut_at_price, lengths, shared, rerun)
         bounds = cut_at(price, limit)
-        while len(bounds) - 1 > math.ceil(len(source.examples) / size):
+        while len(bounds) - 1 > math.ceil(len(source.leaders) / size):
             price = 4 * price + 1
             bounds = cut_at(price, limit)
 
@@ -70,7 +73,7 @@ class Flat(Layout):
                 bounds, limit = evener, middle
             else:
                 too_small = middle
-        return [[path.example for path in paths[a:b]] for a, b in pairwise(bounds)]
+        return [with_mates(path.example for path in paths[a:b]) for a, b in pairwise(bounds)]
 
     def spread(
         self, source: ExampleBatch, microbatch_size: float, cut: list[Group], turns: int
@@ -84,11 +87,11 @@ class Flat(Layout):
         after = balance(work, before)
         gathered = np.bincount(after, work.lengths, turns) - work.loads(after)
         memory = work.loads(after) + self.plainer.costs.gathered_memory * gathered
-        bins = after if memory.max() <= whole_rows(microbatch_size) * source.room else before
+        bins = after if memory.max() <= whole_rows(microbatch_size) * _room(source) else before
         # The largest comes first on every rank, so that like meets like.
         order = np.argsort(-work.loads(bins), kind="stable")
         groups = ([paths[at].example for at in np.flatnonzero(bins == turn)] for turn in order)
-        return [group for group in groups if group]
+        return [with_mates(group) for group in groups if group]
 
     def lay_out(self, source: ExampleBatch, group: Group) -> Microbatch:
         paths, shared = in_prefix_order(self._paths(source, group))
@@ -181,6 +184,11 @@ class Flat(Layout):
         while bounds[-1]:
             bounds.append(previous[bounds[-1]])
         return bounds[::-1]
+
+
+def _room(source: ExampleBatch) -> int:
+    """An example and its mates count as one row of the microbatch size."""
+    return source.room * (1 + max(len(example.mates) for example in source.examples))
 
 
 def _row(pieces: list[np.ndarray]) -> Tensor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from composer_masking.plan.examples import Example, ExampleBatch
+from composer_masking.plan.examples import Example, ExampleBatch, with_mates
 from composer_masking.plan.layouts.base import Group, Layout
 from composer_masking.plan.layouts.trimmed import Trimmed, whole_rows
 from composer_masking.plan.microbatch import Microbatch
@@ -29,9 +29,12 @@ class Packed(Layout):
     plainer: Trimmed = Trimmed()
 
     def paths(self, source: ExampleBatch) -> list[Path]:
-        return [Path(each, _length(each)) for each in source.examples if each.is_needed]
+        needed = (each for each in source.leaders if each.is_needed)
+        return [Path(each, sum(map(_length, with_mates([each])))) for each in needed]
 
     def or_simpler(self, source: ExampleBatch, microbatch_size: float) -> Layout:
+        if any(example.mates for example in source.examples):
+            return self.plainer
         cut, costs = self.cut(source, microbatch_size), self.plainer.costs
         packed = sum(
             costs.microbatch + len(rows) * costs.of_sequence(self._width(source, rows))

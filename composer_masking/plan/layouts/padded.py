@@ -9,7 +9,7 @@ from torch import Tensor
 from composer_masking.batches import by_name
 from composer_masking.errors import MaskingError
 from composer_masking.plan.counts import Over, Unit
-from composer_masking.plan.examples import ExampleBatch
+from composer_masking.plan.examples import ExampleBatch, with_mates
 from composer_masking.plan.layouts.base import Group, Layout
 from composer_masking.plan.microbatch import Microbatch, Targets
 from composer_masking.plan.rows import take_rows
@@ -28,9 +28,9 @@ class Padded(Layout):
                 "does not support floating point sizes; give a whole number without a decimal point"
             )
         # A classifier need not know how to ignore a label, so its rows without one are left out.
-        examples = [each for each in source.examples if each.is_needed or not source.has_row_labels]
+        examples = [each for each in source.leaders if each.is_needed or not source.has_row_labels]
         starts = range(0, len(examples), microbatch_size)
-        return [examples[start : start + microbatch_size] for start in starts]
+        return [with_mates(examples[start : start + microbatch_size]) for start in starts]
 
     def lay_out(self, source: ExampleBatch, group: Group) -> Microbatch:
         return rectangle(source, group, *rows_of(source, group), source.widths)

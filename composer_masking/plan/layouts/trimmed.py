@@ -12,7 +12,7 @@ from torch import Tensor
 from composer_masking.errors import require_number
 from composer_masking.plan.costs import Costs
 from composer_masking.plan.cutting import cheapest_cut
-from composer_masking.plan.examples import Example, ExampleBatch
+from composer_masking.plan.examples import Example, ExampleBatch, with_mates
 from composer_masking.plan.layouts.base import Group, Layout
 from composer_masking.plan.layouts.padded import rectangle, rows_of
 from composer_masking.plan.microbatch import Microbatch
@@ -35,12 +35,15 @@ class Trimmed(Layout):
     costs: Costs = Costs()
 
     def paths(self, source: ExampleBatch) -> list[Path]:
-        needed = (example for example in source.examples if example.is_needed)
-        return [Path(example, sum(self._widths(source, [example]))) for example in needed]
+        return [
+            Path(leader, sum(sum(self._widths(source, [each])) for each in with_mates([leader])))
+            for leader in source.leaders
+            if leader.is_needed
+        ]
 
     def cut(self, source: ExampleBatch, microbatch_size: float) -> list[Group]:
         size = whole_rows(microbatch_size)
-        return self._cut(source, size, math.ceil(len(source.examples) / size))
+        return self._cut(source, size, math.ceil(len(source.leaders) / size))
 
     def spread(
         self, source: ExampleBatch, microbatch_size: float, cut: list[Group], turns: int
@@ -89,10 +92,10 @@ class Trimmed(Layout):
         return round(sum(map(self.costs.of_sequence, widths)))
 
     def _cut(self, source: ExampleBatch, size: int, max_groups: int) -> list[Group]:
-        needed = [example for example in source.examples if example.is_needed]
+        needed = [example for example in source.leaders if example.is_needed]
         if not needed:
             return []
-        widths = {example.row: self._widths(source, [example]) for example in needed}
+        widths = {example.row: self._widths(source, with_mates([example])) for example in needed}
 
         def cut_sorted_by(side: int) -> list[Group]:
             order = sorted(needed, key=lambda example: widths[example.row][side], reverse=True)
@@ -107,7 +110,7 @@ class Trimmed(Layout):
                 row_costs=list(map(self._row_cost, bounds)),
                 price=self.costs.microbatch,
             )
-            return [order[start:end] for start, end in pairwise(cut)]
+            return [with_mates(order[start:end]) for start, end in pairwise(cut)]
 
         cuts = [cut_sorted_by(side) for side in range(len(source.widths))]
         return cuts[0] if len(cuts) == 1 else min(cuts, key=lambda cut: self.cost(source, cut))

@@ -27,6 +27,7 @@ class Contents:
     max_seq_len: int
     has_decoder: bool
     pad_token: int
+    tokenizer: Any
     pad_to_multiple_of: int = 1
     #: By ``source_id``. It is empty if neither the config nor any row names a source.
     source_names: tuple[str, ...] = ()

@@ -1,0 +1,52 @@
+"""What the algorithms share that put an objective in place of the model's own loss."""
+
+import io
+from typing import Any
+
+import torch
+
+from composer_masking.algorithms.base import StepAlgorithm
+from composer_masking.errors import MaskingError
+from composer_masking.trainer.options import StepOptions
+from composer_masking.tuning.base import PolicyObjective
+
+FORMAT_VERSION = 1
+
+
+class TuningAlgorithm(StepAlgorithm):
+    objective: PolicyObjective
+
+    def configure(self, options: StepOptions) -> None:
+        if options.policy_objective is not None:
+            raise MaskingError(
+                "preference_tuning and policy_optimization are both listed; keep one"
+            )
+        options.policy_objective = self.objective
+
+    def state_dict(self) -> dict[str, Any]:
+        # As bytes, which a sharded checkpoint stores whole, whatever the shapes inside.
+        torch.save(self.objective.state_dict(), saved := io.BytesIO())
+        return {
+            **super().state_dict(),
+            "format_version": FORMAT_VERSION,
+            "objective": self.objective.name,
+            "state": saved.getvalue(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("format_version") != FORMAT_VERSION:
+            raise MaskingError(
+                f"the checkpoint's {type(self).__name__} has format version "
+                f"{state.get('format_version')}, and this release reads {FORMAT_VERSION}; upgrade "
+                "composer-masking"
+            )
+        if state["objective"] == self.objective.name:
+            self.objective.load_state_dict(torch.load(io.BytesIO(state["state"])))
+
+
+def own_arguments(objective: str, owner: str, **given: Any) -> dict[str, Any]:
+    """Those that were given, which only ``owner`` takes."""
+    given = {name: value for name, value in given.items() if value is not None}
+    if given and objective != owner:
+        raise MaskingError(f"{next(iter(given))} is for {owner}, and not {objective}; leave it out")
+    return given

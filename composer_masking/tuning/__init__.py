@@ -1,0 +1,1 @@
+"""Objectives that take the place of a model's own loss, each a term over log-probabilities."""

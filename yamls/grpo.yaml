@@ -1,0 +1,53 @@
+# GRPO on a CPU, with a reward for naming the row's item: `make train CONFIG=yamls/grpo.yaml`.
+algorithms:
+  policy_optimization:
+    objective: grpo
+    reward: yamls.rewards:names_the_item
+    max_new_tokens: 8
+    samples_per_prompt: 8
+  skip_masked_tokens: {}
+callbacks:
+  token_count_monitor: {}
+
+variables:
+  model: distilbert/distilgpt2
+  data: output/data
+max_seq_len: 128
+
+model:
+  name: hf_causal_lm
+  pretrained_model_name_or_path: ${variables.model}
+  pretrained: true
+tokenizer:
+  name: ${variables.model}
+
+train_loader:
+  name: masked_finetuning
+  dataset:
+    data_files: ${variables.data}/prompts.jsonl
+    max_seq_len: ${max_seq_len}
+eval_loader:
+  name: masked_finetuning
+  dataset:
+    data_files: ${variables.data}/prompts_eval.jsonl
+    max_seq_len: ${max_seq_len}
+
+optimizer:
+  name: decoupled_adamw
+  lr: 5.0e-5
+  weight_decay: 0.0
+scheduler:
+  name: constant_with_warmup
+  t_warmup: 1ba
+
+max_duration: 16ba
+eval_interval: 8ba
+eval_first: true
+global_train_batch_size: 4
+device_train_microbatch_size: 4
+device_eval_batch_size: 8
+precision: fp32
+seed: 17
+
+python_log_level: warning
+log_config: false

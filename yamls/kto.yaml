@@ -1,0 +1,52 @@
+# KTO on a CPU, where one answer in three is right: `make train CONFIG=yamls/kto.yaml`.
+algorithms:
+  preference_tuning:
+    objective: kto
+    beta: 0.1
+    desirable_weight: 2.0  # It makes up for the fewer rows.
+  skip_masked_tokens: {}
+callbacks:
+  token_count_monitor: {}
+
+variables:
+  model: distilbert/distilgpt2
+  data: output/data
+max_seq_len: 128
+
+model:
+  name: hf_causal_lm
+  pretrained_model_name_or_path: ${variables.model}
+  pretrained: true
+tokenizer:
+  name: ${variables.model}
+
+train_loader:
+  name: masked_finetuning
+  dataset:
+    data_files: ${variables.data}/labelled.jsonl
+    max_seq_len: ${max_seq_len}
+eval_loader:
+  name: masked_finetuning
+  dataset:
+    data_files: ${variables.data}/labelled_eval.jsonl
+    max_seq_len: ${max_seq_len}
+
+optimizer:
+  name: decoupled_adamw
+  lr: 3.0e-5
+  weight_decay: 0.0
+scheduler:
+  name: constant_with_warmup
+  t_warmup: 1ba
+
+max_duration: 20ba
+eval_interval: 10ba
+eval_first: true
+global_train_batch_size: 12
+device_train_microbatch_size: 4
+device_eval_batch_size: 8
+precision: fp32
+seed: 17
+
+python_log_level: warning
+log_config: false
