@@ -3,22 +3,25 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from traceback import format_exc
 from typing import Annotated
 
 import typer
 from rich.progress import Progress
 
 from composer_masking.audit.as_json import to_json
-from composer_masking.audit.check.command import CheckRequest, run_check
-from composer_masking.audit.check.plot import plot_weights, require_plottable
+from composer_masking.audit.check.command import run_check
 from composer_masking.audit.check.render import print_check
+from composer_masking.audit.check.report import CheckRequest
 from composer_masking.audit.foundry.config import read_config
+from composer_masking.audit.foundry.glance import glance_early
 from composer_masking.audit.foundry.quiet import quietly
 from composer_masking.audit.inspect.render import print_inspection
+from composer_masking.audit.plots import plot_tokens, plot_weights, require_plottable
 from composer_masking.audit.terminal import make_console, printable
 from composer_masking.errors import describe_error
 
-FAILED_CHECK = 1
+FAILED = 1
 BAD_INPUT = 2
 
 app = typer.Typer(
@@ -47,11 +50,15 @@ def check(
         int | None, typer.Option(min=2, help="Rows per step, in place of the config's.")
     ] = None,
     microbatch_size: Annotated[
-        list[int] | None, typer.Option(min=1, help="Repeatable. By default 1, 2 and the config's.")
+        list[int] | None,
+        typer.Option(min=1, help="Repeatable, in place of 1 and 2. The config's is always tried."),
     ] = None,
     world_size: Annotated[int, typer.Option(min=1, help="How many local ranks to use.")] = 1,
     shrink: Annotated[
         bool, typer.Option("--shrink", help="Use a tiny random model of the same architecture.")
+    ] = False,
+    keeps_compile: Annotated[
+        bool, typer.Option("--compile", help="Keep the config's compile_config.")
     ] = False,
     shift_labels: Annotated[
         bool | None, typer.Option(help="Whether the loss shifts, if the model cannot tell.")
@@ -79,6 +86,7 @@ def check(
             microbatch_sizes=tuple(microbatch_size or ()),
             world_size=world_size,
             shrink=shrink,
+            keeps_compile=keeps_compile,
             shift_labels=shift_labels,
             read_remote=read_remote,
             with_weights=plot is not None,
@@ -91,52 +99,62 @@ def check(
             print_check(report, make_console())
         if plot is not None and report.weights is not None:
             plot_weights(report.weights, plot)
-    raise typer.Exit(0 if report.passed else FAILED_CHECK)
+    raise typer.Exit(0 if report.passed else FAILED)
 
 
 @app.command()
 def inspect(
     config: Config,
     overrides: Overrides = None,
-    samples: Annotated[int, typer.Option(min=0, help="How many rows to show.")] = 3,
+    samples: Annotated[int, typer.Option(min=0, help="How many examples to show.")] = 3,
     max_batches: Annotated[
         int | None, typer.Option(min=1, help="Stop after this many batches.")
     ] = None,
     world_size: Annotated[int, typer.Option(min=1, help="How many ranks the run will use.")] = 1,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 on any finding.")] = False,
+    plot: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Draw the lengths, and where the tokens go."),
+    ] = None,
     read_remote: ReadRemote = False,
     as_json: AsJson = False,
     traceback: Traceback = False,
 ) -> None:
     """Show what the config trains on, and what it loses. No weights are loaded."""
     with _errors_as_status(traceback):
-        settings = read_config(config, overrides or [])
+        if plot is not None:
+            require_plottable(plot)
         console = make_console(stderr=True)
         bar = Progress(console=console, transient=True, disable=not console.is_terminal)
-        with bar, quietly() as caught:
+        with bar, quietly():
+            settings = read_config(config, overrides or [])
+            glance_early(settings)
             task = bar.add_task("Reading the data", total=None)
             from composer_masking.audit.inspect.command import InspectRequest, run_inspection
 
             report = run_inspection(
                 settings,
                 InspectRequest(samples, max_batches, world_size, read_remote),
-                caught,
                 lambda done, total: bar.update(task, completed=done, total=total),
             )
         if as_json:
             print(to_json("inspect", report))
         else:
             print_inspection(report, make_console())
+        if plot is not None:
+            plot_tokens(report, plot)
+    raise typer.Exit(FAILED if strict and report.has_findings else 0)
 
 
 @contextmanager
 def _errors_as_status(traceback: bool) -> Iterator[None]:
-    """Any error is status 2, so that 1 always means a wrong gradient."""
+    """Any error is status 2, so that 1 always means a wrong gradient, or a finding."""
     try:
         yield
     except Exception as error:
         console = make_console(stderr=True)
         if traceback:
-            console.print_exception()
+            console.print(printable(format_exc(), keep="\n"), soft_wrap=True)
         message = printable(describe_error(error), keep="\n")
         console.print(f"Error: {message}", style="red", soft_wrap=True)
         raise typer.Exit(BAD_INPUT) from None

@@ -34,7 +34,7 @@ def assert_microbatch_invariant(
     train with. Under ``composer -n``, each rank passes its own rows.
 
     Args:
-        microbatch_sizes: By default 1, 3 and the whole batch.
+        microbatch_sizes: By default 1, 3 and the whole batch. More are tried until two cuts differ.
         data_spec: Supplies counting functions and transforms. Its loader is not read.
         shift_labels: Needed only if neither the model nor ``LossTokenWeighting`` says.
         tolerance: The relative error allowed. By default it follows the measured rounding noise.

@@ -55,6 +55,7 @@ def test_a_bad_file(tmp_path, command, content, message):
         ("train_loader.dataset.max_seq_length=3", "did you mean 'max_seq_len'?"),
         ("global_train_batch_size=many", "use a positive whole number"),
         ("max_seq_len=${nowhere}", "'nowhere' not found"),
+        ("train_loader.dataset.hf_name=null", "names no data"),
         ("seed", "write key=value"),
         ("variables.data=/no/such/data.jsonl", "/no/such/data.jsonl"),
         ("train_loader.dataset.remote=unknown://bucket/data", "--read-remote-data"),

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 import transformers
+from torch.distributed.elastic.utils.distributed import get_free_port
 
-from composer_masking.audit.check.ranks import free_port
 from tests.support import reference
 from tests.support.foundry import example, train_yaml, write_jsonl
 from tests.support.objectives import distillation_reference
@@ -128,8 +128,9 @@ def test_the_command_needs_no_import_on_two_ranks(tiny_hub, tmp_path):
     data = write_jsonl(tmp_path / "my data.jsonl", rows)
     programs = Path(sys.executable).parent
     launch = [programs / "composer", "-n", "2", "--master_addr", "127.0.0.1"]
-    launch += ["--master_port", str(free_port()), "-c", programs / "llmfoundry", "train"]
+    launch += ["--master_port", str(get_free_port()), "-c", programs / "llmfoundry", "train"]
     arguments = example(tiny_hub, "quickstart", f"variables.data={data}", "max_duration=1ba")
+    arguments += ["log_to_console=true", "progress_bar=false"]
     done = subprocess.run(
         [*launch, *arguments], cwd=tmp_path, capture_output=True, text=True, timeout=240
     )

@@ -175,5 +175,9 @@ def test_installing_outside_the_checkout_without_pins(tiny_hub, tmp_path, source
     run(programs / "python", "-c", PLAIN_COMPOSER)
     assert "'foundry' extra" in run(programs / "composer-masking", "check", *config, status=2)
     run(*install, f"composer-masking[foundry] @ {location}")
-    assert "tokens/step/loss_generating" in run(programs / "llmfoundry", "train", *config)
     assert "PASS" in run(programs / "composer-masking", "check", *config)
+    (tmp_path / "rewards.py").write_text("def length(completions): return [*map(len, completions)]")
+    reward = "algorithms.policy_optimization.reward=rewards:length"
+    for name, *more in [["quickstart"], ["mixture"], ["dpo"], ["grpo", reward]]:
+        config = example(tiny_hub, name, "max_duration=1ba", *more)
+        assert "1 step, " in run(programs / "llmfoundry", "train", *config)

@@ -49,5 +49,9 @@ device_eval_batch_size: 8
 precision: fp32
 seed: 17
 
+progress_bar: true
+log_to_console: false  # Set it to true to see every number at every step.
+loggers:
+  run_summary: {}
 python_log_level: warning
 log_config: false

@@ -15,6 +15,7 @@ FORMAT_VERSION = 1
 
 class TuningAlgorithm(StepAlgorithm):
     objective: PolicyObjective
+    arguments: dict[str, Any]
 
     def configure(self, options: StepOptions) -> None:
         if options.policy_objective is not None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from composer import DataSpec
 from composer.utils import dist
 from torch.utils.data import DataLoader
@@ -83,7 +84,7 @@ def build_masked_finetuning_loader(
         collate_fn=Collator(contents, weights),
         drop_last=drop_last,
         num_workers=num_workers,
-        pin_memory=pin_memory,
+        pin_memory=pin_memory and torch.cuda.is_available(),
         **({**for_workers, "timeout": timeout} if num_workers else {}),  # type: ignore[arg-type]
     )
     loader.contents = contents
@@ -103,7 +104,11 @@ def _open(settings: Settings, tokenizer: Any, batch_size: int, drop_last: bool) 
     if settings.is_streamed:
         return Streams(settings, tokenizer, batch_size), None
     rows = Mixture(settings, tokenizer)
-    return rows, OnceEach(rows, settings, drop_last)
+    shards, shard = (
+        each // settings.replication for each in (dist.get_world_size(), dist.get_global_rank())
+    )
+    seed = settings.shuffle_seed or 0
+    return rows, OnceEach(rows, shards, shard, settings.shuffle, seed, drop_last)
 
 
 def _count_rows(batch: Mapping[str, Any]) -> int:

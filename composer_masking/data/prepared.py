@@ -12,7 +12,6 @@ from typing import Any
 
 import datasets
 import pyarrow as pa
-from composer.utils import dist
 from datasets.fingerprint import Hasher
 from filelock import FileLock
 from torch.utils.data import Dataset, DistributedSampler
@@ -61,16 +60,9 @@ class Mixture(Dataset[Any]):
 class OnceEach(DistributedSampler[Any]):
     """Where PyTorch would repeat a row so that every rank has a last one, this gives None."""
 
-    def __init__(self, rows: Mixture, settings: Settings, drop_last: bool) -> None:
+    def __init__(self, rows: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(rows, *args, **kwargs)
         self._rows = range(len(rows))
-        super().__init__(
-            rows,
-            num_replicas=dist.get_world_size() // settings.replication,
-            rank=dist.get_global_rank() // settings.replication,
-            shuffle=settings.shuffle,
-            seed=settings.shuffle_seed or 0,
-            drop_last=drop_last,
-        )
         # Composer's evaluation drops as many rows as the sampler has more than this.
         self.dataset = range(self.total_size)  # type: ignore[assignment]
 

@@ -18,7 +18,7 @@ import fsspec
 import ijson
 from datasets.packaged_modules.json.json import Json
 
-from composer_masking.data.settings import Source
+from composer_masking.data.settings import Source, is_remote, names_in
 from composer_masking.errors import MaskingError, describe_error, quote
 
 # About a million tokens.
@@ -28,6 +28,10 @@ MAX_NESTING = 64
 _DISK = fsspec.filesystem("file")
 _TOO_LARGE = f"is over the limit of {MAX_ROW_CHARACTERS:,} characters; split it, or remove it"
 _TOO_DEEP = f"is nested deeper than the limit of {MAX_NESTING} levels; flatten it, or remove it"
+
+
+class PastLimit(MaskingError):
+    """A row that other readers would take long over, or crash on."""
 
 
 class Record(NamedTuple):
@@ -64,7 +68,7 @@ class JsonFile:
                     yield from self._items()
                     return
                 if len(line.rstrip("\n")) > MAX_ROW_CHARACTERS:
-                    raise MaskingError(f"{self.path}, line {number} {_TOO_LARGE}")
+                    raise PastLimit(f"{self.path}, line {number} {_TOO_LARGE}")
                 yield f"{self.path}, line {number}", line, False
 
     def _items(self) -> Iterator[tuple[str, Any, bool]]:
@@ -80,7 +84,7 @@ class JsonFile:
                 for number, item in enumerate(items, start=1):
                     yield f"{self.path}, item {number}", item, True
             except RecursionError:
-                raise MaskingError(f"{self.path}, item {number + 1} {_TOO_DEEP}") from None
+                raise PastLimit(f"{self.path}, item {number + 1} {_TOO_DEEP}") from None
             except (ijson.JSONError, ValueError) as error:
                 raise MaskingError(
                     f"{self.path}, item {number + 1} is not valid JSON in {self.encoding} "
@@ -128,10 +132,10 @@ class Stretch:
 def find_rows(source: Source) -> list[Stretch]:
     """For a source that is not streamed. With a remote ``hf_name``, all ranks must call."""
     options, split = dict(source.options["hf_kwargs"]), str(source.options.get("split", "train"))
-    files = list(data_files(source))
+    files = list(names_in(options.get("data_files")))
     name = str(source.options.get("hf_name") or _builder_for(files))
     shown = ", ".join(files) or name
-    if "://" in name or name.startswith("dbfs:"):
+    if is_remote(name):
         from llmfoundry.data.finetuning.dataloader import _download_remote_hf_dataset
 
         name, split = _download_remote_hf_dataset(name, split), split.replace("-", "_")
@@ -163,23 +167,13 @@ def find_rows(source: Source) -> list[Stretch]:
     return stretches
 
 
-def data_files(source: Source) -> Iterator[str]:
-    pending = [source.options["hf_kwargs"].get("data_files")]
-    while pending:
-        value = pending.pop(0)
-        if isinstance(value, Mapping | list | tuple):
-            pending += value.values() if isinstance(value, Mapping) else value
-        elif value is not None:
-            yield str(value)
-
-
 def require_sound(where: str, values: Any) -> dict[str, Any]:
     """Refuse what is not an object, is past a limit, or holds text that no tokenizer takes."""
     size, pending = 0, [("", values, 0)]
     while pending:
         field, value, depth = pending.pop()
         if depth > MAX_NESTING:
-            raise MaskingError(f"{where} {_TOO_DEEP}")
+            raise PastLimit(f"{where} {_TOO_DEEP}")
         if isinstance(value, str):
             size += len(value)
             if not value.isascii():
@@ -191,7 +185,7 @@ def require_sound(where: str, values: Any) -> dict[str, Any]:
             size += len(value)
             pending += [(field, each, depth + 1) for each in value if type(each) is not int]
     if size > MAX_ROW_CHARACTERS:
-        raise MaskingError(f"{where} {_TOO_LARGE}")
+        raise PastLimit(f"{where} {_TOO_LARGE}")
     if not isinstance(values, dict):
         raise MaskingError(f"{where} is not a JSON object; put one object on each line")
     return values
@@ -215,7 +209,7 @@ def _parse(where: str, line: str) -> Any:
         # Files that were joined end to end keep the byte-order mark of each.
         return json.loads(line.removeprefix("\ufeff"), object_pairs_hook=_with_distinct_keys)
     except RecursionError:
-        raise MaskingError(f"{where} {_TOO_DEEP}") from None
+        raise PastLimit(f"{where} {_TOO_DEEP}") from None
     except json.JSONDecodeError as error:
         _require_text(where, "", line)
         raise MaskingError(

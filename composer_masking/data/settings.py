@@ -3,7 +3,7 @@
 import math
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -121,6 +121,19 @@ def read_settings(dataset: Any, where: str = "dataset") -> Settings:
         check_rows=None if checks is None else require_bool(f"{where}.check_rows", checks),
         streaming={key: given[key] for key in _STREAMING_KEYS if key in given},
     )
+
+
+def is_remote(place: Any) -> bool:
+    return "://" in str(place) or str(place).startswith("dbfs:")
+
+
+def names_in(data_files: Any) -> Iterator[str]:
+    """It may be one name, a list, or a mapping from splits to either."""
+    if isinstance(data_files, Mapping | list | tuple):
+        for each in data_files.values() if isinstance(data_files, Mapping) else data_files:
+            yield from names_in(each)
+    elif data_files is not None:
+        yield str(data_files)
 
 
 def require_source_name(what: str, name: Any) -> str:

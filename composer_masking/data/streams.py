@@ -9,9 +9,10 @@ from composer.utils import dist
 from streaming import Stream, StreamingDataset
 
 from composer_masking.data.records import Record, require_sound
-from composer_masking.data.settings import Settings
+from composer_masking.data.settings import Settings, is_remote
 from composer_masking.data.summary import Summary
-from composer_masking.data.tokenizing import RowTokenizer, TokenRow
+from composer_masking.data.token_rows import TokenRow
+from composer_masking.data.tokenizing import RowTokenizer
 from composer_masking.errors import MaskingError
 
 # Without a whole pass, this many rows of each stream say what it holds.
@@ -31,9 +32,8 @@ class Streams(StreamingDataset):
             **seed,
             **settings.streaming,
         )
-        self._tokenizers = [RowTokenizer(tokenizer, settings.reading, s) for s in settings.sources]
-        is_local = not any("://" in str(each.remote) for each in self.streams)
-        is_local &= not any(str(each.remote).startswith("dbfs:") for each in self.streams)
+        self.tokenizers = [RowTokenizer(tokenizer, settings.reading, s) for s in settings.sources]
+        is_local = not any(is_remote(each.remote) for each in self.streams)
         self.is_checked = is_local if settings.check_rows is None else settings.check_rows
         self.summary = self._summarise()
         self._warned = set(self.summary.notes)
@@ -55,7 +55,7 @@ class Streams(StreamingDataset):
 
     def _tokenize(self, index: int) -> TokenRow:
         stream, record = read_record(self, index)
-        return self._tokenizers[stream](record)
+        return self.tokenizers[stream](record)
 
     def _summarise(self) -> Summary:
         rank, world_size = dist.get_global_rank(), dist.get_world_size()
@@ -78,7 +78,7 @@ class Streams(StreamingDataset):
 
     def _admit(self, row: TokenRow) -> None:
         """Do for a row that was not checked what the whole pass would have done."""
-        if self._tokenizers[0].source.name is None and row.source not in self.summary.sources:
+        if self.tokenizers[0].source.name is None and row.source not in self.summary.sources:
             row.notes += [] if row.source is None else [("column_ignored", "source")]
             row.source = None
         found = Summary(kinds=dict(self.summary.kinds))

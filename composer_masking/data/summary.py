@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 
 from composer_masking.data.settings import MAX_SOURCES
-from composer_masking.data.tokenizing import TokenRow
+from composer_masking.data.token_rows import TokenRow
 from composer_masking.errors import MaskingError, counted, quote
 from composer_masking.plan.contents import UNNAMED, Kind
 

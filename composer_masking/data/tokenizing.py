@@ -3,53 +3,20 @@
 import json
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from os.path import commonprefix
 from typing import Any
 
+from composer_masking.data.preprocessing import find_preprocessing
 from composer_masking.data.records import Record, require_sound
 from composer_masking.data.rows import Body, Chat, Row, Text, Tokens, Turns, read_row
 from composer_masking.data.settings import Reading, Source
 from composer_masking.data.templates import Template, Writing
-from composer_masking.errors import MaskingError, describe_error, quote
+from composer_masking.data.token_rows import Note, TokenRow, fit
+from composer_masking.errors import MaskingError, describe_error
 from composer_masking.masks import IGNORE_INDEX
-from composer_masking.plan.contents import UNNAMED, WEIGHT_COLUMNS, Kind
-
-#: A kind of thing that happened to a row, and the column that it concerns, if any.
-Note = tuple[str, str]
-
-
-@dataclass
-class TokenRow:
-    """A row without examples was dropped. Their weights leave out the row's and the source's."""
-
-    where: str
-    kind: Kind
-    source: str | None
-    weight: float
-    examples: list[Tokens] = field(default_factory=list)
-    desirable: list[bool] = field(default_factory=list)
-    #: For a reward: the prompt's text, and the row's other columns as JSON.
-    prompt: str = ""
-    columns: str = "{}"
-    end_token: int | None = None  # What ends an answer to it, if it is a chat.
-    notes: list[Note] = field(default_factory=list)
-    #: The least ``max_seq_len`` that would keep all its targets.
-    needed_length: int = 0
-
-    def as_stored(self) -> dict[str, Any]:
-        is_prompt = self.kind == Kind.PROMPTS
-        return {
-            "kind": self.kind.value,
-            "source": UNNAMED if self.source is None else self.source,
-            "weight": self.weight,
-            "examples": [vars(example) for example in self.examples],
-            "desirable": self.desirable,
-            "where": self.where if is_prompt else "",
-            "prompt": self.prompt,
-            "columns": self.columns,
-        }
+from composer_masking.plan.contents import WEIGHT_COLUMNS, Kind
 
 
 class RowTokenizer:
@@ -67,11 +34,18 @@ class RowTokenizer:
         self._special = re.compile("|".join(map(re.escape, sorted(spellings))) or "(?!)")
 
     def __call__(self, record: Record) -> TokenRow:
+        return self.fitted(self.whole(record)[1])
+
+    def whole(self, record: Record) -> tuple[Row, TokenRow]:
+        """Whatever its length."""
         try:
             row, dropped_columns = self.read(record)
-            return self._tokenize(record.where, row, dropped_columns)
+            return row, self._tokenize(record.where, row, dropped_columns)
         except MaskingError as error:
             raise MaskingError(f"{record.where}: {error}") from error.__cause__
+
+    def fitted(self, row: TokenRow) -> TokenRow:
+        return fit(row, self.reading, self._ending) if row.examples else row
 
     def read(self, record: Record) -> tuple[Row, list[str]]:
         """Also returns the columns of weights that the preprocessing function has dropped."""
@@ -113,7 +87,6 @@ class RowTokenizer:
             return result
         result.examples = [example for group in groups for example in group]
         result.desirable = [each for _, each in row.bodies if each is not None]
-        self._fit(result)
         return result
 
     def _prompt(self, body: Body, notes: list[Note]) -> tuple[str, Tokens]:
@@ -231,70 +204,6 @@ class RowTokenizer:
             if stop - first >= span.fewest_tokens:
                 weights[first:stop] = [span.weight] * len(weights[first:stop])
         return Tokens(tokens, tokens, weights)
-
-    def _fit(self, row: TokenRow) -> None:
-        limit, is_causal = self.reading.max_seq_len, self.reading.decoder_only_format
-
-        def last_target(example: Tokens) -> int:
-            places = range(len(example.labels) - 1, -1, -1)
-            scored = (at for at in places if example.weights[at] and example.labels[at] >= 0)
-            return next(scored, -1)
-
-        def needed(example: Tokens) -> int:
-            if row.kind == Kind.PROMPTS:
-                return len(example.input_ids) + is_causal  # Room for one sampled token.
-            return max(last_target(example) + 1, 0 if is_causal else len(example.input_ids))
-
-        def cut(example: Tokens) -> Tokens:
-            inputs, ending = example.input_ids, self._ending
-            if not is_causal and len(inputs) > limit and inputs[-len(ending) :] == ending:
-                inputs = inputs[: max(limit - len(ending), 0)] + ending
-            return Tokens(inputs[:limit], example.labels[:limit], example.weights[:limit])
-
-        row.needed_length, whole = max(map(needed, row.examples)), row.examples
-        row.examples = [cut(example) for example in whole]
-        if row.needed_length <= limit:
-            return
-        if self.reading.too_long == "error":
-            raise MaskingError(
-                f"it needs {row.needed_length:,} tokens, and max_seq_len is {limit:,}; raise "
-                "that, or set too_long to truncate or drop"
-            )
-        kept = [each for each in row.examples if last_target(each) >= is_causal]
-        is_lost = not kept or (row.kind == Kind.PAIRS and len(kept) < 2)
-        if self.reading.too_long == "drop" or is_lost:
-            row.examples, kind = [], "rows_too_long"
-        else:
-            is_answer_cut = any(last_target(example) >= limit for example in whole)
-            row.examples, kind = kept, "answers_cut" if is_answer_cut else "prompts_cut"
-        row.notes.append((kind, ""))
-
-
-def find_preprocessing(source: Source) -> Callable[[dict[str, Any]], Any] | None:
-    from llmfoundry.data.finetuning.tasks import dataset_constructor
-
-    given = source.options.get("preprocessing_fn")
-    if isinstance(given, dict):
-        return _Renaming(given)
-    try:
-        return dataset_constructor.get_preprocessing_fn_from_str(
-            given, source.options.get("hf_name")
-        )
-    except ValueError as error:
-        raise MaskingError(
-            f"cannot import the preprocessing_fn {quote(given)} ({error.__cause__}); give "
-            "module:function"
-        ) from error
-
-
-@dataclass(frozen=True)
-class _Renaming:
-    """llm-foundry's takes only a prompt and a response, and cannot go to a worker process."""
-
-    columns: dict[str, str]
-
-    def __call__(self, values: dict[str, Any]) -> dict[str, Any]:
-        return {new: values[old] for new, old in self.columns.items()}
 
 
 def _texts(body: Body) -> Iterator[str]:

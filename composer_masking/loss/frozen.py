@@ -32,7 +32,7 @@ class FrozenModel:
         is_ours: bool = False,
     ) -> None:
         if isinstance(model, Mapping):
-            model, is_ours = _build(model, role, state), True
+            model, is_ours = build_frozen(model, role, state), True
         freeze_beside(beside, model, role)
         self.role, self.is_sharded = role, is_ours and state.fsdp_enabled
         if self.is_sharded:
@@ -86,7 +86,7 @@ def _shard(model: Any, role: str, state: State) -> None:
     state.fsdp_modules.update({f"{role}.{name}": each for name, each in modules.items()})
 
 
-def _build(config: Mapping[str, Any], role: str, state: State) -> nn.Module:
+def build_frozen(config: Mapping[str, Any], role: str, state: State) -> nn.Module:
     try:
         from llmfoundry.utils.builders import build_composer_model
         from llmfoundry.utils.config_utils import to_dict_container

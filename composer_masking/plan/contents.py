@@ -1,5 +1,6 @@
 """What the library's loader says about its batches, for the parts of a run that need to know."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -38,6 +39,14 @@ class Contents:
     columns: tuple[str, ...] = ()
     #: The token with which the chat template ends a turn, where the prompts are chats.
     end_token: int | None = None
+
+
+class FixedBatches(list[Any]):
+    """Batches that a loader has given, to be trained on as if they still came from it."""
+
+    def __init__(self, batches: Iterable[Any], contents: Contents | None) -> None:
+        super().__init__(batches)
+        self.contents = contents
 
 
 def contents_of(loader: Any) -> Contents | None:

@@ -18,10 +18,10 @@ def marks_documents(named: Batch) -> bool:
 
 
 def has_packed_rows(named: Batch) -> bool:
-    return marks_documents(named) and bool((_first_tokens(named).sum(1) > 1).any())
+    return marks_documents(named) and bool((first_tokens(named).sum(1) > 1).any())
 
 
-def _first_tokens(named: Batch) -> torch.Tensor:
+def first_tokens(named: Batch) -> torch.Tensor:
     """Mark the first real token of each document."""
     real = real_positions(named, "attention_mask", named["labels"])
     # Padding inside a document does not end it, whatever marks it carries.
@@ -47,7 +47,7 @@ def unpack(batch: Any, rule: MaskRule, target_key: TargetKey, *, keeps_width: bo
         )
     labels = named["labels"]
     (num_rows, width), device = labels.shape, labels.device
-    real, starts = real_positions(named, "attention_mask", labels), _first_tokens(named)
+    real, starts = real_positions(named, "attention_mask", labels), first_tokens(named)
     starts[:, 0] |= ~real.any(1)  # A row of padding alone stays a row.
     rows = starts.nonzero()[:, 0]
     document = (starts.flatten().cumsum(0) - 1).view_as(real)[real]

@@ -67,7 +67,7 @@ class OnPolicy(PolicyObjective):
         # Every rank keeps them all, as a checkpoint holds the first rank's state alone.
         shards = dist.get_world_size() // run.replicas
         mine = [each for step in self._earlier for each in step[run.place_of(0) :: shards]]
-        newest: list[Batch] = dist.all_gather_object(batch)[:: run.replicas]
+        newest: list[Batch] = [*dist.all_gather_object(batch)[:: run.replicas]]
         self._earlier = [*self._earlier, newest][1 - self.steps_per_rollout :]
         keys = ("input_ids", "labels")
         parts = [(each, [each[key].shape[1] for key in keys]) for each in (batch, *mine)]

@@ -25,27 +25,32 @@ _SWITCHABLE = (
 
 class Reference:
     def __init__(self, given: ModelOrConfig | None) -> None:
-        self._given = given
+        self.given = given
         self._copy: nn.Module | None = None
-        self._frozen: FrozenModel | None = None
+        self.frozen: FrozenModel | None = None
+
+    @property
+    def is_the_policy(self) -> bool:
+        """With its adapters off."""
+        return self.given is None and self._copy is None
 
     def remember(self, model: nn.Module) -> None:
         """Call before the model is sharded, and before any checkpoint is loaded into it."""
-        self._copy = self._frozen = None
-        if self._given is None and not _trains_only_adapters(model):
+        self._copy = self.frozen = None
+        if self.given is None and not _trains_only_adapters(model):
             tokenizer = getattr(model, "tokenizer", None)
             self._copy = copy.deepcopy(model, {id(tokenizer): tokenizer})
 
     def load(self, state: State, policy: Adapter) -> FrozenModel | None:
         """None means the policy with its adapters off. All ranks must call."""
-        if self._frozen is not None:
-            return self._frozen
-        if self._given is not None:
-            self._frozen = FrozenModel(self._given, ROLES[1], state, policy.model)
-            shared_vocabulary(policy, self._frozen.adapter, ROLES)
+        if self.frozen is not None:
+            return self.frozen
+        if self.given is not None:
+            self.frozen = FrozenModel(self.given, ROLES[1], state, policy.model)
+            shared_vocabulary(policy, self.frozen.adapter, ROLES)
         elif self._copy is not None:
-            self._frozen = FrozenModel(self._copy, ROLES[1], state, policy.model, is_ours=True)
-            for parameter in () if self._frozen.is_sharded else self._copy.parameters():
+            self.frozen = FrozenModel(self._copy, ROLES[1], state, policy.model, is_ours=True)
+            for parameter in () if self.frozen.is_sharded else self._copy.parameters():
                 dist.broadcast(parameter.data, 0)  # As DDP does for the policy.
             if state.load_path and state.timestamp.batch == 0:
                 warnings.warn(
@@ -53,7 +58,7 @@ class Reference:
                     "to start from those, export them, and name the export as the model",
                     stacklevel=2,
                 )
-        return self._frozen
+        return self.frozen
 
 
 @contextmanager

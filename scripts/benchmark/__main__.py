@@ -14,26 +14,13 @@ from typing import Any
 
 import report
 import workloads
-from contenders import Foundry, Trl, random_model, save_reference_gradient
+from contenders import Foundry, Trl, race, random_model, save_reference_gradient
 from llmfoundry.utils.builders import build_tokenizer
 from planning import Planning
 from report import OURS
-from stopwatch import Step
 
 STOCK = "llm-foundry, defaults"
 DENSE = "dense pretraining"
-
-
-def race(
-    contenders: dict[str, Any], batches: list[Any], reference: str | None
-) -> dict[str, list[Step]]:
-    """Alternate the contenders, in reverse every other round, so that drift favours none."""
-    steps: dict[str, list[Step]] = {name: [] for name in contenders}
-    for turn, batch in enumerate(batches):
-        for name in list(contenders)[:: -1 if turn % 2 else 1]:
-            steps[name].append(contenders[name](batch, None if turn else reference))
-            print(f"round {turn + 1}, {name}: {steps[name][-1]}", file=sys.stderr, flush=True)
-    return steps
 
 
 def load_data(args: argparse.Namespace, tokenizer: Any) -> dict[str, list[workloads.Batch]]:

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -28,15 +29,26 @@ class Foundry:
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.0)
 
     def step(self, batch: Any, reference: str | None = None, *, ours: bool = False) -> Step:
+        data_spec = composer.DataSpec([batch], get_num_tokens_in_batch=get_tokens_per_batch_func())
+        algorithms = [LossTokenWeighting(), SkipMaskedTokens()] if ours else []
+        return self.time(data_spec, algorithms, reference)
+
+    def time(
+        self,
+        data_spec: Any,
+        algorithms: list[Any],
+        reference: str | None = None,
+        *,
+        sets_it: bool = False,
+    ) -> Step:
         watch = Stopwatch(self.model.model, reference)
 
         class Timer(composer.Callback):
-            def before_dataloader(self, state: composer.State, logger: composer.Logger) -> None:
-                if not watch.step.seconds:
-                    watch.start()
+            def after_dataloader(self, state: composer.State, logger: composer.Logger) -> None:
+                watch.start()
 
             def after_train_batch(self, state: composer.State, logger: composer.Logger) -> None:
-                watch.compare_gradient()
+                watch.save_gradient() if sets_it else watch.compare_gradient()
 
             def batch_end(self, state: composer.State, logger: composer.Logger) -> None:
                 watch.stop()
@@ -44,17 +56,16 @@ class Foundry:
 
         trainer = composer.Trainer(
             model=self.model,
-            train_dataloader=composer.DataSpec(
-                [batch], get_num_tokens_in_batch=get_tokens_per_batch_func()
-            ),
+            train_dataloader=data_spec,
             optimizers=self.optimizer,
             max_duration="1ba",
             device_train_microbatch_size=self.size,
             accumulate_train_batch_on_tokens=True,
             precision=self.precision,
-            algorithms=[LossTokenWeighting(), SkipMaskedTokens()] if ours else [],
-            callbacks=[*([TokenCountMonitor()] if ours else []), Timer()],
+            algorithms=algorithms,
+            callbacks=[*([TokenCountMonitor()] if algorithms else []), Timer()],
             progress_bar=False,
+            seed=0,
         )
         trainer.fit()
         trainer.close()
@@ -62,18 +73,32 @@ class Foundry:
 
 
 class Trl(subprocess.Popen):
-    """TRL's SFTTrainer. It needs a later Transformers than llm-foundry allows."""
+    """TRL's trainers, which need a later Transformers than llm-foundry allows."""
 
     def __init__(self, python: Path, model_name: str, precision: str) -> None:
         command = [python, Path(__file__).with_name("trl_worker.py"), model_name, precision]
         super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def step(self, batch: Any, reference: str | None = None, *, size: int, sampling: str) -> Step:
-        request = {"rows": unpadded(batch), "size": size, "sampling": sampling}
-        print(json.dumps({**request, "reference": reference}), file=self.stdin, flush=True)
+        return self.ask(rows=unpadded(batch), size=size, sampling=sampling, reference=reference)
+
+    def ask(self, **request: Any) -> Step:
+        print(json.dumps(request), file=self.stdin, flush=True)
         if not (answer := self.stdout.readline()):
             raise SystemExit("TRL's process has ended; its error is above")
         return Step(**json.loads(answer))
+
+
+def race(
+    contenders: dict[str, Any], batches: list[Any], reference: str | None
+) -> dict[str, list[Step]]:
+    """Alternate the contenders, in reverse every other round, so that drift favours none."""
+    steps: dict[str, list[Step]] = {name: [] for name in contenders}
+    for turn, batch in enumerate(batches):
+        for name in list(contenders)[:: -1 if turn % 2 else 1]:
+            steps[name].append(contenders[name](batch, None if turn else reference))
+            print(f"round {turn + 1}, {name}: {steps[name][-1]}", file=sys.stderr, flush=True)
+    return steps
 
 
 def save_reference_gradient(model_name: str, batch: Any, path: str) -> None:

@@ -16,7 +16,7 @@ def print_races(results: Results) -> None:
     rows = []
     for data, contenders in results.items():
         for name, steps in contenders.items():
-            ours, error = contenders[OURS], steps[0].gradient_error
+            ours, error = next(iter(contenders.values())), steps[0].gradient_error
             ratios = [a.seconds / b.seconds for a, b in zip(steps, ours, strict=True)]
             gain = _seconds(steps) / _seconds(ours)
             rows.append(
@@ -24,7 +24,7 @@ def print_races(results: Results) -> None:
                     data,
                     name,
                     f"{_seconds(steps):.1f}",
-                    "" if name == OURS else f"{gain:.2f}× ({min(ratios):.2f}–{max(ratios):.2f})",
+                    "" if steps is ours else f"{gain:.2f}× ({min(ratios):.2f}–{max(ratios):.2f})",
                     f"{_peak_gib(steps):.1f}",
                     "" if error is None else f"{error:.1e}",
                 ]

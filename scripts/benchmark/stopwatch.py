@@ -42,6 +42,13 @@ class Stopwatch:
             peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
         self.step.peak_bytes = max(self.step.peak_bytes, peak)
 
+    def save_gradient(self) -> None:
+        if self.reference is not None:
+            self.stop()
+            parameters = self.model.named_parameters()
+            torch.save({name: each.grad.cpu() for name, each in parameters}, self.reference)
+            self.start()
+
     def compare_gradient(self) -> None:
         if self.reference is not None:
             self.stop()

@@ -1,9 +1,11 @@
 """TRL's side, in an environment of its own: a line of JSON asks for a step, and one answers."""
 
+import copy
 import json
 import sys
 import tempfile
 from contextlib import redirect_stdout
+from functools import partial
 from typing import Any
 
 import datasets
@@ -27,6 +29,11 @@ class Timer(transformers.TrainerCallback):
         self.watch.stop()
 
 
+class TokenizedDPO(trl.DPOTrainer):
+    def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        return dataset
+
+
 class Worker:
     def __init__(self, model_name: str, precision: str) -> None:
         self.precision = precision
@@ -35,14 +42,21 @@ class Worker:
             model_name, dtype=torch.float32
         ).to("cuda" if torch.cuda.is_available() else "cpu")
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.0)
+        self.frozen = None
 
     def step(self, rows: list[Any], size: int, sampling: str, reference: str | None) -> Step:
         watch = Stopwatch(self.model, reference)
         vars(self.model).pop("forward", None)  # Each trainer wraps it in its chunked loss.
+        if "chosen_ids" in rows[0]:
+            self.frozen = self.frozen or copy.deepcopy(self.model).requires_grad_(False)
+            build, configure = partial(TokenizedDPO, ref_model=self.frozen), trl.DPOConfig
+        else:
+            build = trl.SFTTrainer
+            configure = partial(trl.SFTConfig, dataset_kwargs={"skip_prepare_dataset": True})
         with tempfile.TemporaryDirectory() as folder:
-            trainer = trl.SFTTrainer(
+            trainer = build(
                 model=self.model,
-                args=trl.SFTConfig(
+                args=configure(
                     folder,
                     max_steps=1,
                     per_device_train_batch_size=size,
@@ -53,7 +67,6 @@ class Worker:
                     bf16=self.precision == "amp_bf16",
                     gradient_checkpointing=False,
                     use_cpu=not torch.cuda.is_available(),
-                    dataset_kwargs={"skip_prepare_dataset": True},
                     save_strategy="no",
                     report_to=[],
                     disable_tqdm=True,

@@ -1,28 +1,23 @@
 import json
 
 import pytest
-import transformers
 from typer.testing import CliRunner
 
 from composer_masking.cli import app
 from tests.audit.support import report, run
-from tests.support.foundry import ROOT, byte_tokenizer
+from tests.support.foundry import ROOT
 
 STOCK = "algorithms=null"
 
 
 @pytest.mark.parametrize(
-    "name", ["quickstart", "t5", "packed_chat", "mpt_pretrain", "distillation"]
+    "name", "quickstart t5 packed_chat mpt_pretrain distillation mixture dpo kto ppo grpo".split()
 )
 def test_the_examples_pass(tiny_hub, name):
     found = report("check", tiny_hub, name)
     assert found["passed"]
-    assert [(each["step"], each["microbatch_size"]) for each in found["comparisons"]] == [
-        (1, 1),
-        (1, 2),
-        (2, 1),
-        (2, 2),
-    ]
+    compared = {(each["step"], each["microbatch_size"]) for each in found["comparisons"]}
+    assert compared >= {(1, 1), (1, 2), (2, 1), (2, 2)}
 
 
 def test_a_config_without_the_library_passes_where_stock_is_right(tiny_hub):
@@ -58,48 +53,6 @@ def test_a_router_loss_is_named(tiny_hub):
     found = report("check", tiny_hub, "quickstart", f"variables.model={tiny_hub / 'mixtral'}")
     assert "router" in found["cut_dependent"][0]
     assert "trim_padding is off" in found["notes"][0]
-
-
-@pytest.mark.slow
-def test_shrink_checks_a_70b_gpu_config_without_weights(tiny_hub, tmp_path):
-    transformers.LlamaConfig(
-        vocab_size=128256,
-        hidden_size=8192,
-        intermediate_size=28672,
-        num_hidden_layers=80,
-        num_attention_heads=64,
-        num_key_value_heads=8,
-        pad_token_id=128004,
-    ).save_pretrained(tmp_path)
-    byte_tokenizer("<|im_end|>").save_pretrained(tmp_path)
-    arguments = [f"variables.model={tmp_path}", "--shrink", "--steps", 1]
-    replaced = "\n".join(report("check", tiny_hub, "gpu_fsdp", *arguments)["replaced"])
-    for setting in (
-        "fsdp_config",
-        "amp_bf16 -> fp32",
-        "use_flash_attention_2",
-        "mixed -> cpu",
-        "128 -> 8",
-    ):
-        assert setting in replaced
-
-
-@pytest.mark.parametrize(
-    ("name", "arguments", "status"),
-    [
-        (
-            "mpt_pretrain",
-            ["model.attn_config.attn_impl=flash", "model.loss_fn=fused_crossentropy"],
-            0,
-        ),
-        ("distillation", [], 0),
-        ("t5", [STOCK], 1),
-    ],
-)
-def test_shrink_keeps_the_verdict(tiny_hub, name, arguments, status):
-    assert report("check", tiny_hub, name, "--shrink", "--steps", 1, *arguments, status=status)[
-        "replaced"
-    ]
 
 
 def test_checkpoints_loggers_and_callbacks_are_not_touched(tiny_hub, tmp_path, monkeypatch):

@@ -31,9 +31,9 @@ def test_totals_spread_and_savings(inspect):
     assert found["skipping"] == {"body": 27, "head": 19, "stock_head": 64, "shared": 2}
     assert (found["rows"], found["is_complete"], found["findings"]) == (4, True, [])
     assert found["samples"][0] == [
-        {"kind": "prompt", "tokens": 2, "text": "pp"},
-        {"kind": "trained", "tokens": 2, "text": "r<|im_end|>"},
-        {"kind": "padding", "tokens": 12, "text": ""},
+        {"kind": "prompt", "tokens": 2, "text": "pp", "weight": 0},
+        {"kind": "trained", "tokens": 2, "text": "r<|im_end|>", "weight": 1},
+        {"kind": "padding", "tokens": 12, "text": "", "weight": 0},
     ]
 
 
@@ -90,7 +90,7 @@ def test_text_from_the_data_stays_text(inspect):
     assert r"[bold red]a[/] :smile: \x1b[2J\u202e" in result.stdout
     assert "\x1b" not in result.stdout
     lines = [line.split() for line in result.stdout.splitlines()]
-    assert ["trained", "8", r"é漢\r\n<|im_end|>"] in lines
+    assert ["trained", "8", "×1", r"é漢\r\n<|im_end|>"] in lines
     assert [line[0] for line in lines[1:4]] == ["prompt", "trained", "padding"]
 
 

@@ -22,10 +22,16 @@ from composer_masking.plan.tally import Tally
 from composer_masking.testing import assert_microbatch_invariant
 from composer_masking.trainer.fit import Fit
 from composer_masking.trainer.planner import Planner
+from composer_masking.tuning.dpo import DPO
+from composer_masking.tuning.grpo import GRPO
+from composer_masking.tuning.kto import KTO
+from composer_masking.tuning.ppo import PPO
 from tests.algorithms.test_own_loss import over_sequences, per_row, smoothed
+from tests.audit.support import report
 from tests.support import batches, models
 from tests.support.cases import WEIGHTED
 from tests.support.training import exact
+from tests.tuning.support import config
 
 
 def changing(owner, name, change):
@@ -121,7 +127,7 @@ FAULTS = {
     ),
     "chunked head: its gradient": (
         *("llama", WEIGHTED, exact(True)),
-        changing(products._Gradients, "pairs", lambda pairs: pairs[:1]),
+        changing(products.Gradients, "pairs", lambda pairs: pairs[:1]),
     ),
     "head: its labels": (
         *("llama", batches.causal(), TRIMS),
@@ -159,7 +165,7 @@ FAULTS = {
     ),
     "inference: a row's loss is taken for a scalar": (
         *(per_row, batches.causal(), exact()),
-        changing(inference.Inference, "is_per_row", lambda _: False),
+        (inference.Inference, "is_per_row", lambda self, name, value, _: len(value) > 1),
     ),
     "objective: its arithmetic": (
         *("llama", WEIGHTED, with_teacher()),
@@ -189,3 +195,19 @@ def test_the_checker_passes_without_the_fault_and_fails_with_it(monkeypatch, nam
         monkeypatch.setattr(*patch)
     with pytest.raises(AssertionError, match="FAIL"):
         assert_microbatch_invariant(models.build_model(model), batch, **options)
+
+
+TUNING_FAULTS = {
+    "dpo": changing(DPO, "losses", lambda losses: 1.01 * losses),
+    "kto": changing(KTO, "baseline", lambda baseline: baseline + 0.5),
+    "grpo": changing(GRPO, "assess", lambda found: {"advantages": found["advantages"].flip(0)}),
+    "ppo": changing(PPO, "assess", lambda found: {**found, "returns": 1.1 * found["returns"]}),
+}
+
+
+@pytest.mark.parametrize("name", TUNING_FAULTS)
+def test_a_fault_in_an_objective_from_yaml(tiny_hub, tmp_path, monkeypatch, name):
+    _, *settings = config(tiny_hub, tmp_path, name)
+    assert report("check", tiny_hub, name, *settings)["passed"]
+    monkeypatch.setattr(*TUNING_FAULTS[name])
+    assert not report("check", tiny_hub, name, *settings, status=1)["passed"]

@@ -3,6 +3,7 @@
 import json
 import runpy
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -95,9 +96,11 @@ def train_yaml(path, *overrides):
     """Run llm-foundry's own train function. Returns the Trainer, the logs and a Recorder."""
     registry.loggers.register("test_logs", func=Logs)
     registry.callbacks.register("test_recorder", func=Recorder)
-    extras = ["loggers.test_logs={}", "callbacks.test_recorder={}", "log_to_console=false"]
+    extras = ["loggers.test_logs={}", "callbacks.test_recorder={}", "progress_bar=false"]
     clean_stale_shared_memory()
-    trainer = train_from_yaml(path, [*overrides, *extras])
+    # On several ranks, llm-foundry looks only once a second for the weights that rank 0 loads.
+    with mock.patch("llmfoundry.models.hf.hf_base.time", sleep=lambda _: time.sleep(0.01)):
+        trainer = train_from_yaml(path, [*overrides, *extras])
     trainer.engine.close()
     found = {type(each): each for each in trainer.state.callbacks}
     return trainer, dict(found[Logs].values), found[Recorder]

@@ -169,5 +169,4 @@ KTO_STEP = {
     "preference/kl_baseline": 2.31217098236084,
     "preference/reward_chosen": 1.624961018562317,
     "preference/reward_rejected": 1.2605758905410767,
-    "preference/margin": 0.36438512802124023,
 }

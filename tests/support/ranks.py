@@ -5,7 +5,9 @@ import pickle
 import time
 import traceback
 
-from composer_masking.audit.check.ranks import become_local_rank, free_port
+from torch.distributed.elastic.utils.distributed import get_free_port
+
+from composer_masking.audit.check.ranks import become_local_rank
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.support.training"])
@@ -48,7 +50,7 @@ class Ranks:
             process.join()
 
     def _start(self):
-        port = free_port()
+        port = get_free_port()
         for rank in range(len(self._workers), self.size):
             ours, theirs = CONTEXT.Pipe()
             process = CONTEXT.Process(target=_serve, args=(rank, self.size, port, theirs))

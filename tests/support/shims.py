@@ -12,21 +12,14 @@ from composer.utils import dist
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
+from composer_masking.audit.check import shims
+
 
 @contextlib.contextmanager
 def fsdp_on_cpu(version=1):
-    reduce_scatter = torch.distributed.reduce_scatter_tensor
-
-    def reduce_scatter_with_average(output, input, op=None, group=None, async_op=False):
-        # gloo accepts AVG here, and sums.
-        reduce_scatter(output, input, group=group)
-        if op == torch.distributed.ReduceOp.AVG:
-            output /= torch.distributed.get_world_size(group)
-
     with (
         mock.patch.dict("os.environ", FSDP_VERSION=str(version)),
-        mock.patch("torch.cuda.current_device", return_value=torch.device("cpu")),
-        mock.patch("torch.distributed.reduce_scatter_tensor", reduce_scatter_with_average),
+        shims.fsdp_on_cpu(),
         # Automatic microbatching patches this for the whole process.
         mock.patch.object(FlatParamHandle, "unshard", FlatParamHandle.unshard),
         # A full checkpoint gathers each optimizer state into one buffer, and expects cpu() to copy.

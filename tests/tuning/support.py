@@ -113,7 +113,7 @@ def run(*arguments, fsdp=None):
         weights = flatten(trainer.state.model)
     objective = objective_of(trainer.state)
     head = getattr(getattr(objective, "values", None), "parameter", None)
-    frozen = getattr(objective, "frozen", None) or getattr(objective.reference, "_frozen", None)
+    frozen = getattr(objective, "frozen", None) or getattr(objective.reference, "frozen", None)
     return Result(
         logs,
         recorder.gradients,
@@ -127,7 +127,7 @@ def run(*arguments, fsdp=None):
 
 def is_sharded(model):
     has_wrapper = any(isinstance(each, FullyShardedDataParallel) for each in model.modules())
-    return has_wrapper or all(isinstance(each, DTensor) for each in model.parameters())
+    return has_wrapper or any(isinstance(each, DTensor) for each in model.parameters())
 
 
 def load_models(hub, model):

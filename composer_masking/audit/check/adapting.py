@@ -1,123 +1,119 @@
-"""Change a config so that it can be checked here, and say what was changed."""
+"""Change a config so that it can be checked here, and say what that leaves out."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
-from composer_masking.audit.foundry.devices import replace_gpu_settings
-from composer_masking.batches import Batch
-from composer_masking.errors import MaskingError
+from composer_masking.audit.check import shrinking
+from composer_masking.audit.foundry.devices import replace_gpu_settings, uses_megablocks
+from composer_masking.loss.frozen import load_tokenizer
 from composer_masking.loss.vocabulary import compare_vocabularies
 
-SHRUNK_VOCABULARY = 512
 SHRUNK_SEQ_LEN = 1024
 SHRUNK_ROWS = 8
 
-_NOT_REPLAYED = {
-    "fsdp_config": "the ranks use DDP",
-    "tp_config": "the ranks use DDP",
-    "compile_config": "the model runs eagerly",
-    "load_path": "the model keeps its initial weights",
+_FROZEN = {
+    "distillation": ("teacher", "student"),
+    "preference_tuning": ("reference", "policy"),
+    "policy_optimization": ("reference", "policy"),
 }
-_SHRUNK_SIZES = {
-    2: "num_hidden_layers num_decoder_layers decoder_layers decoder_attention_heads",
-    64: "intermediate_size d_ff n_inner ffn_dim encoder_ffn_dim decoder_ffn_dim "
-    "moe_intermediate_size shared_expert_intermediate_size",
-    4: "num_local_experts num_experts n_routed_experts",
-    1: "num_key_value_heads num_experts_per_tok",
-}
+# These describe the real run's cluster, or its checkpoints.
+_NOT_FOR_THESE_RANKS = (
+    "data_parallel_shard_degree data_parallel_replicate_degree process_group load_planner "
+    "save_planner load_monolith_rank0_only state_dict_type"
+).split()
 
 
-def adapt(config: dict[str, Any], *, on_gpu: bool, shrink: bool) -> list[str]:
-    """Change ``config`` in place, and return one line for each change."""
-    changes = [
-        f"{key}: left out, so {effect}"
-        for key, effect in _NOT_REPLAYED.items()
-        if config.pop(key, None) is not None
-    ]
+@dataclass
+class Changes:
+    replaced: list[str] = field(default_factory=list)
+    not_covered: list[str] = field(default_factory=list)
+    cut_dependent: list[str] = field(default_factory=list)
+    shrunk_type: str | None = None
+
+
+def adapt(
+    config: dict[str, Any],
+    tokenizer: Any,
+    *,
+    on_gpu: bool,
+    shrink: bool,
+    world_size: int,
+    keeps_compile: bool,
+) -> Changes:
+    """Change ``config`` in place."""
+    changes = Changes()
+    left_out = {
+        "tp_config": "tensor parallelism",
+        "load_path": "the weights of load_path",
+        **({} if keeps_compile else {"compile_config": "torch.compile, which --compile keeps"}),
+        **({"fsdp_config": "FSDP, which needs --world-size 2"} if world_size == 1 else {}),
+    }
+    for key, what in left_out.items():
+        if config.pop(key, None) is not None:
+            changes.replaced.append(f"{key}: left out")
+            changes.not_covered.append(what)
+    if config.get("fsdp_config") is not None:
+        changes.replaced += _adapt_sharding(config["fsdp_config"], on_gpu)
+
     precision = str(config.get("precision", "amp_bf16")).lower()
     # fp16 needs a loss scale that takes many steps to settle, and fp8 a history of its own.
-    config["precision"] = precision if on_gpu and precision == "amp_bf16" else "fp32"
+    config["precision"] = "amp_bf16" if on_gpu and precision != "fp32" else "fp32"
     if config["precision"] != precision:
-        changes.append(f"precision: {precision} -> {config['precision']}")
+        changes.replaced.append(f"precision: {precision} -> {config['precision']}")
+        changes.not_covered.append(f"the precision {precision}")
 
-    models = {"model": config["model"]}
-    teacher = ((config.get("algorithms") or {}).get("distillation") or {}).get("teacher")
-    if isinstance(teacher, dict):
-        models["algorithms.distillation.teacher"] = teacher
-    vocabularies = []
+    models, roles = {"model": config["model"]}, ("", "")
+    for name, (argument, trained) in _FROZEN.items():
+        frozen = ((config.get("algorithms") or {}).get(name) or {}).get(argument)
+        if isinstance(frozen, dict):
+            models[f"algorithms.{name}.{argument}"], roles = frozen, (trained, argument)
+    # Flash attention and its kin run only in half precision.
+    has_kernels, vocabularies = config["precision"] != "fp32", []
+    if uses_megablocks(config["model"]) and not has_kernels:
+        changes.cut_dependent.append(
+            "MegaBlocks' lbl, a statistic of each microbatch, which its stand-in does not have"
+        )
     for where, model in models.items():
-        changes += [f"{where}.{change}" for change in replace_gpu_settings(model, on_gpu)]
+        changes.replaced += [f"{where}.{each}" for each in replace_gpu_settings(model, has_kernels)]
         if shrink:
-            vocabularies.append(_shrink(model))
-            changes.append(
-                f"{where}: 2 layers, 2 heads, {SHRUNK_VOCABULARY} tokens, random weights"
+            model_type, vocabulary = shrinking.shrink(model, where)
+            changes.shrunk_type = changes.shrunk_type or model_type
+            vocabularies.append(vocabulary)
+            changes.replaced.append(
+                f"{where}: 2 layers, 2 heads, {shrinking.VOCABULARY} tokens, random weights"
             )
     if len(vocabularies) == 2:
-        compare_vocabularies(vocabularies, [], ("student", "teacher"))
+        frozen = list(models.values())[1]
+        theirs = load_tokenizer(frozen.get("pretrained_model_name_or_path"))
+        compare_vocabularies(vocabularies, [tokenizer, theirs], roles)
+    changes.not_covered += ["the real model's size and weights"] if shrink else []
     return changes
 
 
-def shorten(config: dict[str, Any]) -> list[str]:
+def shorten(config: dict[str, Any], tokenizer: Any) -> list[str]:
     """Cap the loader's width, as attention on a CPU grows with its square."""
     dataset = config["train_loader"].get("dataset") or {}
     width = dataset.get("max_seq_len") or 0
     if width <= SHRUNK_SEQ_LEN:
         return []
-    dataset["max_seq_len"] = SHRUNK_SEQ_LEN
-    config["tokenizer"]["kwargs"] = {
-        **(config["tokenizer"].get("kwargs") or {}),
-        "model_max_length": SHRUNK_SEQ_LEN,
-    }
+    dataset["max_seq_len"] = tokenizer.model_max_length = SHRUNK_SEQ_LEN
     return [f"max_seq_len: {width} -> {SHRUNK_SEQ_LEN}; give it as an override to choose another"]
 
 
-def fold_tokens(batch: Batch) -> dict[str, Any]:
-    """Map token ids into the shrunk vocabulary. The mask rule goes by position, so it is kept."""
-    return {
-        key: torch.where(value < 0, value, value % SHRUNK_VOCABULARY)
-        if key in ("input_ids", "decoder_input_ids", "labels")
-        else value
-        for key, value in batch.items()
-    }
-
-
-def _shrink(model: dict[str, Any]) -> int:
-    """Make the model tiny and random, and return the size of its real vocabulary."""
-    if model.get("name") == "mpt_causal_lm":
-        vocabulary = model.get("vocab_size", 50368)
-        model.update(d_model=64, n_heads=2, n_layers=2, vocab_size=SHRUNK_VOCABULARY)
-        model.pop("block_overrides", None)
-        for section, key, size in [
-            ("attn_config", "kv_n_heads", 1),
-            ("ffn_config", "ffn_hidden_size", 64),
-            ("ffn_config", "moe_world_size", 1),
-        ]:
-            if key in (model.get(section) or {}):
-                model[section][key] = size
-        return vocabulary
-    if "pretrained_model_name_or_path" not in model:
-        raise MaskingError(
-            f"--shrink knows MPT and Hugging Face models, not {model.get('name')!r}; "
-            "make the model small with overrides instead"
-        )
-    from transformers import AutoConfig
-
-    real = AutoConfig.from_pretrained(
-        model["pretrained_model_name_or_path"],
-        trust_remote_code=model.get("trust_remote_code", True),
-    ).get_text_config()
-    overrides = dict(model.get("config_overrides") or {})
-    vocabulary = overrides.get("vocab_size", real.vocab_size)
-    # The head keeps its width, which rotary settings are tied to.
-    head = getattr(real, "head_dim", None) or real.hidden_size // real.num_attention_heads
-    sizes = {name: size for size, names in _SHRUNK_SIZES.items() for name in names.split()}
-    sizes.update(hidden_size=2 * head, word_embed_proj_dim=2 * head, num_attention_heads=2)
-    sizes.update(vocab_size=SHRUNK_VOCABULARY, decoder_vocab_size=SHRUNK_VOCABULARY)
-    for name in ("pad_token_id", "decoder_start_token_id"):
-        if isinstance(getattr(real, name, None), int):
-            sizes[name] = getattr(real, name) % SHRUNK_VOCABULARY
-    overrides.update({name: size for name, size in sizes.items() if hasattr(real, name)})
-    model.update(pretrained=False, config_overrides=overrides)
-    model.pop("pretrained_lora_id_or_path", None)
-    return vocabulary
+def _adapt_sharding(sharding: dict[str, Any], on_gpu: bool) -> list[str]:
+    changes = [
+        f"fsdp_config.{key}: left out"
+        for key in _NOT_FOR_THESE_RANKS
+        if sharding.pop(key, None) is not None
+    ]
+    # The gradient can be read only by the parameters' own names.
+    needed: dict[str, Any] = {"use_orig_params": True}
+    if not on_gpu:
+        needed.update(mixed_precision="FULL", cpu_offload=False, activation_cpu_offload=False)
+    for key, value in needed.items():
+        if sharding.get(key, value) != value:
+            changes.append(f"fsdp_config.{key}: {sharding[key]} -> {value}")
+    sharding.update(
+        {key: needed[key] for key in needed if key in sharding or key == "mixed_precision"}
+    )
+    return changes

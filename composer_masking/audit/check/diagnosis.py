@@ -148,20 +148,14 @@ def not_finite(has_weighting: bool) -> Cause:
     return Cause("not_finite", explanation, "Add the algorithm:", ADD_WEIGHTING)
 
 
-def unexplained(entries: list[str], has_weighting: bool) -> Cause:
+def unexplained(has_weighting: bool) -> Cause:
     if not has_weighting:
-        explanation = "The result depends on how the batch is cut."
-        return Cause("unknown", explanation, "Add the algorithm:", ADD_WEIGHTING)
-    lines = "".join(f"\n      {name}: total" for name in entries or ["loss"])
-    return Cause(
-        "wrong_denominator",
-        f"Wrong denominator: {', '.join(entries) or 'the loss'} is not a mean over what `terms` "
-        "says, which by default is the targets. A statistic of the microbatch has no such mean, "
-        "and a scalar takes unequal weights only through the logits.",
-        "Return it unreduced, or say what it is a mean over (total, sequences or a batch key), "
-        "for example:",
-        f"algorithms:\n  loss_token_weighting:\n    terms:{lines}",
+        return Cause("unknown", "No known cause fits.", "Add the algorithm:", ADD_WEIGHTING)
+    cure = (
+        "If the loss is your own, return it unreduced, shaped like the labels. Otherwise, check "
+        "again without each other algorithm."
     )
+    return Cause("unknown", "No known cause fits.", cure)
 
 
 def dot(first: Tensor, second: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,28 +12,33 @@ from composer.utils import dist
 from torch import nn
 
 from composer_masking.adapters.choice import adapter_for
-from composer_masking.adapters.dropout import disable_dropout
 from composer_masking.algorithms.base import StepAlgorithm
 from composer_masking.algorithms.distillation import Distillation
 from composer_masking.algorithms.loss_token_weighting import LossTokenWeighting
 from composer_masking.algorithms.skip_masked_tokens import SkipMaskedTokens
-from composer_masking.audit.check import diagnosis
+from composer_masking.audit.check import curing, diagnosis
 from composer_masking.audit.check.diagnosis import relative_error
 from composer_masking.audit.check.reference.gradient import Measurement, Reference
 from composer_masking.audit.check.reference.rows import one_document_to_a_row, pick_rows
-from composer_masking.audit.check.reference.subject import Declared, Subject, silence_router_loss
+from composer_masking.audit.check.reference.subject import Declared, Subject
+from composer_masking.audit.check.reference.tuning import TuningReference
 from composer_masking.audit.check.replay import Replayer
 from composer_masking.audit.check.report import Cause, CheckReport, Comparison
+from composer_masking.audit.check.staging import Staging
+from composer_masking.audit.check.tolerance import rounding_noise, tolerance_for
 from composer_masking.batches import TargetKey, by_name
 from composer_masking.errors import MaskingError
 from composer_masking.masks import get_labels
+from composer_masking.plan.contents import max_seq_len_of
+from composer_masking.plan.documents import has_packed_rows
 from composer_masking.trainer.link import counts_one_token_type
 from composer_masking.trainer.watching import ONE_COUNT_FOR_ALL
 
-# The tolerance is this many times the measured noise, kept between a floor and a ceiling that
-# depend on the precision. The ceiling stops an ill-conditioned model from passing everything.
-NOISE_MARGIN = 10
-TOLERANCE_RANGE = {"float32": (1e-5, 5e-3), "half": (1e-2, 1e-1)}
+_WEIGHTING_ARGUMENTS = (
+    "reduction shift_labels ignore_index mask_document_boundaries terms target_key "
+    "isolate_documents"
+).split()
+_WRAPPING_OPTIONS = ("parallelism_config", "compile_config")
 
 
 def read_declarations(
@@ -47,12 +51,14 @@ def read_declarations(
     found: dict[str, Any] = {"shift_labels": shift_labels, "target_key": target_key}
     for algorithm in algorithms:
         if isinstance(algorithm, LossTokenWeighting):
-            names = "reduction shift_labels ignore_index mask_document_boundaries terms target_key"
-            arguments = {name: getattr(algorithm, name) for name in names.split()}
-            arguments["isolate_documents"] = algorithm.isolate_documents
+            arguments = {name: getattr(algorithm, name) for name in _WEIGHTING_ARGUMENTS}
             found.update({name: value for name, value in arguments.items() if value is not None})
         elif isinstance(algorithm, Distillation):
-            found.update(temperature=algorithm.temperature, alpha=algorithm.alpha)
+            found.update(
+                temperature=algorithm.temperature,
+                alpha=algorithm.alpha,
+                divergence=algorithm.divergence,
+            )
     return Declared(**found)
 
 
@@ -68,15 +74,19 @@ class Checker:
         **trainer_options: Any,
     ) -> None:
         # Gradients are compared before clipping, and at the model's own weights.
-        algorithms = [each for each in algorithms if not isinstance(each, GradientClipping | SAM)]
+        left_out = [each for each in algorithms if isinstance(each, GradientClipping | SAM)]
+        algorithms = [each for each in algorithms if each not in left_out]
+        self.not_covered = ["dropout", *(type(each).__name__ for each in left_out)]
         self.has_weighting = any(isinstance(each, StepAlgorithm) for each in algorithms)
-        self.model, self.declared = model, declared
-        self.replayer = Replayer(model, algorithms, data_spec, **trainer_options)
+        is_wrapped = any(trainer_options.get(key) is not None for key in _WRAPPING_OPTIONS)
+        self.staging = Staging(algorithms, needs_a_twin=is_wrapped)
+        self.replayer = Replayer(model, [*algorithms, self.staging], data_spec, **trainer_options)
+        self.replayer.probe.evaluates = self.staging.has_batch_norm
+        self.model, self.declared = self.staging.model, declared
         self.state = self.replayer.trainer.state
         self._subject: Subject | None = None
-        disable_dropout(model)
-        self.cut_dependent = list(self._turn_off_cut_dependent_terms())
-        dtypes = {parameter.dtype for parameter in model.parameters()}
+        self._given_tolerance: float | None = None
+        dtypes = {parameter.dtype for parameter in self.model.parameters()}
         self.is_half = self.state.precision.value != "fp32" or bool(
             dtypes & {torch.float16, torch.bfloat16}
         )
@@ -90,8 +100,7 @@ class Checker:
         with_weights: bool = False,
     ) -> CheckReport:
         rows = [sum(dist.all_gather_object(self._num_rows(batch))) for batch in batches]
-        if max(rows) < 2:
-            raise MaskingError("a batch of one row cannot be cut, so it proves nothing; give more")
+        self._given_tolerance = tolerance
         self._make_repeatable(batches[0])
         report = CheckReport(
             passed=True,
@@ -103,65 +112,108 @@ class Checker:
             targets=[],
             comparisons=[],
             causes=[],
-            cut_dependent=self.cut_dependent,
+            cut_dependent=self.staging.cut_dependent,
+            not_covered=self.not_covered,
         )
-        if not self.has_weighting and counts_one_token_type(self.replayer.data_spec):
-            report.notes.append(ONE_COUNT_FOR_ALL)
-        reference = None
+        was_cut = False
         for step, batch in enumerate(batches, start=1):
-            reference = None
-            for size in microbatch_sizes:
-                replay = self.replayer.run(batch, size)
-                if reference is None:
-                    # From the replay's batch, as algorithms may add to it before it is cut.
-                    reference = self._reference(replay.batch)
-                    expected = reference.measure()
-                    report.targets.append(reference.shares.num_targets)
-                    if not report.rounding_noise > 0:
-                        report.rounding_noise = self._rounding_noise(reference, expected)
-                        report.tolerance = tolerance or self._tolerance(report.rounding_noise)
-                comparison = _compare(step, size, replay.measurement, expected, report.tolerance)
-                report.comparisons.append(comparison)
-                if not comparison.passed and report.passed:
-                    report.passed = False
-                    report.causes = self._diagnose(
-                        batch, comparison, replay.measurement, expected, reference, report.tolerance
-                    )
-            if with_weights and step == 1 and reference is not None:
+            reference, has_two_cuts = self._check_step(step, batch, microbatch_sizes, report)
+            was_cut |= has_two_cuts and reference.shares.num_targets > 0
+            if with_weights and step == 1:
                 report.weights = self._stock_and_exact(batch, min(microbatch_sizes), reference)
-        if reference is not None and (names := reference.logged_unweighted):
-            report.notes.append(
-                f"{', '.join(names)}: logged as the model's own mean, which leaves the weights out"
-            )
         if not any(report.targets):
             raise MaskingError("these rows have no targets, so they prove nothing; see `inspect`")
+        if report.passed and not was_cut:
+            raise MaskingError(
+                "no two microbatch sizes cut these rows differently, so they prove nothing; give "
+                "each rank two rows with targets, or more"
+            )
+        report.notes += self._notes(batches, reference)
+        report.ran = sorted(set().union(*dist.all_gather_object(self.replayer.probe.stages)))
         return report
 
-    def _num_rows(self, batch: Any) -> int:
-        return len(get_labels(by_name(batch, self.declared.target_key)))
+    def _check_step(
+        self, step: int, batch: Any, sizes: Sequence[int], report: CheckReport
+    ) -> tuple[Any, bool]:
+        """Returns the reference, and whether at least two different cuts were compared."""
+        reference: Any = None
+        cuts: set[Any] = set()
+        first = failure = None
+        depends_on_the_cut = False
+        # Different sizes may give the same cut, and skipping may put short rows together at any.
+        further = [
+            (size, True) for size in (1, self._num_rows(batch, most=True)) if size not in sizes
+        ]
+        for number, (size, skips) in enumerate(
+            [*((each, True) for each in sizes), *further, (1, False)]
+        ):
+            if number >= len(sizes) and len(cuts) > 1:
+                break
+            replay = self.replayer.run(batch, size, skips=skips)
+            if number >= len(sizes) and replay.cut in cuts:
+                continue
+            cuts.add(replay.cut)
+            if reference is None:
+                # From the replay's batch, as algorithms may add to it before it is cut.
+                reference, first = self._reference(replay.batch), replay.measurement
+                expected = self._measure(reference, report)
+            assert first is not None
+            comparison = _compare(step, size, replay.measurement, expected, report.tolerance)
+            comparison.microbatches, comparison.skips = max(map(len, replay.cut)), skips
+            report.comparisons.append(comparison)
+            depends_on_the_cut |= not _compare(
+                step, size, replay.measurement, first, report.tolerance
+            ).passed
+            if not comparison.passed and failure is None:
+                failure = comparison, replay.measurement
+        if failure is not None and report.passed:
+            report.passed, report.depends_on_the_cut = False, depends_on_the_cut
+            report.causes = self._diagnose(batch, *failure, expected, reference, report)
+        return reference, len(cuts) > 1
 
-    def _reference(self, batch: Any) -> Reference:
-        batch = self._transformed(batch)
+    def _measure(self, reference: Any, report: CheckReport) -> Measurement:
+        expected = reference.measure()
+        report.targets.append(reference.shares.num_targets)
+        if not report.rounding_noise > 0:
+            report.rounding_noise = rounding_noise(reference, expected, is_half=self.is_half)
+            measured = tolerance_for(self.model, report.rounding_noise, is_half=self.is_half)
+            report.tolerance = self._given_tolerance or measured
+        return expected
+
+    def _notes(self, batches: Sequence[Any], reference: Any) -> Iterator[str]:
+        if not self.has_weighting and counts_one_token_type(self.replayer.data_spec):
+            yield ONE_COUNT_FOR_ALL
+        if names := reference.logged_unweighted:
+            yield f"{', '.join(names)}: logged as the model's own mean, without the weights"
+        adapter = adapter_for(self.model)
+        named = [by_name(batch, self.declared.target_key) for batch in batches]
+        may_attend = reference.shift and not self.declared.isolate_documents
+        if may_attend and any(
+            adapter.attends_across_documents(e) and has_packed_rows(e) for e in named
+        ):
+            yield (
+                f"{adapter.name} attends across the documents of a packed row, in the reference "
+                "too; to train them apart, set isolate_documents: true in loss_token_weighting"
+            )
+        if self.staging.tuner is not None:
+            yield "the policy was moved a little from its reference, and each step was the first"
+
+    def _num_rows(self, batch: Any, *, most: bool = False) -> int:
+        count = len(get_labels(by_name(batch, self.declared.target_key)))
+        return max(dist.all_gather_object(count)) if most else count
+
+    def _reference(self, batch: Any) -> Any:
+        batch, loader = self._transformed(batch), self.replayer.data_spec.dataloader
         if self._subject is None:
             self._subject = Subject(self.model, self.declared, self.state, batch)
-        # By now the algorithm has built a teacher that was given as a config.
-        distillations = (
-            each for each in self.replayer.algorithms if isinstance(each, Distillation)
-        )
-        teacher = next((each.objective.frozen for each in distillations), None)
-        return Reference(batch, self._subject, teacher and teacher.adapter.model)
+        if tuning := self.staging.tuning(self.state, max_seq_len_of(loader)):
+            return TuningReference(batch, self._subject, tuning)
+        return Reference(batch, self._subject, self.staging.teacher(self.state))
 
     def _transformed(self, batch: Any) -> Any:
         batch = dict(batch) if isinstance(batch, Mapping) else batch
         batch = one_document_to_a_row(copy.deepcopy(batch), self.declared)
         return self.replayer.data_spec.microbatch_transforms(batch)
-
-    def _turn_off_cut_dependent_terms(self) -> Iterator[str]:
-        if silence_router_loss(self.model):
-            yield "the MoE router loss, a statistic of each microbatch, which was set to 0"
-        if any("BatchNorm" in type(each).__name__ for each in self.model.modules()):
-            self.replayer.probe.evaluates = True
-            yield "batch normalisation; the model ran in evaluation mode"
 
     def _make_repeatable(self, batch: Any) -> None:
         """Fall back to evaluation mode if the model still draws random numbers."""
@@ -175,29 +227,7 @@ class Checker:
             pass  # The model may need what an algorithm adds. The replay shows any real error.
         drew = not all(map(torch.equal, states, _random_states()))
         self.replayer.probe.evaluates |= any(dist.all_gather_object(drew))
-
-    def _rounding_noise(self, reference: Reference, expected: Measurement) -> float:
-        """How far the reference moves under changes that only rounding can tell apart."""
-        subject = reference.subject
-        # Only the tolerance rests on this, and only below its ceiling.
-        obstacles = adapter_for(self.model).trimming_obstacles(shifts=bool(reference.shift))
-        ignores_padding = subject.is_plain and reference.teacher is None and not any(obstacles)
-        ceiling = TOLERANCE_RANGE["half" if self.is_half else "float32"][1]
-        with _nudged(self.model, 2.0**-8 if self.is_half else 2.0**-23):
-            for unpadded in (True, False) if ignores_padding else (False,):
-                moved = reference.measure(unpadded=unpadded)
-                noise = relative_error(moved.gradient, expected.gradient)
-                if noise <= ceiling:
-                    break
-        return noise
-
-    def _tolerance(self, noise: float) -> float:
-        floor, ceiling = TOLERANCE_RANGE["half" if self.is_half else "float32"]
-        # A sum over the vocabulary rounds alike under any nudge, but differently in the kernel
-        # that a handful of rows gets. Its error grows with the root of its length.
-        longest_sum = max(max(each.shape, default=1) for each in self.model.parameters())
-        summing = 2 * torch.finfo(torch.float32).eps * math.sqrt(longest_sum)
-        return min(max(floor, NOISE_MARGIN * max(noise, summing)), ceiling)
+        self.model.train(not self.replayer.probe.evaluates)
 
     def _diagnose(
         self,
@@ -205,13 +235,49 @@ class Checker:
         comparison: Comparison,
         measured: Measurement,
         expected: Measurement,
-        reference: Reference,
-        tolerance: float,
+        reference: Any,
+        report: CheckReport,
     ) -> list[Cause]:
+        if isinstance(reference, TuningReference):
+            return [diagnosis.unexplained(has_weighting=True)]
+
+        def passes_with(terms: Mapping[str, str]) -> bool:
+            given = {name: getattr(self.declared, name) for name in _WEIGHTING_ARGUMENTS}
+            cure = LossTokenWeighting(**{**given, "terms": {**self.declared.terms, **terms}})
+            sizes = [e.microbatch_size for e in report.comparisons if e.step == comparison.step]
+            try:
+                replays = (self.replayer.run(batch, size, weighting=cure) for size in sizes)
+                return all(
+                    _compare(0, 0, each.measurement, expected, report.tolerance).passed
+                    for each in replays
+                )
+            except MaskingError:
+                return False
+
+        causes = curing.beyond_terms(reference.entries, self.has_weighting)
+        if terms := curing.missing_terms(reference.entries, self.declared.terms):
+            is_cured = None if causes else passes_with(terms)
+            causes.append(curing.wrong_denominator(terms, is_cured=is_cured))
+        if causes:
+            return causes
+        causes = self._weighting_causes(batch, comparison, measured, expected, reference, report)
+        if any(each.yaml == diagnosis.ADD_WEIGHTING for each in causes) and not passes_with({}):
+            return list(map(curing.despite_weighting, causes))
+        return causes
+
+    def _weighting_causes(
+        self,
+        batch: Any,
+        comparison: Comparison,
+        measured: Measurement,
+        expected: Measurement,
+        reference: Any,
+        report: CheckReport,
+    ) -> list[Cause]:
+        size, causes = comparison.microbatch_size, []
         # These two move the logits or add to their gradient, which would blur the weights.
-        without = (SkipMaskedTokens, Distillation)
         replay = self.replayer.run(
-            batch, comparison.microbatch_size, without=without, watch_logits=True
+            batch, size, without=(SkipMaskedTokens, Distillation), watch_logits=True
         )
         rule, cut = reference.subject.rule, one_document_to_a_row(replay.batch, self.declared)
         batches = cut, self._transformed(cut)
@@ -219,19 +285,17 @@ class Checker:
         evidence = diagnosis.gather_evidence(
             counted, trained, replay.weights, reference.shares, rule
         )
-        causes = []
         if not math.isfinite(comparison.gradient_error + comparison.loss):
             causes.append(diagnosis.not_finite(self.has_weighting))
-        if factor := diagnosis.constant_factor(measured.gradient, expected.gradient, tolerance):
+        gradients = measured.gradient, expected.gradient
+        if factor := diagnosis.constant_factor(*gradients, report.tolerance):
             return [*causes, factor]
-        faults = diagnosis.weighting_causes(evidence, rule, self.has_weighting)
-        errors = comparison.loss_errors
-        entries = [name for name in errors if name != "total" and not errors[name] <= tolerance]
-        if self.has_weighting and 0 < len(entries) < len(errors) - 1:
-            faults = []  # Other entries are right, so the logits show these ones and no bad mask.
-        return causes + faults or [diagnosis.unexplained(entries, self.has_weighting)]
+        causes += diagnosis.weighting_causes(evidence, rule, self.has_weighting)
+        return causes or [diagnosis.unexplained(self.has_weighting)]
 
-    def _stock_and_exact(self, batch: Any, size: int, reference: Reference) -> dict[str, Any]:
+    def _stock_and_exact(self, batch: Any, size: int, reference: Any) -> dict[str, Any]:
+        if isinstance(reference, TuningReference):
+            raise MaskingError("--plot draws a cross-entropy's weights, and this run has none")
         batch = one_document_to_a_row(batch, self.declared)
         weights = self.replayer.run(
             batch, size, without=(StepAlgorithm,), watch_logits=True
@@ -256,13 +320,17 @@ class Checker:
 def _compare(
     step: int, size: int, measured: Measurement, expected: Measurement, tolerance: float
 ) -> Comparison:
-    # An entry that averages to about 0, as PPO's does, is judged on the scale of the whole loss.
+    # An entry that averages to about 0, as an auxiliary one may, is judged beside the whole loss.
     scale = max(abs(value) for value in expected.losses.values())
     loss_errors = {}
+
+    def size_of(name: str) -> float:
+        return max(abs(expected.losses[name]), expected.magnitudes.get(name, 0), 0.01 * scale)
+
     for name, value in expected.losses.items():
         if name in measured.losses:
             gap = abs(measured.losses[name] - value)
-            loss_errors[name] = gap / (max(abs(value), 0.01 * scale) or 1.0)
+            loss_errors[name] = gap / (size_of(name) or 1.0)
     gradient_error = relative_error(measured.gradient, expected.gradient)
     passed = all(error <= tolerance for error in (gradient_error, *loss_errors.values()))
     return Comparison(
@@ -282,18 +350,3 @@ def _random_states() -> list[torch.Tensor]:
         torch.get_rng_state(),
         *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []),
     ]
-
-
-@contextmanager
-def _nudged(model: nn.Module, size: float) -> Iterator[None]:
-    generator = torch.Generator().manual_seed(0)
-    parameters = [each for each in model.parameters() if each.is_floating_point()]
-    saved = [each.detach().to("cpu", copy=True) for each in parameters]
-    try:
-        for parameter, original in zip(parameters, saved, strict=True):
-            noise = torch.rand(original.shape, generator=generator) * 2 - 1
-            parameter.data.copy_(original.float() + original * noise * size)
-        yield
-    finally:
-        for parameter, original in zip(parameters, saved, strict=True):
-            parameter.data.copy_(original)

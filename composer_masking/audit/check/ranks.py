@@ -1,54 +1,28 @@
-"""Run a function on local ranks, and never wait for one that has failed."""
+"""Run a function on local ranks. If one fails, PyTorch ends the others."""
 
-import multiprocessing
 import os
-import socket
+import pickle
 import sys
 from collections.abc import Callable
-from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any
 
 from composer_masking.errors import MaskingError, describe_error
 
 
-def run_on_ranks(world_size: int, function: Callable[..., Any], *args: Any) -> Any:
+def run_on_ranks(world_size: int, scratch: Path, function: Callable[..., Any], *args: Any) -> Any:
     """Return rank 0's result, or raise the first error of any rank."""
-    port = free_port()
-    context = multiprocessing.get_context("spawn")
-    processes, waiting, results = [], {}, {}
+    import torch.multiprocessing
+    from torch.distributed.elastic.utils.distributed import get_free_port
+
     try:
-        for rank in range(world_size):
-            receiver, sender = context.Pipe(duplex=False)
-            process = context.Process(
-                target=_run, args=(rank, world_size, port, sender, function, args)
-            )
-            process.start()
-            sender.close()
-            processes.append(process)
-            waiting[receiver] = rank
-        while waiting:
-            for ready in wait(list(waiting)):
-                assert isinstance(ready, Connection)
-                rank = waiting.pop(ready)
-                try:
-                    results[rank], error = ready.recv()
-                except EOFError:
-                    error = f"rank {rank} died, perhaps out of memory; try --shrink or --rows"
-                if error is not None:
-                    raise MaskingError(error)
-        for process in processes:
-            process.join(timeout=10)
-        return results[0]
-    finally:
-        for process in processes:
-            process.kill()
-            process.join()
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+        arguments = world_size, get_free_port(), scratch, function, args
+        torch.multiprocessing.spawn(_run, arguments, world_size)
+    except torch.multiprocessing.ProcessExitedException as ended:
+        report = scratch / f"error{ended.error_index}"
+        died = f"rank {ended.error_index} died, perhaps out of memory; try --shrink or --rows"
+        raise MaskingError(report.read_text() if report.exists() else died) from None
+    return pickle.loads((scratch / "result0").read_bytes())
 
 
 def become_local_rank(rank: int, size: int, port: int) -> None:
@@ -66,11 +40,15 @@ def become_local_rank(rank: int, size: int, port: int) -> None:
 
 
 def _run(
-    rank: int, size: int, port: int, sender: Connection, function: Callable[..., Any], args: Any
+    rank: int, size: int, port: int, scratch: Path, function: Callable[..., Any], args: Any
 ) -> None:
+    import torch
+
     become_local_rank(rank, size, port)
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // size)))
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, (os.cpu_count() or 1) // size))
     try:
-        sender.send((function(*args), None))
+        (scratch / f"result{rank}").write_bytes(pickle.dumps(function(*args)))
     except Exception as error:
-        sender.send((None, describe_error(error)))
+        (scratch / f"error{rank}").write_text(describe_error(error))
+        os._exit(1)  # Closing the Trainer could wait for a rank that is waiting for this one.

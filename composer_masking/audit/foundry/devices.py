@@ -16,8 +16,21 @@ _MPT_CPU_STAND_INS: list[tuple[str, Any, Any]] = [
     ("norm_type", lambda value: value == "triton_rmsnorm", "rmsnorm"),
     ("fc_type", lambda value: value not in (None, "torch", {"name": "torch"}), "torch"),
     ("ffn_config.ffn_type", lambda value: value == "te_ln_mlp", "mptmlp"),
-    ("ffn_config.ffn_type", lambda value: value in ("mb_moe", "mb_dmoe"), "torch_dmoe"),
 ]
+# All that the plain mixture of experts takes, with MegaBlocks' defaults.
+_PLAIN_EXPERTS = {
+    "ffn_type": "torch_dmoe",
+    "moe_num_experts": 1,
+    "moe_top_k": 1,
+    "mlp_type": "mlp",
+    "moe_jitter_eps": None,
+    "moe_normalize_expert_weights": None,
+    "uniform_expert_assignment": False,
+}
+
+
+def uses_megablocks(model: dict[str, Any]) -> bool:
+    return (model.get("ffn_config") or {}).get("ffn_type") in ("mb_moe", "mb_dmoe")
 
 
 def replace_gpu_settings(model: dict[str, Any], on_gpu: bool) -> Iterator[str]:
@@ -28,6 +41,12 @@ def replace_gpu_settings(model: dict[str, Any], on_gpu: bool) -> Iterator[str]:
         stand_ins += _CPU_STAND_INS + (_MPT_CPU_STAND_INS if is_mpt else [])
         if is_mpt and (model.get("attn_config") or {}).get("rope"):
             stand_ins.append(("attn_config.rope_impl", lambda value: value != "hf", "hf"))
+    if uses_megablocks(model) and not on_gpu:
+        given = model["ffn_config"]
+        kept = given.keys() & {*_PLAIN_EXPERTS, "ffn_hidden_size", "ffn_act_fn"} - {"ffn_type"}
+        model["ffn_config"] = {**_PLAIN_EXPERTS, **{key: given[key] for key in kept}}
+        model["no_bias"] = True  # Its experts have none.
+        yield f"ffn_config.ffn_type: {given['ffn_type']} -> torch_dmoe"
     for path, needs_gpu, stand_in in stand_ins:
         parent, _, key = path.rpartition(".")
         value = ((model.get(parent) or {}) if parent else model).get(key)

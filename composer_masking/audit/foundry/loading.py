@@ -1,115 +1,107 @@
-"""Build a config's tokenizer and train loader, without touching a remote store or its cache."""
+"""Build a config's tokenizer and loaders, without touching a remote store or its cache."""
 
 import copy
-import glob
-import json
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import datasets
 from composer import DataSpec
+from llmfoundry.data.dataloader import build_dataloader
+from llmfoundry.data.finetuning.tasks import tokenize_formatted_example
+from llmfoundry.utils import builders
 
-from composer_masking.errors import MaskingError
+from composer_masking.audit.foundry.config import files_in, places_in
+from composer_masking.audit.foundry.validation import blaming
+from composer_masking.data.preprocessing import find_preprocessing
+from composer_masking.data.records import JsonFile, PastLimit, Record, find_rows
+from composer_masking.data.settings import Source, is_remote
+from composer_masking.errors import MaskingError, describe_error, quote
 
 
 def build_tokenizer(config: dict[str, Any]) -> Any:
-    from llmfoundry.utils import builders
+    name = config["tokenizer"]["name"]
+    with blaming(f"cannot load {name!r}, which is tokenizer.name"):
+        return builders.build_tokenizer(name, config["tokenizer"].get("kwargs") or {})
 
-    return builders.build_tokenizer(
-        config["tokenizer"]["name"], config["tokenizer"].get("kwargs") or {}
-    )
+
+def remote_place(loader: Mapping[str, Any]) -> str | None:
+    places = places_in(loader.get("dataset") or {})
+    names = (name for e in places for name in (e.get("remote"), e.get("hf_name"), *files_in(e)))
+    return next(filter(is_remote, names), None)
 
 
 def build_loader(
-    config: dict[str, Any], tokenizer: Any, rows: int, scratch: Path, *, read_remote: bool
+    where: str, loader: Mapping[str, Any], tokenizer: Any, rows: int, scratch: Path
 ) -> DataSpec:
-    """One process reads the data, and streamed shards are copied to ``scratch``."""
-    import datasets
-    from llmfoundry.data.dataloader import build_dataloader
-
+    """No workers read the data, and streamed shards are copied to ``scratch``."""
     datasets.disable_progress_bars()
-    loader = copy.deepcopy(config["train_loader"])
-    if loader["name"] in ("finetuning", "text"):
-        loader.update(
-            num_workers=0, prefetch_factor=None, persistent_workers=False, pin_memory=False
-        )
-    dataset = loader.get("dataset") or {}
-    sources = [dataset, *(dataset.get("streams") or {}).values()]
-    for number, source in enumerate(sources):
-        if source.get("remote"):
-            source["local"] = str(scratch / f"stream{number}")
-    places = [
-        *(source.get("remote") for source in sources),
-        dataset.get("hf_name"),
-        *_data_files(dataset),
-    ]
-    for place in places:
-        if not read_remote and ("://" in str(place) or str(place).startswith("dbfs:")):
-            raise MaskingError(
-                f"the train loader reads {place}, and no remote store is touched unless you ask; "
-                "add --read-remote-data, or override the loader to read a local copy"
-            )
+    options = copy.deepcopy({key: value for key, value in loader.items() if key != "label"})
+    if options["name"] in ("finetuning", "masked_finetuning", "text"):
+        options.update(num_workers=0, prefetch_factor=None, persistent_workers=False)
+        options.update(pin_memory=False)
+    for number, place in enumerate(places_in(options.get("dataset") or {})):
+        if place.get("remote"):
+            place["local"] = str(scratch / f"{re.sub(r'[^a-z0-9]', '', where)}{number}")
     try:
-        return build_dataloader(loader, tokenizer, rows)
-    except Exception:
+        for _ in _json_records(loader):
+            pass
+    except PastLimit:
+        raise
+    except MaskingError:
+        pass  # Arrow reads some files that we would not.
+    try:
+        with blaming(where):
+            return build_dataloader(options, tokenizer, rows)
+    except MaskingError as error:
         # llm-foundry and Arrow say what is wrong with a line, but not which line it is.
-        for pattern in _data_files(dataset):
-            for name in glob.glob(pattern) if not Path(pattern).exists() else [pattern]:  # noqa: PTH207
-                _require_sound_lines(Path(name), tokenizer, dataset)
+        _blame_a_line(loader, tokenizer, saw_a_date="datetime" in str(error))
         raise
 
 
-def _data_files(dataset: Mapping[str, Any]) -> Iterator[str]:
-    pending = [(dataset.get("hf_kwargs") or {}).get("data_files")]
-    folder = Path(str(dataset.get("hf_name")))
-    if pending == [None] and folder.is_dir():
-        pending = [str(each) for each in sorted(folder.glob("*.jsonl"))]
-    while pending:
-        value = pending.pop(0)
-        if isinstance(value, str):
-            yield value
-        elif value:
-            pending += value.values() if isinstance(value, Mapping) else value
+def source_of(dataset: Mapping[str, Any]) -> Source:
+    """What a `finetuning` loader reads, if it is not streamed."""
+    options = {key: value for key, value in dataset.items() if value is not None}
+    return Source(None, {**options, "hf_kwargs": dataset.get("hf_kwargs") or {}})
 
 
-def _require_sound_lines(path: Path, tokenizer: Any, dataset: Mapping[str, Any]) -> None:
-    from llmfoundry.data.finetuning.tasks import tokenize_formatted_example
+def _json_records(loader: Mapping[str, Any]) -> Iterator[Record]:
+    dataset = loader.get("dataset") or {}
+    name = str(dataset.get("hf_name"))
+    is_local = (name == "json" or Path(name).is_dir()) and not remote_place(loader)
+    if loader["name"] == "finetuning" and is_local and dataset.get("split"):
+        for stretch in find_rows(source_of(dataset)):
+            yield from stretch if isinstance(stretch.file, JsonFile) else ()
 
-    is_json = path.suffix.lower() in (".jsonl", ".json") or dataset.get("hf_name") == "json"
-    if not (is_json and path.is_file()):
-        return
-    first_keys = None
-    with path.open("rb") as file:
-        for number, raw in enumerate(file, start=1):
-            where = f"{path}, line {number}"
-            try:
-                line = raw.decode("utf-8-sig" if number == 1 else "utf-8")
-            except UnicodeDecodeError as error:
-                raise MaskingError(f"{where} is not UTF-8 text; save the file as UTF-8") from error
-            if not line.strip():
-                continue
-            if first_keys is None and line.lstrip().startswith("[") and path.suffix == ".json":
-                return  # One JSON array, which has no lines to blame.
-            try:
-                example = json.loads(line)
-            except json.JSONDecodeError as error:
-                raise MaskingError(
-                    f"{where}, column {error.pos + 1} is not valid JSON ({error.msg}); "
-                    "put one complete object on each line"
-                ) from error
-            if not isinstance(example, dict):
-                raise MaskingError(f"{where} is not a JSON object; put one example on each line")
-            first_keys = first_keys or sorted(example)
-            if dataset.get("preprocessing_fn"):
-                continue
-            try:
-                tokenize_formatted_example(example, tokenizer)
-            except Exception as error:
-                raise MaskingError(f"{where}: {error}") from error
-            if sorted(example) != first_keys:
-                raise MaskingError(
-                    f"{where} has the keys {sorted(example)} but the first line has {first_keys}; "
-                    "give every line the same keys"
-                )
-    if first_keys is None:
-        raise MaskingError(f"{path} is empty; put one example on each line")
+
+def _blame_a_line(loader: Mapping[str, Any], tokenizer: Any, *, saw_a_date: bool) -> None:
+    first_keys, ours = None, "or use the loader masked_finetuning"
+    for where, values, _ in _json_records(loader):
+        dates = [key for key, each in values.items() if re.match(r"\d{4}-\d\d-\d\d", str(each))]
+        if dates and saw_a_date:
+            raise MaskingError(
+                f"{where}: {quote(dates[0])} looks like a date, which finetuning's reader turns "
+                "into a timestamp; use the loader masked_finetuning"
+            )
+        preprocess = find_preprocessing(source_of(loader["dataset"]))
+        try:
+            tokenize_formatted_example(preprocess(values) if preprocess else values, tokenizer)
+        except Exception as error:
+            raise MaskingError(
+                f"{where}: {describe_error(error)[:400]}\nMend it, {ours}"
+            ) from error
+        first_keys = first_keys or sorted(values)
+        if sorted(values) != first_keys and not preprocess:
+            raise MaskingError(
+                f"{where} has the keys {sorted(values)} but the first line has {first_keys}; "
+                f"give every line the same keys, {ours}"
+            )
+
+
+def require_local(loader: Mapping[str, Any]) -> None:
+    if place := remote_place(loader):
+        raise MaskingError(
+            f"the train loader reads {place}, and no remote store is touched unless you ask; "
+            "add --read-remote-data, or override the loader to read a local copy"
+        )

@@ -1,32 +1,38 @@
-"""`composer-masking inspect`: walk the train loader, keeping only counts and a few rows."""
+"""`composer-masking inspect`: walk each loader's batches, then compare rows with tokens."""
 
 import itertools
-import re
+import math
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from composer.utils import reproducibility
-from torch import Tensor
 
 from composer_masking.algorithms.base import StepAlgorithm, collect_options
 from composer_masking.algorithms.skip_masked_tokens import SkipMaskedTokens
-from composer_masking.audit.foundry.config import build_algorithms, validate
-from composer_masking.audit.foundry.loading import build_loader, build_tokenizer
-from composer_masking.audit.inspect.estimate import Estimate
-from composer_masking.audit.inspect.findings import Losses
-from composer_masking.audit.inspect.report import InspectReport, Span
+from composer_masking.audit.foundry import loading
+from composer_masking.audit.foundry.config import loaders_in
+from composer_masking.audit.foundry.validation import build_algorithms, validate
+from composer_masking.audit.inspect.comparing import Comparer
+from composer_masking.audit.inspect.epoch import Epoch, spans_of
+from composer_masking.audit.inspect.estimate import Estimate, build_without_weights
+from composer_masking.audit.inspect.findings import KINDS, Setup
+from composer_masking.audit.inspect.report import InspectReport, LoaderReport, Span
+from composer_masking.audit.inspect.rows import RowScan
 from composer_masking.batches import by_name
-from composer_masking.errors import MaskingError
+from composer_masking.data.welcome import require_same_shape, require_usable
+from composer_masking.errors import MaskingError, describe_error, quote
 from composer_masking.masks import MaskRule, get_token_labels
-from composer_masking.plan.examples import ExampleBatch, read_examples
+from composer_masking.plan.contents import contents_of, max_seq_len_of
+from composer_masking.plan.examples import read_examples
 from composer_masking.plan.weighting import Weighting
-from composer_masking.trainer.options import StepOptions
+from composer_masking.tuning.on_policy import OnPolicy
 
 Progress = Callable[[int, int | None], None]  # Batches done, and how many there are if known.
+_TRAIN = "train_loader"
 
 
 @dataclass(frozen=True)
@@ -38,142 +44,202 @@ class InspectRequest:
 
 
 def run_inspection(
-    config: dict[str, Any], request: InspectRequest, caught: list[Any], progress: Progress
+    config: dict[str, Any], request: InspectRequest, progress: Progress
 ) -> InspectReport:
-    """``caught`` collects warnings, where alone llm-foundry counts the rows that it drops."""
-    validate(config)
-    rows, spare = divmod(config["global_train_batch_size"], request.world_size)
-    if spare:
+    config = validate(config, is_whole=False)
+    if config["global_train_batch_size"] % request.world_size:
         raise MaskingError(
             f"global_train_batch_size does not divide over {request.world_size} ranks"
         )
-    options = _options_for(config)
-    weighting, rule = options.weighting, _rule_for(config, options.weighting)
-    drop_last = config["train_loader"].get("drop_last", False)
-    if "drop_last" in config["train_loader"]:
-        config["train_loader"]["drop_last"] = False  # So that every row is seen.
-    size = config.get("device_train_microbatch_size", "auto")
-    reproducibility.seed_all(config.get("seed", 17))
-    tokenizer = build_tokenizer(config)
-    losses = Losses(tokenizer, rule)
-    tally = _Tally()
-    estimate = Estimate(config, options, tokenizer, rows if size == "auto" else size)
-    samples: list[list[Span]] = []
-
+    loaders = loaders_in(config)
+    if not request.read_remote:
+        loading.require_local(loaders[_TRAIN])
+    inspection = _Inspection(config, request, progress)
     with tempfile.TemporaryDirectory() as scratch:
-        data_spec = build_loader(
-            config, tokenizer, rows, Path(scratch), read_remote=request.read_remote
+        report = InspectReport(**vars(inspection.of(_TRAIN, loaders.pop(_TRAIN), Path(scratch))))
+        for where, loader in loaders.items():
+            if loading.remote_place(loader) and not request.read_remote:
+                report.notes.append(f"{where} was not read, as that needs --read-remote-data")
+            else:
+                report.eval_loaders.append(inspection.of(where, loader, Path(scratch)))
+    return report
+
+
+class _Inspection:
+    def __init__(self, config: dict[str, Any], request: InspectRequest, progress: Progress) -> None:
+        self.config, self.request, self.progress = config, request, progress
+        algorithms = [each for each in build_algorithms(config) if isinstance(each, StepAlgorithm)]
+        self.listed = collect_options(algorithms) if algorithms else None
+        # The estimate is for the defaults of `skip_masked_tokens`, if that is not listed.
+        skips = any(isinstance(each, SkipMaskedTokens) for each in algorithms)
+        self.options = collect_options(algorithms if skips else [*algorithms, SkipMaskedTokens()])
+        self.comparer = Comparer(loading.build_tokenizer(config))
+        self.adapter, self.why_no_model = build_without_weights(
+            config["model"], self.comparer.tokenizer
         )
-        loader: Any = data_spec.dataloader
-        for warning in caught:
-            if dropped := re.match(r"Dropped (\d+) examples", str(warning.message)):
-                losses.counts["rows_dropped"] = int(dropped[1])
-        losses.watch(loader)
-        length = _length(loader)
-        total = min(filter(None, (length, request.max_batches)), default=None)
-        for raw in itertools.islice(loader, request.max_batches):
-            batch = by_name(data_spec.batch_transforms(raw), weighting.target_key)
+
+    def of(self, where: str, loader: dict[str, Any], scratch: Path) -> LoaderReport:
+        config, request, is_train = self.config, self.request, where == _TRAIN
+        rows = config["global_train_batch_size"] // request.world_size
+        size = config["device_train_microbatch_size"]
+        if not is_train:
+            rows = size = config["device_eval_batch_size"]
+        reproducibility.seed_all(config.get("seed", 17))
+        whole = {**loader, "drop_last": False} if "drop_last" in loader else loader
+        spec = loading.build_loader(where, whole, self.comparer.tokenizer, rows, scratch)
+        drop_last = loader.get("drop_last", loader["name"] == "text")
+        epoch = Epoch(spec.dataloader, request.world_size, drop_last, self.comparer)
+        self._note_refusal(epoch, spec.dataloader, is_train)
+        estimate = Estimate(config, self.options, self.adapter, rows if size == "auto" else size)
+        rule, titles = self._rule(loader), []
+        samples: list[list[Span]] = []
+        subset = config.get(f"{'train' if is_train else 'eval'}_subset_num_batches", -1)
+        length = _least(epoch.length, None if subset < 0 else subset * request.world_size)
+        total = _least(length, request.max_batches)
+        for raw in itertools.islice(epoch, total):
+            batch = by_name(spec.batch_transforms(raw), self.options.weighting.target_key)
             get_token_labels(batch)
             source = read_examples(batch, rule, Weighting())
-            tally.add(source)
-            estimate.add(source, rule)
-            losses.add_batch(batch, source.weights != 0, source.real[-1])
-            wanted = min(request.samples - len(samples), len(source.examples))
-            samples += [list(_spans(source, row, tokenizer)) for row in range(wanted)]
-            progress(tally.batches, total)
-            caught.clear()
-        if (num_rows := _length(getattr(loader, "dataset", None))) and loader.batch_size:
-            losses.add_last_batch(num_rows, loader.batch_size, request.world_size, drop_last)
-    if not tally.batches:
-        raise MaskingError("the train loader gave no batch; give it data")
+            epoch.add(source, documents_attend=self._documents_attend(batch))
+            estimate.add(source, rule, max_seq_len_of(spec.dataloader))
+            for row in range(min(request.samples * is_train - len(samples), len(source.examples))):
+                samples.append(list(spans_of(source, row, self.comparer)))
+                titles.append(_title(batch, row, spec.dataloader))
+            self.progress(epoch.batches, total)
+        is_complete = epoch.batches != request.max_batches or epoch.batches == length
+        if is_complete and (subset < 0 or epoch.batches == epoch.length):
+            epoch.finish()
+        if not (epoch.batches or epoch.cases.loses_every_row):
+            raise MaskingError(f"{where} gave no batch; give it data")
 
-    is_complete = tally.batches != request.max_batches or tally.batches == length
-    notes = estimate.notes
-    if request.world_size == 1 and not drop_last:
-        notes.append("on several ranks, rows may be repeated; give --world-size to count them")
-    return InspectReport(
-        batches=tally.batches,
-        rows=tally.per_row["slots"].total(),
-        is_complete=is_complete,
-        totals={
-            key: sum(n * times for n, times in seen.items()) for key, seen in tally.per_row.items()
-        },
-        per_row={key: _spread(seen) for key, seen in tally.per_row.items()},
-        skipping=estimate.positions,
-        findings=list(losses.findings(is_complete=is_complete)),
-        samples=samples,
-        notes=notes,
-    )
-
-
-class _Tally:
-    """Histograms, whose size follows the width of a row and not the number of rows."""
-
-    def __init__(self) -> None:
-        self.batches = 0
-        self.per_row: dict[str, Counter[int]] = {
-            key: Counter() for key in ("slots", "real_tokens", "targets")
-        }
-
-    def add(self, source: ExampleBatch) -> None:
-        self.batches += 1
-        rows = [example.counts for example in source.examples]
-        self.per_row["slots"][sum(source.widths)] += len(rows)
-        self.per_row["real_tokens"].update(int(row.tokens) for row in rows)
-        self.per_row["targets"].update(int(row.targets) for row in rows)
-
-
-def _options_for(config: dict[str, Any]) -> StepOptions:
-    """The config's own, with the defaults of ``skip_masked_tokens`` if it is not listed."""
-    algorithms = [each for each in build_algorithms(config) if isinstance(each, StepAlgorithm)]
-    is_listed = any(isinstance(each, SkipMaskedTokens) for each in algorithms)
-    return collect_options(algorithms if is_listed else [*algorithms, SkipMaskedTokens()])
-
-
-def _rule_for(config: dict[str, Any], weighting: Weighting) -> MaskRule:
-    # No model is run. A seq2seq batch says what it is, and so does a masking collator.
-    is_masked_lm = (config["train_loader"].get("dataset") or {}).get("mlm_probability") is not None
-    shifts = not is_masked_lm if weighting.shift_labels is None else weighting.shift_labels
-    return weighting.rule(shifts=shifts)
-
-
-def _spans(source: ExampleBatch, row: int, tokenizer: Any) -> Iterator[Span]:
-    def group(tokens: Tensor, real: Tensor, scored: Tensor, unscored_kind: str) -> Iterator[Span]:
-        kinds = [
-            "trained" if is_scored else unscored_kind if is_real else "padding"
-            for is_real, is_scored in zip(real.tolist(), scored.tolist(), strict=True)
+        limit = None if is_complete else epoch.data_rows
+        scan = RowScan(epoch.cases, self.comparer, getattr(spec.dataloader, "dataset", None), limit)
+        notes = [
+            *self._scan(scan, loader, epoch),
+            *(self._notes(epoch, estimate) if is_train else []),
         ]
-        for kind, run in itertools.groupby(
-            zip(kinds, tokens.tolist(), strict=True), lambda each: each[0]
-        ):
-            ids = [token for _, token in run]
-            text = (
-                "" if kind == "padding" else tokenizer.decode([each for each in ids if each >= 0])
-            )
-            yield Span(kind, len(ids), text)
-
-    inputs, labels = source.batch["input_ids"][row], source.batch["labels"][row]
-    scored, real = source.weights[row] != 0, [side[row] for side in source.real]
-    if len(real) == 2:
-        yield from group(inputs, real[0], real[0] & False, "input")
-        yield from group(labels, real[1], scored, "prompt")
-    else:
-        yield from group(labels.where(scored, inputs), real[0], scored, "prompt")
-
-
-def _spread(histogram: Counter[int]) -> dict[str, int]:
-    values = sorted(histogram)
-    ranks = list(itertools.accumulate(histogram[value] for value in values))
-    return {
-        name: next(
-            value for value, rank in zip(values, ranks, strict=True) if rank >= share * ranks[-1]
+        return self._report(
+            where, loader, epoch, scan, estimate, is_complete, samples, titles, notes
         )
-        for name, share in {"min": 0, "median": 0.5, "p90": 0.9, "max": 1}.items()
+
+    def _report(
+        self,
+        where: str,
+        loader: dict[str, Any],
+        epoch: Epoch,
+        scan: RowScan,
+        estimate: Estimate,
+        is_complete: bool,
+        samples: list[list[Span]],
+        titles: list[str],
+        notes: list[str],
+    ) -> LoaderReport:
+        histograms, lengths = epoch.per_example, scan.lengths
+        spread = {"min": 0, "median": 0.5, "p90": 0.9, "max": 1}
+        return LoaderReport(
+            loader=where,
+            batches=epoch.batches,
+            rows=histograms["slots"].total(),
+            is_complete=is_complete,
+            totals={key: sum(map(math.prod, each.items())) for key, each in histograms.items()},
+            per_row={key: _quantiles(each, spread) for key, each in histograms.items()},
+            skipping=estimate.positions,
+            findings=list(epoch.cases.findings(Setup(loader["name"], self.listed is not None))),
+            samples=samples,
+            sample_titles=titles,
+            data_rows=epoch.data_rows,
+            max_seq_len=(loader.get("dataset") or {}).get("max_seq_len"),
+            whole_at=_quantiles(lengths, {"95%": 0.95, "99%": 0.99, "100%": 1}) if lengths else {},
+            lengths=[list(each) for each in sorted((lengths or histograms["real_tokens"]).items())],
+            sources={name: dict(shares) for name, shares in epoch.sources.items()},
+            looked_for=[kind for kind in KINDS if kind in epoch.cases.looked_for],
+            notes=notes,
+        )
+
+    def _scan(self, scan: RowScan, loader: dict[str, Any], epoch: Epoch) -> list[str]:
+        objective, before = self.options.policy_objective, set(epoch.cases.looked_for)
+        if loader["name"] == "masked_finetuning":
+            sampled = objective.rollouts.max_new_tokens if isinstance(objective, OnPolicy) else 0
+            scan.of_ours(loader["dataset"], sampled)
+        elif loader["name"] == "text":
+            scan.of_text()
+        elif loader["name"] != "finetuning":
+            return [f"the rows of {loader['name']} were not compared with their tokens"]
+        else:
+            try:
+                scan.of_finetuning(loader["dataset"])
+            except MaskingError as error:
+                epoch.cases.looked_for = before
+                return [f"not every row was compared with its tokens: {describe_error(error)}"]
+        ignored = ", ".join(map(quote, scan.other_columns))
+        return [f"the loader does not read these columns: {ignored}"] if ignored else []
+
+    def _notes(self, epoch: Epoch, estimate: Estimate) -> list[str]:
+        notes = estimate.notes
+        if self.why_no_model:
+            notes.insert(
+                0,
+                f"the estimate assumes trimming alone, as no model was built: {self.why_no_model}",
+            )
+        if epoch.has_prompts:
+            notes.append("these rows are prompts, and their targets are sampled in training")
+        if self.request.world_size > len(epoch.ranks):
+            notes.append("one process read this loader, so the ranks' last batches may differ")
+        if (
+            self.request.world_size == 1
+            and "rows_repeated" in epoch.cases.looked_for
+            and not epoch.is_ours
+        ):
+            notes.append("on several ranks, rows may be repeated; give --world-size to count them")
+        return notes
+
+    def _note_refusal(self, epoch: Epoch, loader: Any, is_train: bool) -> None:
+        if (contents := contents_of(loader)) is None:
+            return
+        try:
+            require_usable(contents, self.listed, is_training=is_train)
+            require_same_shape(contents, self.adapter.has_decoder if self.adapter else None)
+            epoch.cases.add("needs_algorithm", 0)
+        except MaskingError as error:
+            problem, _, cure = str(error).partition("; ")
+            epoch.cases.add("needs_algorithm", example=problem, cure=cure or problem)
+
+    def _documents_attend(self, batch: Mapping[str, Any]) -> bool:
+        model = self.config["model"]
+        if self.options.weighting.isolate_documents:
+            return False
+        if model["name"] == "mpt_causal_lm":
+            return not (model.get("attn_config") or {}).get("attn_uses_sequence_id")
+        is_flash = model.get("use_flash_attention_2") or "flash" in str(
+            model.get("attn_implementation")
+        )
+        return not (is_flash and batch.get("position_ids") is not None)
+
+    def _rule(self, loader: Mapping[str, Any]) -> MaskRule:
+        # No model is run. A seq2seq batch says what it is, and so does a masking collator.
+        weighting = self.options.weighting
+        is_masked_lm = (loader.get("dataset") or {}).get("mlm_probability") is not None
+        shifts = not is_masked_lm if weighting.shift_labels is None else weighting.shift_labels
+        return weighting.rule(shifts=shifts)
+
+
+def _least(*limits: int | None) -> int | None:
+    return min((each for each in limits if each is not None), default=None)
+
+
+def _title(batch: Mapping[str, Any], row: int, loader: Any) -> str:
+    contents = contents_of(loader)
+    names = contents.source_names if contents else ()
+    parts = [names[batch["source_id"][row]]] if names else []
+    if "desirable" in batch:
+        parts.append("chosen" if batch["desirable"][row] else "rejected")
+    return ", ".join(parts)
+
+
+def _quantiles(histogram: Counter[int], shares: Mapping[str, float]) -> dict[str, int]:
+    values = sorted(histogram) or [0]
+    below = list(itertools.accumulate(histogram[value] for value in values))
+    return {
+        name: next(value for value, n in zip(values, below, strict=True) if n >= share * below[-1])
+        for name, share in shares.items()
     }
-
-
-def _length(value: object) -> int | None:
-    try:
-        return len(value) if isinstance(value, Sized) else None
-    except TypeError:  # A DataLoader over an endless data set.
-        return None

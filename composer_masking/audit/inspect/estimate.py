@@ -2,8 +2,11 @@
 
 import copy
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import chain
 from typing import Any
+
+from llmfoundry.utils.builders import build_composer_model
 
 from composer_masking.adapters.base import Adapter
 from composer_masking.adapters.choice import adapter_for
@@ -26,7 +29,11 @@ _BUILT_ON_META = ("hf_causal_lm", "hf_t5", "mpt_causal_lm")
 
 class Estimate:
     def __init__(
-        self, config: dict[str, Any], options: StepOptions, tokenizer: Any, microbatch_size: int
+        self,
+        config: dict[str, Any],
+        options: StepOptions,
+        adapter: Adapter | None,
+        microbatch_size: int,
     ) -> None:
         self.positions = {"body": 0, "head": 0, "stock_head": 0, "shared": 0}
         self.notes: list[str] = []
@@ -34,12 +41,13 @@ class Estimate:
         self._options, self._microbatch_size = options, microbatch_size
         self._is_sharded = config.get("fsdp_config") is not None
         self._rounding = Rounding(is_coarse=config.get("compile_config") is not None)
-        self._adapter = self._without_weights(config["model"], tokenizer)
+        self._adapter = adapter
 
-    def add(self, source: ExampleBatch, rule: MaskRule) -> None:
+    def add(self, source: ExampleBatch, rule: MaskRule, max_seq_len: int) -> None:
         self.positions["stock_head"] += source.weights.numel()
         if self._options.weighting.isolate_documents:
             source = read_examples(source.batch, rule, Weighting(isolate_documents=True))
+        source = replace(source, max_seq_len=max_seq_len)
         adapter, size = self._adapter, self._microbatch_size
         gathers = self._options.sparse_logits and not (
             adapter and self._notes_why("sparse_logits", adapter.gathering_obstacles())
@@ -70,21 +78,19 @@ class Estimate:
             self.notes += [f"{stage} would be off, because {reason}"] if reason else []
         return self._is_off[stage]
 
-    def _without_weights(self, model: dict[str, Any], tokenizer: Any) -> Adapter | None:
-        from llmfoundry.utils.builders import build_composer_model
 
-        model = copy.deepcopy(model)
-        name, reason = model["name"], "it is not one of llm-foundry's"
-        if name in _BUILT_ON_META:
-            list(replace_gpu_settings(model, on_gpu=False))
-            for key in ("name", "master_weights_dtype", "pretrained_lora_id_or_path"):
-                model.pop(key, None)
-            model["init_device"] = "meta"
-            if name != "mpt_causal_lm":
-                model.update(pretrained=False, trust_remote_code=False)
-            try:
-                return adapter_for(build_composer_model(name, model, tokenizer))
-            except Exception as error:
-                reason = describe_error(error)
-        self.notes.append(f"the estimate assumes trimming alone, as no model was built: {reason}")
-        return None
+def build_without_weights(model: dict[str, Any], tokenizer: Any) -> tuple[Adapter | None, str]:
+    """Or None, and why not."""
+    model, name = copy.deepcopy(model), model["name"]
+    if name not in _BUILT_ON_META:
+        return None, "it is not one of llm-foundry's"
+    list(replace_gpu_settings(model, on_gpu=False))
+    for key in ("name", "master_weights_dtype", "pretrained_lora_id_or_path"):
+        model.pop(key, None)
+    model["init_device"] = "meta"
+    if name != "mpt_causal_lm":
+        model.update(pretrained=False, trust_remote_code=False)
+    try:
+        return adapter_for(build_composer_model(name, model, tokenizer)), ""
+    except Exception as error:
+        return None, describe_error(error)

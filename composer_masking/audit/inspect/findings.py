@@ -1,114 +1,198 @@
-"""What a loader loses without a word."""
+"""Each kind of finding, and the cure that this config does not have yet."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import Any
-
-from torch import Tensor
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from composer_masking.audit.inspect.report import Finding
-from composer_masking.batches import Batch
-from composer_masking.masks import MaskRule
 
-_FINDINGS = {
-    "eos_never_trained": (
-        "EOS tokens are never trained: the loader masks them along with padding, as pad == eos.",
-        "give the tokenizer a pad_token of its own, under tokenizer.kwargs",
-    ),
+_OURS = "use the loader masked_finetuning"
+# What is looked for, then what follows a count of one, and a larger count.
+KINDS = {
+    "needs_algorithm": ("rows that the run would refuse", *["loader would be refused."] * 2),
     "answers_cut": (
+        "cut answers",
+        "answer is cut by truncation, so the model does not see how it ends.",
         "answers are cut by truncation, so the model does not see how they end.",
-        "raise max_seq_len; with skip_masked_tokens, short rows then cost no more",
+    ),
+    "prompts_cut": ("cut prompts", "prompt is cut short.", "prompts are cut short."),
+    "prompts_without_room": (
+        "prompts that leave no room to sample",
+        "prompt is skipped, as max_new_tokens does not fit behind it.",
+        "prompts are skipped, as max_new_tokens does not fit behind them.",
     ),
     "rows_dropped": (
-        "rows are dropped: the prompt fills max_seq_len, or the prompt or the answer is empty.",
-        "raise max_seq_len, or mend those rows",
+        "dropped rows",
+        "row is dropped: it is too long, or its prompt or its answer is empty.",
+        "rows are dropped: they are too long, or the prompt or the answer is empty.",
+    ),
+    "turns_untrained": (
+        "untrained turns",
+        "assistant turn is not trained, as target_responses is last.",
+        "assistant turns are not trained, as target_responses is last.",
+    ),
+    "text_dropped": (
+        "text that never reaches the tokens",
+        "answer has text that never reaches the tokens.",
+        "answers have text that never reaches the tokens.",
+    ),
+    "context_dropped": (
+        "messages or tools that the template leaves out",
+        "row has a message or tools that the chat template leaves out of the prompt.",
+        "rows have a message or tools that the chat template leaves out of the prompt.",
+    ),
+    "special_token_misplaced": (
+        "doubled or stray special tokens",
+        "row has a BOS or an end token that is doubled, or stands where none belongs.",
+        "rows have a BOS or an end token that is doubled, or stands where none belongs.",
+    ),
+    "special_token_in_text": (
+        "special tokens spelt out in the text",
+        "row spells out a special token, which becomes that token.",
+        "rows spell out a special token, which becomes that token.",
+    ),
+    "boundary_split": (
+        "tokens split between a prompt and its answer",
+        "row's prompt and answer, tokenized apart, split what would be one token.",
+        "rows' prompts and answers, tokenized apart, split what would be one token.",
+    ),
+    "column_ignored": (
+        "ignored weights and masks",
+        "column of weights or masks is dropped by the loader.",
+        "columns of weights or masks are dropped by the loader.",
+    ),
+    "eos_never_trained": (
+        "EOS tokens that are never trained",
+        "EOS token is never trained: the loader masks it along with padding, as pad == eos.",
+        "EOS tokens are never trained: the loader masks them along with padding, as pad == eos.",
     ),
     "rows_without_targets": (
-        "rows have no target. In stock, a microbatch of such rows logs NaN.",
-        "add loss_token_weighting, or remove those rows",
+        "examples without a target",
+        "example has no target.",
+        "examples have no target.",
     ),
     "labelled_padding": (
-        "labels are on padding or right after it. Stock trains on them.",
-        "add loss_token_weighting, which masks them",
+        "labels on padding",
+        "label is on padding or right after it.",
+        "labels are on padding or right after it.",
+    ),
+    "documents_attend": (
+        "packed rows that see each other",
+        "row or document is packed behind an unrelated one, and can attend to it.",
+        "rows or documents are packed behind an unrelated one, and can attend to it.",
     ),
     "packing_leftovers": (
+        "targets left in the packer",
+        "target is left in the packer, untrained, when the epoch ends.",
         "targets are left in the packer, untrained, when the epoch ends.",
-        "lower packing_ratio, or remove it and add skip_masked_tokens",
     ),
     "rows_repeated": (
+        "repeated rows",
+        "row is repeated to fill the last batch on every rank.",
         "rows are repeated to fill the last batch on every rank.",
-        "set drop_last: true, or make the number of rows a multiple of the world size",
     ),
     "last_batch_dropped": (
+        "a dropped last batch",
+        "row is left out of each epoch, as it does not fill a last batch.",
         "rows are left out of each epoch, as they do not fill a last batch.",
-        "set drop_last: false, or shuffle so that other rows are left out each time",
     ),
 }
 
 
-class Losses:
-    """Counts by kind, filled in from the examples, the batches and the loader's length."""
+@dataclass(frozen=True)
+class Setup:
+    loader: str
+    has_weighting: bool
 
-    def __init__(self, tokenizer: Any, rule: MaskRule) -> None:
-        self.tokenizer, self.rule = tokenizer, rule
+
+class Cases:
+    """How often each kind was seen, and one case of it."""
+
+    def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
-        self._packer: Any = None
+        self.looked_for: set[str] = set()
+        #: For a kind that was seen in a batch, tokens by which its row can be found.
+        self.unplaced: dict[str, Sequence[int]] = {}
+        self._first: dict[str, tuple[str | None, str | None]] = {}
+        self._cures: dict[str, str] = {}
+        self.loses_every_row = False
 
-    def watch(self, loader: Any) -> None:
-        """See each example before the fine-tuning collator truncates or packs it."""
-        owner, slot = loader, "collate_fn"
-        while (collator := getattr(owner, slot, None)) is not None:
-            if type(collator).__name__ == "Seq2SeqFinetuningCollator":
-                setattr(owner, slot, self._watching(collator))
-                return
-            if type(collator).__name__ == "BinPackCollator":
-                self._packer = collator
-            owner, slot = collator, "base_collator"
-
-    def add_batch(self, batch: Batch, scored: Tensor, real: Tensor) -> None:
-        labelled = batch["labels"] != self.rule.ignore_index
-        shift = int(self.rule.shifts(batch))
-        self.counts["rows_without_targets"] += int((~scored.any(1)).sum())
-        on_padding = ~(real & real.roll(shift, 1))
-        self.counts["labelled_padding"] += int((labelled & on_padding)[:, shift:].sum())
-        eos = self.tokenizer.eos_token_id
-        if shift and eos == self.tokenizer.pad_token_id:
-            is_lost = (batch["input_ids"] == eos) & real & ~labelled
-            self.counts["eos_never_trained"] += int((is_lost[:, 1:] & labelled[:, :-1]).sum())
-        if self._packer is not None:
-            self.counts["packing_leftovers"] -= int(labelled[:, 1:].sum())
-
-    def add_last_batch(
-        self, num_rows: int, batch_size: int, world_size: int, drop_last: bool
+    def add(
+        self,
+        kind: str,
+        count: int = 1,
+        *,
+        where: str | None = None,
+        example: str | None = None,
+        tokens: Sequence[int] | None = None,
+        cure: str | None = None,
     ) -> None:
-        if drop_last:
-            self.counts["last_batch_dropped"] = num_rows % (batch_size * world_size)
-        else:
-            self.counts["rows_repeated"] = -num_rows % world_size
+        self.looked_for.add(kind)
+        if count <= 0:
+            return
+        self.counts[kind] += count
+        if kind not in self._first:
+            self._first[kind] = where, example
+            self.unplaced.update({} if tokens is None else {kind: tokens})
+            self._cures.update({} if cure is None else {kind: cure})
 
-    def findings(self, *, is_complete: bool) -> Iterator[Finding]:
-        for kind, (description, cure) in _FINDINGS.items():
-            # Before the epoch ends, leftovers may yet be trained.
-            if self.counts[kind] > 0 and (is_complete or kind != "packing_leftovers"):
-                yield Finding(kind, self.counts[kind], description, cure)
+    def place(self, where: str, sequences: Sequence[Sequence[int]]) -> None:
+        """Give ``where`` to each case whose tokens are among these."""
+        for kind, tokens in list(self.unplaced.items()):
+            if any(_holds(each, tokens) for each in sequences):
+                self._first[kind] = where, self._first[kind][1]
+                del self.unplaced[kind]
 
-    def _watching(self, collator: Any) -> Callable[[list[Any]], Batch]:
-        from llmfoundry.data.finetuning import collator as stitching
+    def findings(self, setup: Setup) -> Iterator[Finding]:
+        for kind, (_, one, several) in KINDS.items():
+            if count := self.counts[kind]:
+                description = one if count == 1 else several
+                cure = self._cures.get(kind) or _cure(kind, setup)
+                if kind == "last_batch_dropped" and self.loses_every_row:
+                    description += " Every row is dropped."
+                    cure = "set drop_last: false, or lower the batch size"
+                yield Finding(kind, count, description, cure, *self._first[kind])
 
-        def labels_of(example: Any) -> list[int]:
-            eos = self.tokenizer.eos_token_id
-            if not collator.decoder_only_format:
-                return stitching.stitch_turns_encoder_decoder(example["turns"], eos)[1]
-            targets = collator.target_prompts, collator.target_responses
-            return stitching.stitch_turns_decoder_only(example["turns"], *targets, eos)[1]
 
-        def collate(examples: list[Any]) -> Batch:
-            lengths = (len(labels_of(example)) for example in examples)
-            self.counts["answers_cut"] += sum(length > collator.max_seq_len for length in lengths)
-            batch = collator(examples)
-            if self._packer is not None:
-                labelled = batch["labels"][:, 1:] != self.rule.ignore_index
-                self.counts["packing_leftovers"] += int(labelled.sum())
-            return batch
+def _holds(sequence: Sequence[int], tokens: Sequence[int]) -> bool:
+    """A row of the text loader holds several documents."""
+    starts = (at for at, token in enumerate(sequence) if token == tokens[0])
+    return bool(tokens) and any(sequence[at : at + len(tokens)] == tokens for at in starts)
 
-        return collate
+
+def _cure(kind: str, setup: Setup) -> str:
+    ours = _OURS if setup.loader == "finetuning" else None
+
+    def either(*cures: str | None) -> str:
+        return ", or ".join(filter(None, cures))
+
+    weighting = None if setup.has_weighting else "add loss_token_weighting"
+    return {
+        "answers_cut": "raise max_seq_len",
+        "prompts_cut": "raise max_seq_len",
+        "prompts_without_room": "raise max_seq_len, or lower max_new_tokens",
+        "rows_dropped": "raise max_seq_len, or mend those rows",
+        "turns_untrained": either("set target_responses: all", ours),
+        "text_dropped": "use a tokenizer and a chat template that keep it, or take it out",
+        "context_dropped": "use a chat template that writes them, or take them out",
+        "special_token_misplaced": either(ours, "take it out of the text, if it is there"),
+        "special_token_in_text": "take it out, unless that is meant",
+        "boundary_split": "end the prompt where a token ends; a space belongs to the answer",
+        "column_ignored": (
+            "name it weight or loss_mask, and keep it through any preprocessing_fn"
+            if setup.loader == "masked_finetuning"
+            else f"{_OURS}, which reads weight and loss_mask"
+        ),
+        "eos_never_trained": "give the tokenizer a pad_token of its own, under tokenizer.kwargs",
+        "rows_without_targets": either(
+            weighting and f"{weighting}, as stock logs NaN for a microbatch of them",
+            "remove those rows",
+        ),
+        "labelled_padding": either(
+            weighting and f"{weighting}, as stock trains on them", "pad on the right"
+        ),
+        "documents_attend": either("set isolate_documents: true in loss_token_weighting", ours),
+        "packing_leftovers": either(ours, "lower packing_ratio"),
+        "rows_repeated": either(ours, "make the number of rows a multiple of the world size"),
+        "last_batch_dropped": "set drop_last: false",
+    }[kind]

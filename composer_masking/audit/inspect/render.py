@@ -4,47 +4,94 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from composer_masking.audit.inspect.report import InspectReport, Span
+from composer_masking.audit.inspect.findings import KINDS
+from composer_masking.audit.inspect.report import InspectReport, LoaderReport, Span
 from composer_masking.audit.terminal import make_table, print_list, printable
+from composer_masking.errors import counted
 
 _SPAN_STYLES = {"input": "cyan", "prompt": "cyan", "trained": "bold green", "padding": "dim"}
 _LONGEST_SPAN = 600
 
 
 def print_inspection(report: InspectReport, console: Console) -> None:
-    for number, spans in enumerate(report.samples, start=1):
-        console.print(f"Row {number}", style="bold")
-        grid = Table.grid(padding=(0, 2))
-        grid.add_column(no_wrap=True)
-        grid.add_column(justify="right", no_wrap=True)
-        grid.add_column(overflow="fold")
-        for span in spans:
-            style = _SPAN_STYLES[span.kind]
-            grid.add_row(Text(f"  {span.kind}", style), str(span.tokens), Text(_shown(span), style))
-        console.print(grid)
+    for number, (spans, title) in enumerate(zip(report.samples, report.sample_titles, strict=True)):
+        console.print(
+            f"Example {number + 1}" + f" ({printable(title)})" * bool(title), style="bold"
+        )
+        console.print(_sample(spans))
+    for loader in (report, *report.eval_loaders):
+        console.print(f"\n{loader.loader}", style="bold underline")
+        _print_counts(loader, console)
+        print_list(console, "Notes", loader.notes)
+        _print_findings(loader, console)
 
-    slots = report.totals["slots"]
-    table = make_table("", "Total", "Of slots", "Min/row", "Median", "90%", "Max")
-    for key, name in {"slots": "Slots", "real_tokens": "Real tokens", "targets": "Targets"}.items():
-        total, spread = report.totals[key], report.per_row[key].values()
-        table.add_row(name, f"{total:,}", f"{total / slots:.1%}", *(f"{each:,}" for each in spread))
-    console.print(table)
+
+def _sample(spans: list[Span]) -> Table:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(no_wrap=True)
+    grid.add_column(justify="right", no_wrap=True)
+    grid.add_column(no_wrap=True)
+    grid.add_column(overflow="fold")
+    for span in spans:
+        style, weight = _SPAN_STYLES[span.kind], f"×{span.weight:g}" if span.weight else ""
+        grid.add_row(
+            Text(f"  {span.kind}", style), str(span.tokens), weight, Text(_shown(span), style)
+        )
+    return grid
+
+
+def _print_counts(report: LoaderReport, console: Console) -> None:
     scope = "the whole epoch" if report.is_complete else "only the start of the epoch"
-    console.print(f"{report.rows:,} rows in {report.batches:,} batches: {scope}.")
+    console.print(
+        f"{counted(report.data_rows or 0, 'row')} as {counted(report.rows, 'example')} in "
+        f"{counted(report.batches, 'batch', 'batches')}: {scope}."
+    )
+    if slots := report.totals["slots"]:
+        table = make_table("", "Total", "Of slots", "Min/example", "Median", "90%", "Max")
+        names = {"slots": "Slots", "real_tokens": "Real tokens", "targets": "Targets"}
+        for key, name in names.items():
+            total, spread = report.totals[key], report.per_row[key].values()
+            table.add_row(name, f"{total:,}", f"{total / slots:.1%}", *(f"{n:,}" for n in spread))
+        console.print(table)
+    if report.sources:
+        table, keys = (
+            make_table("Source", "Rows", "Targets", "Weight"),
+            ("rows", "targets", "weight"),
+        )
+        totals = {key: sum(each[key] for each in report.sources.values()) or 1 for key in keys}
+        for name, shares in report.sources.items():
+            table.add_row(
+                Text(printable(name)), *(f"{shares[key] / totals[key]:.1%}" for key in keys)
+            )
+        console.print(table)
+    if report.whole_at:
+        some, most, everything = report.whole_at.values()
+        console.print(
+            f"A max_seq_len of {some:,} keeps 95% of the answers whole, {most:,} keeps 99%, and "
+            f"{everything:,} keeps all. It is {report.max_seq_len:,}."
+        )
     positions = report.skipping
-    console.print(
-        f"skip_masked_tokens would run {positions['body'] / slots:.1%} of the slots through the "
-        f"body, and {positions['head'] / positions['stock_head']:.1%} through the LM head."
-    )
-    if positions.get("shared"):
-        console.print(f"Shared prefixes alone save {positions['shared'] / slots:.1%} of the slots.")
-    print_list(console, "Notes", report.notes)
-    console.print(
-        "\nLost without a word" if report.findings else "\nNothing is lost.", style="bold"
-    )
+    if report.totals["targets"] and report.loader == "train_loader":
+        console.print(
+            f"skip_masked_tokens would run {positions['body'] / slots:.1%} of the slots through "
+            f"the body, and {positions['head'] / positions['stock_head']:.1%} through the LM head."
+        )
+        if positions["shared"]:
+            console.print(
+                f"Shared prefixes alone save {positions['shared'] / slots:.1%} of the slots."
+            )
+
+
+def _print_findings(report: LoaderReport, console: Console) -> None:
+    if not report.findings:
+        looked_for = ", ".join(KINDS[kind][0] for kind in report.looked_for)
+        console.print("Nothing was found.", style="bold green")
+        console.print(f"It looked for {looked_for}.", style="dim")
     for finding in report.findings:
         console.print(f"{finding.count:,} {finding.description}", style="yellow")
-        console.print(f"  Cure: {finding.cure}")
+        if case := ": ".join(filter(None, [finding.where, finding.example])):
+            console.print(f"  For example, {printable(case)}", soft_wrap=True)
+        console.print(f"  Cure: {printable(finding.cure, keep=chr(10))}")
 
 
 def _shown(span: Span) -> str:

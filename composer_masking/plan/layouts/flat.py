@@ -53,9 +53,10 @@ class Flat(Layout):
         lengths = [path.length for path in paths]
         # A cut makes the path after it run its shared prefix again.
         rerun, price = list(map(costs.of_sequence, shared)), costs.microbatch
-        limit, cut_at = size * _room(source), partial(self._cut_at_price, lengths, shared, rerun)
-        bounds = cut_at(price, limit)
-        while len(bounds) - 1 > math.ceil(len(source.leaders) / size):
+        cut_at = partial(self._cut_at_price, lengths, shared, rerun)
+        limit = max(size * source.room, *lengths)  # Only a pair can be longer than that.
+        bounds, most = cut_at(price, limit), math.ceil(len(source.examples) / size)
+        while len(bounds) - 1 > most and price < 4 * sum(rerun):
             price = 4 * price + 1
             bounds = cut_at(price, limit)
 
@@ -87,7 +88,7 @@ class Flat(Layout):
         after = balance(work, before)
         gathered = np.bincount(after, work.lengths, turns) - work.loads(after)
         memory = work.loads(after) + self.plainer.costs.gathered_memory * gathered
-        bins = after if memory.max() <= whole_rows(microbatch_size) * _room(source) else before
+        bins = after if memory.max() <= whole_rows(microbatch_size) * source.room else before
         # The largest comes first on every rank, so that like meets like.
         order = np.argsort(-work.loads(bins), kind="stable")
         groups = ([paths[at].example for at in np.flatnonzero(bins == turn)] for turn in order)
@@ -169,14 +170,15 @@ class Flat(Layout):
             0.0,
             *accumulate(each - saved for each, saved in zip(lengths, saving, strict=True)),
         ]
-        cost, previous = [0.0], [0]
+        room, cost, previous = [limit - saved for saved in saving], [0.0], [0]
         starts: deque[tuple[float, int]] = deque()  # Those that still fit, in order of cost.
         for end in range(1, len(lengths) + 1):
             new = (cost[-1] + price + rerun[end - 1], end - 1)
             while starts and starts[-1][0] >= new[0]:
                 starts.pop()
             starts.append(new)
-            while memory[end] - memory[starts[0][1]] + saving[starts[0][1]] > limit:
+            # The running sum rounds, so a path of just the limit's length may seem not to fit.
+            while starts[0] != new and memory[end] - memory[starts[0][1]] > room[starts[0][1]]:
                 starts.popleft()
             cost.append(starts[0][0])
             previous.append(starts[0][1])
@@ -184,11 +186,6 @@ class Flat(Layout):
         while bounds[-1]:
             bounds.append(previous[bounds[-1]])
         return bounds[::-1]
-
-
-def _room(source: ExampleBatch) -> int:
-    """An example and its mates count as one row of the microbatch size."""
-    return source.room * (1 + max(len(example.mates) for example in source.examples))
 
 
 def _row(pieces: list[np.ndarray]) -> Tensor:

@@ -12,6 +12,7 @@ from composer_masking.audit.check.reference.rows import as_columns, pick_rows
 from composer_masking.audit.check.reference.shares import (
     ROWS,
     SEQUENCES,
+    SUM,
     TARGETS,
     TOKENS,
     Shares,
@@ -22,6 +23,7 @@ from composer_masking.batches import by_name, with_values
 
 # How far two results may be apart, relative to their size, and still be one result rounded twice.
 _ROUNDING = {True: 2e-2, False: 1e-5}
+_FIT_MARGIN = 100
 _GRADIENT_SAMPLES = 1024
 
 
@@ -33,6 +35,9 @@ class Entry:
     #: A scalar over the targets that leaves their weights out, and so has to be taken apart.
     is_even: bool = False
     is_cross_entropy: bool = False
+    is_scalar: bool = False
+    #: False for a scalar that no way of weighing the two rows explains.
+    is_a_mean: bool = True
 
 
 @dataclass(frozen=True)
@@ -80,7 +85,7 @@ class Rows:
 
 def classify_entries(subject: Subject, shares: Shares) -> dict[str, Entry]:
     """Every rank must call, and all try the same rows."""
-    pair, even, num_sequences = _choose_pair(subject, shares)
+    pair, even, counts = _choose_pair(subject, shares)
     pair = pair.scoring(even, subject)
     outputs, values = pair.run(subject)
     together = _signatures(values, subject)
@@ -91,9 +96,12 @@ def classify_entries(subject: Subject, shares: Shares) -> dict[str, Entry]:
     labels = by_name(pair.inputs, subject.declared.target_key)["labels"]
     plain = _mean_cross_entropy(logits_in(outputs), labels, even != 0, subject)
 
-    def misfit(name: str, weight_of_first: float) -> float:
-        expected = (weight_of_first * first[name] + second[name]) / (weight_of_first + 1)
-        return float((together[name] - expected).norm())
+    rounding = _ROUNDING[subject.state.precision.value != "fp32"]
+
+    def misfit(name: str, over: str) -> float:
+        a, b = counts[over]
+        expected = (a * first[name] + b * second[name]) / (1 if over == SUM else a + b or 1)
+        return float((together[name] - expected).norm() / together[name].norm().clamp(min=1e-30))
 
     def classify(name: str, over: Any, is_trained: bool) -> Entry:
         value = values[name]
@@ -103,15 +111,21 @@ def classify_entries(subject: Subject, shares: Shares) -> dict[str, Entry]:
             return Entry(over or TARGETS, is_trained, is_per_label=labels.ndim == 2)
         if value.shape == (2,):
             return Entry(over or ROWS, is_trained)
-        if over not in (None, TARGETS):
+        if over not in (None, *counts):
             return Entry(over, is_trained)
-        if misfit(name, num_sequences) < misfit(name, float(even[0].sum())) / 10:
-            return Entry(SEQUENCES, is_trained)
+        # What was declared stands, unless something else explains the two rows far better.
+        over = over or TARGETS
+        best = min(counts, key=lambda each: max(misfit(name, each), rounding))
+        if misfit(name, best) < misfit(name, over) / 10 and misfit(name, over) > rounding:
+            over = best
+        is_a_mean = not misfit(name, over) > _FIT_MARGIN * rounding
+        if over != TARGETS or not is_a_mean:
+            return Entry(over, is_trained, is_scalar=True, is_a_mean=is_a_mean)
         moved = (reweighted[name] - together[name]).norm() / together[name].norm()
-        if moved > _ROUNDING[subject.state.precision.value != "fp32"]:
-            return Entry(TARGETS, is_trained)
+        if moved > rounding:
+            return Entry(TARGETS, is_trained, is_scalar=True)
         is_plain = plain is not None and _equal(value, plain)
-        return Entry(TARGETS, is_trained, is_even=True, is_cross_entropy=is_plain)
+        return Entry(TARGETS, is_trained, is_even=True, is_cross_entropy=is_plain, is_scalar=True)
 
     terms, has_total = subject.declared.terms, "total" in values and len(values) > 1
     parts = [name for name in values if not has_total or name != "total"]
@@ -127,19 +141,28 @@ def classify_entries(subject: Subject, shares: Shares) -> dict[str, Entry]:
     return {**entries, "total": shared or classify("total", None, True)}
 
 
-def _choose_pair(subject: Subject, shares: Shares) -> tuple[Rows, Tensor, float]:
+def _choose_pair(subject: Subject, shares: Shares) -> tuple[Rows, Tensor, dict[str, Any]]:
     """The row with the most targets on any rank, beside another row's first target.
 
-    Returns them, a mask of those targets, and the number of sequences in the first row.
+    Returns them, a mask of those targets, and what each row counts for under each kind of mean.
     """
     num_targets = shares.scored.sum(1)
     order = num_targets.argsort(descending=True, stable=True).tolist()
-    rows = [order[0], order[1] if len(order) > 1 and num_targets[order[1]] else order[0]]
+    # A mean over tokens can be told from one over rows only by rows of different lengths.
+    tokens = shares.of[TOKENS].sum(1)
+    others = [row for row in order[1:] if num_targets[row]] or order[:1]
+    rows = [order[0], max(others, key=lambda row: abs(float(tokens[row] - tokens[order[0]])))]
     mask = shares.scored[rows].double()
     mask[1] *= mask[1].cumsum(0) == 1
     pair = Rows(shares.inputs, shares.for_loss).pick(rows, len(order))
     merit = (int(num_targets[rows[0]]) > 1, rows[0] != rows[1], int(num_targets[rows[0]]))
-    offers = dist.all_gather_object((merit, (pair, mask, float(shares.sequences[rows[0]]))))
+    counts = {
+        TARGETS: mask.sum(1).tolist(),
+        SEQUENCES: [float(shares.sequences[rows[0]]), 1],
+        TOKENS: tokens[rows].tolist(),
+        SUM: [1, 1],
+    }
+    offers = dist.all_gather_object((merit, (pair, mask, counts)))
     return max(offers, key=lambda offer: offer[0])[1]
 
 

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from composer.utils import dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from composer_masking.audit.check.reference.entries import Entry, Rows, classify_entries
 from composer_masking.audit.check.reference.rows import without_trailing_padding
@@ -20,6 +21,8 @@ from composer_masking.batches import by_name
 class Measurement:
     gradient: Tensor
     losses: dict[str, float]
+    #: For a mean whose values cancel, their mean size, which its rounding goes with.
+    magnitudes: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -32,13 +35,18 @@ class _Part:
     coefficient: float
 
 
-def take_gradient(model: torch.nn.Module) -> Tensor:
-    """Move the gradient into one vector on the CPU, leaving the model none to step with."""
+def read_gradient(model: torch.nn.Module) -> Tensor:
+    """One vector on the CPU."""
     parameters = [each for each in model.parameters() if each.requires_grad]
     gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in parameters]
-    flat = torch.cat([each.detach().flatten().float().cpu() for each in gradients])
+    whole = (each.full_tensor() if isinstance(each, DTensor) else each for each in gradients)
+    return torch.cat([each.detach().flatten().float().cpu() for each in whole])
+
+
+def take_gradient(model: torch.nn.Module) -> Tensor:
+    gradient = read_gradient(model)
     model.zero_grad(set_to_none=True)
-    return flat
+    return gradient
 
 
 class Reference:
@@ -123,9 +131,17 @@ class Reference:
             yield weighed("cross_entropy", losses, 1 - declared.alpha)
         if self.teacher is not None:
             with torch.no_grad():
-                taught = (scored_logits(self.teacher) / declared.temperature).softmax(-1)
-            learnt = (logits / declared.temperature).log_softmax(-1).where(taught > 0, 0)
-            divergences = (torch.xlogy(taught, taught) - taught * learnt).sum(-1)
+                frozen = scored_logits(self.teacher)
+            if frozen.shape != logits.shape:
+                tokenizers = (
+                    getattr(each, "tokenizer", None) for each in (subject.model, self.teacher)
+                )
+                real = max(len(each) for each in tokenizers if each is not None)
+                logits, frozen = logits[:, :real], frozen[:, :real]
+            learnt, taught = (
+                (each / declared.temperature).log_softmax(-1) for each in (logits, frozen)
+            )
+            divergences = _divergence(declared.divergence, taught, learnt)
             yield weighed("distillation", declared.temperature**2 * divergences, declared.alpha)
 
     def _own_parts(self, rows: Rows, row: int) -> Iterator[_Part]:
@@ -154,6 +170,16 @@ class Reference:
     def _coefficient(self, entry: Entry) -> float:
         gives_way = entry.over in (TARGETS, SEQUENCES, ROWS)
         return entry.is_trained * (1 - self.subject.declared.alpha * gives_way)
+
+
+def _divergence(kind: str, taught: Tensor, learnt: Tensor) -> Tensor:
+    def from_to(first: Tensor, second: Tensor) -> Tensor:
+        return (first.exp() * (first - second).where(first.exp() > 0, 0)).sum(-1)
+
+    if kind == "jensen_shannon":
+        middle = ((taught.exp() + learnt.exp()) / 2).clamp(min=1e-37).log()
+        return (from_to(taught, middle) + from_to(learnt, middle)) / 2
+    return from_to(taught, learnt) if kind == "forward_kl" else from_to(learnt, taught)
 
 
 def _width(rows: Rows, subject: Subject) -> int:

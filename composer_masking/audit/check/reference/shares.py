@@ -13,6 +13,7 @@ from composer_masking.counting import real_tokens
 from composer_masking.masks import document_starts
 
 TARGETS, TOKENS, SEQUENCES, ROWS = "loss_generating", "total", "sequences", "rows"
+SUM = "nothing"
 
 
 def own_mask(name: str) -> str:
@@ -73,6 +74,7 @@ class Shares:
         for key, count in counts.items():
             per_value = as_columns(torch.as_tensor(count).double().cpu())
             self.of[key] = per_value / (_over_ranks(per_value) or 1)
+        self.of[SUM] = self.scored.any(1, keepdim=True).double()
 
 
 def _over_ranks(values: Tensor) -> float:

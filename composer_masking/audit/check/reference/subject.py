@@ -33,6 +33,7 @@ class Declared:
     isolate_documents: bool = False
     temperature: float = 1.0
     alpha: float = 0.0
+    divergence: str = "forward_kl"
 
 
 class Subject:

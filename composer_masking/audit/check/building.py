@@ -1,0 +1,193 @@
+"""Build what a YAML describes as `llmfoundry train` would, and hand it to the engine."""
+
+import copy
+import itertools
+from contextlib import closing, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from composer import DataSpec
+from composer.utils import dist, reproducibility
+from llmfoundry.utils.builders import build_composer_model, build_optimizer
+
+from composer_masking.adapters.choice import adapter_for
+from composer_masking.algorithms.base import StepAlgorithm, collect_options
+from composer_masking.audit.check import adapting, shrinking
+from composer_masking.audit.check.engine import Checker, read_declarations
+from composer_masking.audit.check.report import CheckReport, CheckRequest
+from composer_masking.audit.check.shims import fsdp_on_cpu
+from composer_masking.audit.foundry import loading
+from composer_masking.audit.foundry.config import loaders_in
+from composer_masking.audit.foundry.validation import (
+    blaming,
+    build_algorithms,
+    validate,
+    validate_schedule,
+)
+from composer_masking.data.welcome import require_same_shape, require_usable
+from composer_masking.errors import MaskingError, describe_error
+from composer_masking.plan.contents import FixedBatches, contents_of
+
+_TRAIN = "train_loader"
+
+
+def build_and_check(request: CheckRequest, config: dict[str, Any], scratch: Path) -> CheckReport:
+    on_gpu = not request.shrink and torch.cuda.device_count() >= request.world_size
+    if request.world_size > 1:
+        dist.initialize_dist("gpu" if on_gpu else "cpu", timeout=config.get("dist_timeout", 600))
+    config = validate(config, is_whole=True)
+    if not request.read_remote:
+        loading.require_local(config[_TRAIN])
+    tokenizer = loading.build_tokenizer(config)
+    changes = adapting.adapt(
+        config,
+        tokenizer,
+        on_gpu=on_gpu,
+        shrink=request.shrink,
+        world_size=request.world_size,
+        keeps_compile=request.keeps_compile,
+    )
+    if request.shrink and not any("max_seq_len=" in each for each in request.overrides):
+        changes.replaced += adapting.shorten(config, tokenizer)
+    rows = _rows_per_rank(request, config, changes)
+    algorithms = build_algorithms(config)
+    reproducibility.seed_all(config.get("seed", 17))
+    specs = _build_loaders(request, config, tokenizer, rows, scratch, changes)
+    fixed = _fix_batches(specs[_TRAIN], request)
+    model = _build_model(config, None if request.shrink else tokenizer, changes)
+    _require_trainable(config, model, algorithms, specs)
+
+    own = config["device_train_microbatch_size"]
+    sizes = {*(request.microbatch_sizes or (1, 2, rows if request.shrink else 1))}
+    sizes |= set() if own == "auto" else {int(own)}
+    options = {key: config.get(key) for key in ("precision", "compile_config")}
+    sharding = config.get("fsdp_config")
+    options["parallelism_config"] = None if sharding is None else {"fsdp": sharding}
+    with fsdp_on_cpu() if sharding is not None and not on_gpu else nullcontext():
+        checker = Checker(
+            model,
+            algorithms,
+            fixed,
+            read_declarations(algorithms, shift_labels=request.shift_labels),
+            device="gpu" if on_gpu else "cpu",
+            accumulate_train_batch_on_tokens=config.get("accumulate_train_batch_on_tokens", True),
+            **options,
+        )
+        with closing(checker.replayer):
+            try:
+                report = checker.check(
+                    list(fixed.dataloader),
+                    sorted({min(size, rows) for size in sizes}),
+                    with_weights=request.with_weights,
+                )
+            except Exception as error:
+                if changes.shrunk_type is None:
+                    raise
+                raise _about_the_tiny_model(error, changes.shrunk_type) from error
+    report.replaced = changes.replaced
+    report.cut_dependent += changes.cut_dependent
+    report.not_covered += [*changes.not_covered, *_left_to_the_real_run(request, config)]
+    if skipped := [name for name in config.get("callbacks") or {} if name != "token_count_monitor"]:
+        report.notes.append(f"callbacks were not run: {', '.join(skipped)}")
+    return report
+
+
+def _rows_per_rank(request: CheckRequest, config: dict[str, Any], changes: adapting.Changes) -> int:
+    rows, ranks = config["global_train_batch_size"], request.world_size
+    if request.rows or (request.shrink and rows > adapting.SHRUNK_ROWS):
+        rows = request.rows or ranks * max(2, adapting.SHRUNK_ROWS // ranks)
+        changes.replaced.append(
+            f"global_train_batch_size: {config['global_train_batch_size']} -> {rows}"
+        )
+    if rows % ranks:
+        raise MaskingError(f"{rows} rows do not divide over {ranks} ranks; set --rows")
+    return rows // ranks
+
+
+def _build_loaders(
+    request: CheckRequest,
+    config: dict[str, Any],
+    tokenizer: Any,
+    rows: int,
+    scratch: Path,
+    changes: adapting.Changes,
+) -> dict[str, DataSpec]:
+    specs = {}
+    for where, loader in loaders_in(config).items():
+        if loading.remote_place(loader) and not request.read_remote:
+            changes.not_covered.append(f"the data of {where}, which needs --read-remote-data")
+            continue
+        size = rows if where == _TRAIN else config["device_eval_batch_size"]
+        specs[where] = loading.build_loader(where, loader, tokenizer, size, scratch)
+        if where != _TRAIN:
+            with blaming(where):
+                next(iter(specs[where].dataloader), None)
+    return specs
+
+
+def _fix_batches(spec: DataSpec, request: CheckRequest) -> DataSpec:
+    with blaming(_TRAIN):
+        batches = list(map(spec.batch_transforms, itertools.islice(spec.dataloader, request.steps)))
+    batches = batches[: min(dist.all_gather_object(len(batches)))]
+    if not batches:
+        raise MaskingError("the train loader gave no batch; give it more data, or set --rows")
+    contents, fixed = contents_of(spec.dataloader), copy.copy(spec)
+    if request.shrink:
+        batches = list(map(shrinking.fold_tokens, batches))
+        contents = contents and replace(
+            contents, pad_token=contents.pad_token % shrinking.VOCABULARY
+        )
+    fixed.dataloader = FixedBatches(batches, contents)
+    return fixed
+
+
+def _build_model(config: dict[str, Any], tokenizer: Any, changes: adapting.Changes) -> Any:
+    options = copy.deepcopy(config["model"])
+    name, dtype = options.pop("name"), options.pop("master_weights_dtype", None)
+    reproducibility.seed_all(config.get("seed", 17))
+    try:
+        return build_composer_model(name, options, tokenizer, master_weights_dtype=dtype)
+    except Exception as error:
+        if changes.shrunk_type is not None:
+            raise _about_the_tiny_model(error, changes.shrunk_type) from error
+        source = options.get("pretrained_model_name_or_path")
+        what = (
+            f"{source!r}, which is model.pretrained_model_name_or_path" if source else "the model"
+        )
+        raise MaskingError(f"cannot build {what}: {describe_error(error)}") from error
+
+
+def _about_the_tiny_model(error: Exception, model_type: str) -> MaskingError:
+    if isinstance(error, MaskingError):
+        return MaskingError(f"with a tiny model of type {model_type!r}: {error}")
+    return shrinking.cannot_shrink(model_type, describe_error(error))
+
+
+def _require_trainable(
+    config: dict[str, Any], model: Any, algorithms: list[Any], specs: dict[str, DataSpec]
+) -> None:
+    arguments = copy.deepcopy(config["optimizer"])
+    with blaming("optimizer"):
+        build_optimizer(model, arguments.pop("name"), arguments)  # It also applies disable_grad.
+    validate_schedule(config, model, specs[_TRAIN].dataloader)
+    ours = [each for each in algorithms if isinstance(each, StepAlgorithm)]
+    for where, spec in specs.items():
+        if (contents := contents_of(spec.dataloader)) is not None:
+            require_usable(
+                contents, collect_options(ours) if ours else None, is_training=where == _TRAIN
+            )
+            require_same_shape(contents, adapter_for(model).has_decoder)
+
+
+def _left_to_the_real_run(request: CheckRequest, config: dict[str, Any]) -> list[str]:
+    applies = {
+        "more than one rank, which --world-size adds": request.world_size == 1,
+        "the microbatch size that `auto` will find": config["device_train_microbatch_size"]
+        == "auto",
+        "callbacks, loggers and checkpoints": True,
+        "the metrics of evaluation": len(loaders_in(config)) > 1,
+        "the in-context tasks": bool(config.get("icl_tasks")),
+    }
+    return [what for what, is_left_out in applies.items() if is_left_out]

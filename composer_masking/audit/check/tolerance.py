@@ -1,0 +1,58 @@
+"""How far two right answers may be apart, measured on the model under check."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from composer_masking.adapters.choice import adapter_for
+from composer_masking.audit.check.diagnosis import relative_error
+from composer_masking.audit.check.reference.gradient import Measurement
+
+# The tolerance is this many times the measured noise, kept between a floor and a ceiling that
+# depend on the precision. The ceiling stops an ill-conditioned model from passing everything.
+NOISE_MARGIN = 10
+TOLERANCE_RANGE = {"float32": (1e-5, 5e-3), "half": (1e-2, 1e-1)}
+
+
+def rounding_noise(reference: Any, expected: Measurement, *, is_half: bool) -> float:
+    """How far the reference moves under changes that only rounding can tell apart."""
+    subject = reference.subject
+    # Only the tolerance rests on this, and only below its ceiling.
+    obstacles = adapter_for(subject.model).trimming_obstacles(shifts=bool(reference.shift))
+    ignores_padding = subject.is_plain and reference.teacher is None and not any(obstacles)
+    ceiling = TOLERANCE_RANGE["half" if is_half else "float32"][1]
+    with _nudged(subject.model, 2.0**-8 if is_half else 2.0**-23):
+        for unpadded in (True, False) if ignores_padding else (False,):
+            moved = reference.measure(unpadded=unpadded)
+            noise = relative_error(moved.gradient, expected.gradient)
+            if noise <= ceiling:
+                break
+    return noise
+
+
+def tolerance_for(model: nn.Module, noise: float, *, is_half: bool) -> float:
+    floor, ceiling = TOLERANCE_RANGE["half" if is_half else "float32"]
+    # A sum over the vocabulary rounds alike under any nudge, but differently in the kernel
+    # that a handful of rows gets. Its error grows with the root of its length.
+    longest_sum = max(max(each.shape, default=1) for each in model.parameters())
+    summing = 2 * torch.finfo(torch.float32).eps * math.sqrt(longest_sum)
+    return min(max(floor, NOISE_MARGIN * max(noise, summing)), ceiling)
+
+
+@contextmanager
+def _nudged(model: nn.Module, size: float) -> Iterator[None]:
+    generator = torch.Generator().manual_seed(0)
+    parameters = [each for each in model.parameters() if each.is_floating_point()]
+    saved = [each.detach().to("cpu", copy=True) for each in parameters]
+    try:
+        for parameter, original in zip(parameters, saved, strict=True):
+            noise = torch.rand(original.shape, generator=generator) * 2 - 1
+            parameter.data.copy_(original.float() + original * noise * size)
+        yield
+    finally:
+        for parameter, original in zip(parameters, saved, strict=True):
+            parameter.data.copy_(original)

@@ -1,0 +1,62 @@
+"""The pictures of `--plot`."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from composer_masking.audit.inspect.report import LoaderReport
+from composer_masking.errors import MaskingError
+
+_BLUE, _RED, _GREY = "#1b6ca8", "#c8553d", "#b5b5b5"
+
+
+def require_plottable(path: Path) -> None:
+    """Refuse before the check runs, and not after."""
+    if find_spec("matplotlib") is None:
+        raise MaskingError("--plot needs matplotlib; install the 'plot' extra")
+    if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
+        raise MaskingError(
+            f"cannot plot to {path}; give a .png, .svg or .pdf in a folder that exists"
+        )
+
+
+def plot_weights(weights: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 3.2), layout="constrained")
+    panels = figure.subplots(1, 2, sharex=True, sharey=True)
+    titles = [f"Stock, as measured at microbatch size {weights['microbatch_size']}", "Exact"]
+    for axes, key, title, colour in zip(
+        panels, ("stock", "exact"), titles, (_RED, _BLUE), strict=True
+    ):
+        axes.stairs(weights[key], fill=True, color=colour)
+        axes.axhline(1, color="black", linewidth=0.8, linestyle="--")
+        axes.set(title=title, xlabel="Targets of the first step, row by row")
+    panels[0].set_ylabel("Weight (1 is an equal share)")
+    figure.savefig(path, dpi=110)
+
+
+def plot_tokens(report: LoaderReport, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 3.2), layout="constrained")
+    lengths, slots = figure.subplots(1, 2)
+    values, counts = zip(*report.lengths or [[0, 0]], strict=True)
+    lengths.hist(values, bins=min(40, len(values)), weights=counts, color=_BLUE)
+    if report.max_seq_len:
+        lengths.axvline(report.max_seq_len, color=_RED, linestyle="--", label="max_seq_len")
+        lengths.legend()
+    lengths.set(title="Lengths", xlabel="Tokens that a row needs", ylabel="Rows")
+    totals = report.totals
+    parts = {
+        "Padding": totals["slots"] - totals["real_tokens"],
+        "Not trained": totals["real_tokens"] - totals["targets"],
+        "Targets": totals["targets"],
+    }
+    bars = slots.barh(list(parts), list(parts.values()), color=[_GREY, _GREY, _BLUE])
+    slots.bar_label(
+        bars, [f"{each / (totals['slots'] or 1):.0%}" for each in parts.values()], padding=3
+    )
+    slots.margins(x=0.12)
+    slots.set(title="Where the slots go", xlabel="Slots in an epoch")
+    figure.savefig(path, dpi=110)

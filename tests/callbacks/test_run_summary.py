@@ -1,0 +1,11 @@
+from tests.support.foundry import example, train_yaml
+
+
+def test_the_summary_has_the_logged_numbers(tiny_hub, capsys):
+    settings = ["max_duration=2ba", "eval_interval=1ba"]
+    _, logs, _ = train_yaml(*example(tiny_hub, "mixture", *settings))
+    printed = " ".join(capsys.readouterr().out.split())
+    for key in ("loss/train/total", "metrics/eval/LossPerSource/orders"):
+        assert f"{key} {logs[key][0]:.3f} {logs[key][-1]:.3f}" in printed
+    assert f"2 steps, {sum(logs['tokens/step/loss_generating']):,} targets" in printed
+    assert f"ran {sum(logs['tokens/step/body_positions']):,} of" in printed
