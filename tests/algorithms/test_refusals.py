@@ -155,7 +155,8 @@ def test_a_bad_evaluation_batch_on_one_rank(two_ranks):
 
 
 def test_an_algorithm_listed_twice():
-    assert_refused([train("llama", causal(), exact() + exact(), **REFUSED)], "listed twice")
+    with pytest.raises(MaskingError, match="listed twice"):
+        train("llama", causal(), exact() + exact())
 
 
 TEACHER = torch.nn.Identity()

@@ -108,10 +108,11 @@ def test_a_teacher_with_two_tokens_swapped(tiny_hub, tmp_path, arguments):
 def test_every_type_passes_or_is_refused_by_name(tiny_hub, tmp_path, sizes, kind, model_type):
     try:
         config = transformers.AutoConfig.for_model(model_type)
-    except (ValueError, ImportError, KeyError):
-        pytest.skip("it has no default config")
+        model = saved(config, tmp_path)
+    except (ValueError, AttributeError):
+        pytest.skip("Transformers cannot make or save its default config")
     name = "t5" if kind == "Seq2SeqLM" else "quickstart"
-    result = run("check", tiny_hub, name, saved(config, tmp_path), *QUICK)
+    result = run("check", tiny_hub, name, model, *QUICK)
     if result.exit_code == 0:
         assert sizes[0] < 20_000_000
     else:

@@ -148,7 +148,10 @@ def _build_model(config: dict[str, Any], tokenizer: Any, changes: adapting.Chang
     name, dtype = options.pop("name"), options.pop("master_weights_dtype", None)
     reproducibility.seed_all(config.get("seed", 17))
     try:
-        return build_composer_model(name, options, tokenizer, master_weights_dtype=dtype)
+        model = build_composer_model(name, options, tokenizer, master_weights_dtype=dtype)
+        if changes.shrunk_type is not None:
+            shrinking.prepare(model)
+        return model
     except Exception as error:
         if changes.shrunk_type is not None:
             raise _about_the_tiny_model(error, changes.shrunk_type) from error

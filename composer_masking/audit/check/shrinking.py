@@ -32,6 +32,7 @@ _CAPS = {
     2: f"{_HEADS} {_LAYERS} num_experts_per_tok moe_top_k num_shared_experts n_shared_experts",
     1: "first_k_dense_replace n_group topk_group",
     4: "num_local_experts num_experts n_routed_experts moe_num_experts",
+    8: "mamba_d_state mamba_chunk_size mamba_dt_rank",
     64: "intermediate_size d_ff n_inner ffn_dim encoder_ffn_dim decoder_ffn_dim ffn_hidden_size "
     "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
     "intermediate_size_mlp "
@@ -54,6 +55,8 @@ def shrink(model: dict[str, Any], where: str) -> tuple[str, int]:
     with blaming(f"cannot load {name!r}, which is {where}.pretrained_model_name_or_path"):
         real = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trusts)
     given, is_seq2seq = model.get("config_overrides") or {}, model["name"] == "hf_t5"
+    model_type = real.model_type
+    real = real if is_seq2seq else getattr(real, "text_config", real)  # As llm-foundry does.
     try:
         _override(real, given)
         vocabulary, tiny = real.get_text_config().vocab_size, copy.deepcopy(real)
@@ -64,9 +67,9 @@ def shrink(model: dict[str, Any], where: str) -> tuple[str, int]:
         with torch.device("meta"):
             built = auto.from_config(copy.deepcopy(tiny), trust_remote_code=trusts)
     except Exception as error:
-        raise cannot_shrink(real.model_type, describe_error(error)) from error
+        raise cannot_shrink(model_type, describe_error(error)) from error
     if (size := sum(each.numel() for each in built.parameters())) > MOST_PARAMETERS:
-        raise cannot_shrink(real.model_type, f"it keeps {size:,} parameters")
+        raise cannot_shrink(model_type, f"it keeps {size:,} parameters")
     for key in sizes:
         # hf_t5 replaces a nested config, where hf_causal_lm goes into it by one level.
         if isinstance(inner := getattr(tiny, key), transformers.PretrainedConfig):
@@ -74,10 +77,26 @@ def shrink(model: dict[str, Any], where: str) -> tuple[str, int]:
             sizes[key] = inner if is_seq2seq else nested
     model.update(pretrained=False, config_overrides={**given, **sizes})
     model.pop("pretrained_lora_id_or_path", None)
-    return real.model_type, vocabulary
+    return model_type, vocabulary
+
+
+@torch.no_grad()
+def prepare(model: Any) -> None:
+    """Run the tiny model once, so that a size which does not fit shows its own error."""
+    for name, parameter in model.named_parameters():
+        if "experts" in name and parameter.ndim > 1:  # Some types leave them uninitialised.
+            parameter.normal_(std=0.02)
+    tokens = torch.arange(8)[None]
+    inputs = dict.fromkeys(["input_ids", "decoder_input_ids", "labels"], tokens)
+    model({**inputs, "sequence_id": 0 * tokens})
 
 
 def cannot_shrink(model_type: str, reason: str) -> MaskingError:
+    if "Unable to FSDP-wrap" in reason or "Unable to find hidden layer" in reason:
+        return MaskingError(
+            f"llm-foundry cannot train a model of type {model_type!r}, as it does not find its "
+            "layers; check it under plain Composer, with assert_microbatch_invariant"
+        )
     return MaskingError(
         f"--shrink cannot check a model of type {model_type!r} ({' '.join(reason.split())[:300]}); "
         "leave it out, and make the model small with overrides"
@@ -127,9 +146,13 @@ def _shrink(config: Any) -> dict[str, Any]:
         sizes.update({name: min(width, hidden) for name in _HIDDEN.split() if size(name)})
     for name in filter(size, _KEY_HEADS):
         sizes[name] = min(size(name), 2) if size(name) == heads else 1  # type: ignore[type-var]
+    if hidden and size("mamba_n_heads"):
+        sizes["mamba_n_heads"] = config.mamba_n_heads * sizes["hidden_size"] // hidden
     for name, value in vars(config).items():
         if isinstance(value, transformers.PretrainedConfig):
             sizes[name] = _shrink(value)
+        elif name == "use_mamba_kernels":
+            sizes[name] = False
         elif name.endswith(("_token_id", "_token_index")) and type(value) is int and value > 0:
             sizes[name] = value % VOCABULARY
         elif isinstance(value, list) and len(value) == layers and "layer" in name:

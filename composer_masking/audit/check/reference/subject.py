@@ -126,11 +126,14 @@ class Subject:
 def silence_router_loss(model: nn.Module) -> bool:
     """Set a mixture of experts' load-balancing coefficient to 0, and return whether it has one."""
     config = getattr(_transformer_in(model), "config", None)
-    has_one = bool(getattr(config, "output_router_logits", False))
+    # Switch Transformers adds it unless a call says otherwise.
+    has_one = getattr(config, "model_type", None) == "switch_transformers"
+    has_one |= bool(getattr(config, "output_router_logits", False))
     for module in model.modules():
         if getattr(module, "mb_args", None) is not None:
             module.mb_args.moe_loss_weight, has_one = 0.0, True  # type: ignore[union-attr]
-    for name in ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight") if has_one else ():
+    names = "router_aux_loss_coef router_z_loss_coef aux_loss_coef moe_loss_weight".split()
+    for name in names if has_one else ():
         if hasattr(_transformer_in(model), name):
             setattr(_transformer_in(model), name, 0.0)
     return has_one
