@@ -6,20 +6,30 @@ import re
 import pytest
 import yaml
 from composer import Trainer
-from llmfoundry.utils.builders import build_algorithm, build_callback
+from llmfoundry.utils.builders import build_algorithm, build_callback, build_logger
+from llmfoundry.data.dataloader import build_dataloader
+from typer.testing import CliRunner
+
+from composer_masking.cli import app
 
 from tests.support import batches, models
-from tests.support.foundry import ROOT
+from tests.support.foundry import ROOT, byte_tokenizer, train_yaml, write_jsonl
 from tests.support.reference import language_model_reference
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 def snippets(language):
     return [
         pytest.param(code, id=page.name)
         for page in PAGES
-        for code in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+        if page != TUTORIAL
+        for code in blocks(page, language)
     ]
 
 
@@ -45,14 +55,43 @@ def test_python_trains_exactly_or_asserts_its_own_result(code, monkeypatch):
 
 
 @pytest.mark.parametrize("code", snippets("yaml"))
-def test_yaml_builds(code):
-    builders = {"algorithms": build_algorithm, "callbacks": build_callback}
+def test_yaml_builds(code, tmp_path, monkeypatch):
+    builders = {"algorithms": build_algorithm, "callbacks": build_callback, "loggers": build_logger}
     config = yaml.safe_load(code)
+    if loader := config.get("train_loader"):
+        monkeypatch.chdir(tmp_path)
+        for source in loader["dataset"]["sources"].values():
+            write_jsonl(tmp_path / source["data_files"], [{"prompt": "a", "response": "b"}])
+        (batch,) = build_dataloader(loader, byte_tokenizer("<|im_end|>"), 8).dataloader
+        assert sorted(batch["loss_mask"][:, 1].tolist()) == [0.5, 0.5, 1]
+        return
     built = [builders[section](*item) for section in config for item in config[section].items()]
     assert {type(each).__module__.partition(".")[0] for each in built} == {"composer_masking"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()):
+        target = page.parent / link if link else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+def test_the_tutorial(tiny_hub, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "yamls").symlink_to(ROOT / "yamls")
+    (tmp_path / "chats.jsonl").write_text(*blocks(TUTORIAL, "jsonl"))
+    *commands, training = (each.split() for each in blocks(TUTORIAL, "sh"))
+    model = f"variables.model={tiny_hub / 'llama'}"
+    for command, ending in zip(commands, ["Nothing was found", "PASS"], strict=True):
+        result = CliRunner().invoke(app, [*command[1:], model])
+        assert (command[0], result.exit_code) == ("composer-masking", 0), result.output
+        assert ending in result.stdout
+    assert training[:2] == ["llmfoundry", "train"]
+    _, logs, _ = train_yaml(*training[2:], model)
+    trained = ["At nine.", "Sorry, we close on Sundays.", "Yes."]
+    assert logs["tokens/step/loss_generating"] == [sum(len(each) + 1 for each in trained)]
+    exec(*blocks(TUTORIAL, "python"), {})
+    assert "When do you open?" in capsys.readouterr().out
