@@ -6,12 +6,11 @@ import re
 import pytest
 import yaml
 from composer import Trainer
-from llmfoundry.utils.builders import build_algorithm, build_callback, build_logger
 from llmfoundry.data.dataloader import build_dataloader
+from llmfoundry.utils.builders import build_algorithm, build_callback, build_logger
 from typer.testing import CliRunner
 
 from composer_masking.cli import app
-
 from tests.support import batches, models
 from tests.support.foundry import ROOT, byte_tokenizer, train_yaml, write_jsonl
 from tests.support.reference import language_model_reference

@@ -130,7 +130,7 @@ def test_the_command_needs_no_import_on_two_ranks(tiny_hub, tmp_path):
     launch = [programs / "composer", "-n", "2", "--master_addr", "127.0.0.1"]
     launch += ["--master_port", str(get_free_port()), "-c", programs / "llmfoundry", "train"]
     arguments = example(tiny_hub, "quickstart", f"variables.data={data}", "max_duration=1ba")
-    arguments += ["log_to_console=true", "progress_bar=false"]
+    arguments += ["log_to_console=true"]
     done = subprocess.run(
         [*launch, *arguments], cwd=tmp_path, capture_output=True, text=True, timeout=240
     )

@@ -47,7 +47,7 @@ device_eval_batch_size: 8
 precision: fp32
 seed: 17
 
-progress_bar: true
+progress_bar: false  # run_summary draws its own.
 log_to_console: false  # Set it to true to see every number at every step.
 loggers:
   run_summary: {}

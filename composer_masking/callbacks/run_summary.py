@@ -1,13 +1,15 @@
 """YAML ``run_summary``, under ``loggers``."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from composer import Logger, State
-from composer.loggers import LoggerDestination
+from composer.loggers import ConsoleLogger, LoggerDestination, ProgressBarLogger
 from composer.utils import dist
 from rich.console import Console
+from rich.progress import Progress, TimeElapsedColumn
 from rich.table import Table
 
 from composer_masking.errors import counted, yaml_key
@@ -20,12 +22,35 @@ _SUMMED = ("total", "loss_generating", "padding", "body_positions")
 
 
 class RunSummary(LoggerDestination):
-    """Print the first and last values of the few numbers that matter, when the run ends."""
+    """Show a progress bar, and then the first and last values of the few numbers that matter."""
 
     @yaml_key("run_summary")
     def __init__(self) -> None:
         self._values: dict[str, tuple[float, float]] = {}
         self._tokens = dict.fromkeys(_SUMMED, 0)
+        self._bar: Progress | None = None
+
+    def fit_start(self, state: State, logger: Logger) -> None:
+        prints = any(isinstance(e, ConsoleLogger | ProgressBarLogger) for e in state.callbacks)
+        if dist.get_global_rank() == 0 and not prints and self._bar is None:
+            columns = *Progress.get_default_columns()[:-1], TimeElapsedColumn()
+            self._bar = Progress(*columns, console=Console(stderr=True), refresh_per_second=1)
+            self._bar.add_task("Training", total=1)
+            self._bar.start()
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        if self._bar is not None:
+            _, loss = self._values.get("loss/train/total", (0, math.nan))
+            self._bar.update(
+                self._bar.task_ids[0],
+                completed=float(state.get_elapsed_duration() or 0),
+                description=f"Step {int(state.timestamp.batch):,}, loss {loss:.3f}",
+            )
+
+    def fit_end(self, state: State, logger: Logger) -> None:
+        if self._bar is not None:
+            self._bar.update(self._bar.task_ids[0], completed=1)
+            self._stop_the_bar()
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         for key, value in metrics.items():
@@ -35,10 +60,11 @@ class RunSummary(LoggerDestination):
                 self._tokens[name] += value
 
     def close(self, state: State, logger: Logger) -> None:
+        self._stop_the_bar()
         values, self._values = self._values, {}
         if not values or dist.get_global_rank() != 0:
             return
-        console = Console(markup=False, emoji=False, highlight=False)
+        console = Console(markup=False, soft_wrap=True, emoji=False, highlight=False)
         table = Table("", "First", "Last", box=None, pad_edge=False)
         for key in sorted(values):
             table.add_row(key, *(f"{value:.3f}" for value in values[key]))
@@ -50,3 +76,8 @@ class RunSummary(LoggerDestination):
                 f"{counted(tokens, 'token')}. The model ran {positions:,} of the batches' "
                 f"{counted(tokens + padding, 'position')}."
             )
+
+    def _stop_the_bar(self) -> None:
+        bar, self._bar = self._bar, None
+        if bar is not None:
+            bar.stop()

@@ -65,9 +65,11 @@ class Logprobs:
     entropies: Tensor
 
     @classmethod
-    def of(cls, logits: Tensor, labels: Tensor, temperature: float) -> "Logprobs":
-        logs = log_shares(logits, temperature)
+    def of(cls, logits: Tensor, labels: Tensor, recipe: "LossRecipe") -> "Logprobs":
+        logs = log_shares(logits, recipe.temperature)
         chosen = logs.gather(1, labels.to(logits.device, non_blocking=True)[:, None])[:, 0]
+        if not recipe.wants_entropies:
+            return cls(chosen, torch.zeros_like(chosen))
         return cls(chosen, torch.special.entr(logs.detach().exp()).sum(1))
 
 
@@ -91,6 +93,8 @@ class LossRecipe:
     #: Roughly what the loss will be multiplied by, so that float16 has the range that it would.
     gradient_scale: Tensor | float = 1.0
     temperature: float = 1.0
+    #: They take two more passes over the logits, so they are 0 unless something logs them.
+    wants_entropies: bool = False
 
 
 class Head(ABC):
@@ -135,9 +139,9 @@ class Head(ABC):
             each.name: (each.losses(logits, slice(None)), weights) for each in recipe.comparisons
         }
 
-    def logprobs(self, outputs: Any, microbatch: Microbatch, temperature: float) -> Logprobs:
+    def logprobs(self, outputs: Any, microbatch: Microbatch, recipe: LossRecipe) -> Logprobs:
         logits = self.read(outputs, microbatch).scored_logits()
-        return Logprobs.of(logits, microbatch.targets.labels.long(), temperature)
+        return Logprobs.of(logits, microbatch.targets.labels.long(), recipe)
 
     def taking_the_loss(self, outputs: Any) -> AbstractContextManager[None]:
         """Hold this while Composer calls the model's ``loss()``."""

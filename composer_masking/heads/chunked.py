@@ -77,7 +77,7 @@ class ChunkedHead(Head):
         )
         logprobs = None
         if recipe.own_coefficient is None:
-            found, results = logprobs_in_chunks(scored, targets, recipe.temperature)
+            found, results = logprobs_in_chunks(scored, targets, recipe)
             logprobs = Logprobs(found.values + anchor, found.entropies)
         else:
             results = score_in_chunks(scored, targets, recipe)
@@ -117,7 +117,7 @@ class ChunkedHead(Head):
         return {name: (mean, weight) for name, mean in outputs.computed.compared.items()}
 
     def logprobs(
-        self, outputs: LazyOutputs, microbatch: Microbatch, temperature: float
+        self, outputs: LazyOutputs, microbatch: Microbatch, recipe: LossRecipe
     ) -> Logprobs:
         assert outputs.computed.logprobs is not None
         return outputs.computed.logprobs

@@ -6,25 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from composer_masking.heads.base import Logprobs, log_shares
+from composer_masking.heads.base import Logprobs, LossRecipe, log_shares
 from composer_masking.heads.products import ChunkResults, Gradients, PendingLogits, chunks
 from composer_masking.plan.microbatch import Targets
 from composer_masking.reductions import widest_float
 
 
 def logprobs_in_chunks(
-    pending: PendingLogits, targets: Targets, temperature: float
+    pending: PendingLogits, targets: Targets, recipe: LossRecipe
 ) -> tuple[Logprobs, ChunkResults]:
     """The results are for the metrics alone. Backward computes each chunk's logits again."""
-    weight = pending.products[0].weight
+    weight, temperature = pending.products[0].weight, recipe.temperature
     labels = targets.labels.long().to(weight.device, non_blocking=True)
     found = torch.zeros(4, len(labels), dtype=widest_float(weight), device=weight.device)
     with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
         for span in chunks(pending, len(labels)):
             logits, wanted = pending.compute(span), labels[span]
-            plain = tempered = Logprobs.of(logits, wanted, temperature)
+            plain = tempered = Logprobs.of(logits, wanted, recipe)
             if temperature != 1:
-                plain = Logprobs.of(logits, wanted, 1)
+                plain = Logprobs.of(logits, wanted, LossRecipe())
             hits = logits.max(1).indices == wanted
             found[:, span] = torch.stack([tempered.values, tempered.entropies, -plain.values, hits])
     values, entropies, cross_entropies, hits = found

@@ -42,7 +42,11 @@ class Tuner:
         self.objective, self._planner, self._rig = options.policy_objective, planner, rig
         self._state = state = planner.state
         self._device = state.device.tensor_to_device(torch.zeros(0)).device
-        self.recipe = LossRecipe(own_coefficient=None, temperature=self.objective.temperature)
+        self.recipe = LossRecipe(
+            own_coefficient=None,
+            temperature=self.objective.temperature,
+            wants_entropies="entropy" in self.objective.logged,
+        )
         reference = self.objective.reference and self.objective.reference.load(state, rig.adapter)
         self._frozen = [Rig(state, reference.adapter, options, reference)] if reference else []
         rigs = [rig, *self._frozen]
@@ -53,7 +57,12 @@ class Tuner:
             self._hidden = HiddenStates(rig.adapter.output_embedding)
 
     def new_means(self) -> Means:
-        return Means(self.objective.logged).to(self._device)
+        means, nothing = (
+            Means(self.objective.logged).to(self._device),
+            torch.zeros(0, device=self._device),
+        )
+        means.update(nothing, nothing.long())  # torchmetrics warns of one that is never updated.
+        return means
 
     def summarise(self, *parts: Means) -> dict[str, float]:
         """All ranks must call."""
@@ -90,7 +99,7 @@ class Tuner:
         self, head: Head, outputs: Any, microbatch: Microbatch, *, has_values: bool = True
     ) -> Outputs:
         """From the completed outputs of the latest forward pass."""
-        found = head.logprobs(outputs, microbatch, self.objective.temperature)
+        found = head.logprobs(outputs, microbatch, self.recipe)
         columns = [found.values, found.entropies]
         if self._hidden is not None and self.objective.values is not None and has_values:
             columns.append(self.objective.values(self._hidden.take(microbatch.targets)))

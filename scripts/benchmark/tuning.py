@@ -46,11 +46,13 @@ class Tuning:
             steps[-1].dataloader = FixedBatches([batch], spec.dataloader.contents)
         return steps
 
-    def dpo(self, spec: Any, reference: str | None = None) -> Step:
+    def dpo(self, spec: Any, reference: str | None = None, *, size: int) -> Step:
+        self.foundry.size = size
         algorithms = [PreferenceTuning("dpo", reference=self.frozen), SkipMaskedTokens()]
         return self.foundry.time(spec, algorithms, reference, sets_it=True)
 
     def grpo(self, spec: Any, _: None = None, *, shares: bool) -> Step:
+        self.foundry.size = self.args.microbatch_size
         objective = PolicyOptimization(
             "grpo",
             lambda completions: list(map(len, completions)),
@@ -84,13 +86,14 @@ def main() -> None:
     warnings.simplefilter("ignore")
     ours, results = Tuning(args), {}
     with tempfile.TemporaryDirectory() as folder, Trl(args.trl, args.model, "fp32") as trl:
-        contenders = {report.OURS: ours.dpo}
+        trainers = {report.OURS: ours.dpo, "TRL": partial(trl_dpo, trl)}
+        for warm_up in trainers.values():
+            warm_up(ours.steps(1)[0], size=1)
         for size in sorted({1, args.microbatch_size}):
-            contenders[f"TRL, microbatch size {size}"] = partial(trl_dpo, trl, size=size)
-        for warm_up in contenders.values():
-            warm_up(ours.steps(args.microbatch_size)[0])
-        # TRL's gradient is compared with ours, to show that both do the same work.
-        results["DPO"] = race(contenders, ours.steps(args.rows), f"{folder}/gradient.pt")
+            contenders = {name: partial(each, size=size) for name, each in trainers.items()}
+            # TRL's gradient is compared with ours, to show that both do the same work.
+            steps = race(contenders, ours.steps(args.rows), f"{folder}/gradient.pt")
+            results[f"DPO, microbatch size {size}"] = steps
     contenders = {f"share_prefixes: {on}": partial(ours.grpo, shares=on) for on in (True, False)}
     results["GRPO"] = race(contenders, ours.steps(max(args.rows // 4, 1), prompts_only=True), None)
     report.print_races(results)

@@ -4,7 +4,8 @@ from tests.support.foundry import example, train_yaml
 def test_the_summary_has_the_logged_numbers(tiny_hub, capsys):
     settings = ["max_duration=2ba", "eval_interval=1ba"]
     _, logs, _ = train_yaml(*example(tiny_hub, "mixture", *settings))
-    printed = " ".join(capsys.readouterr().out.split())
+    printed, bar = (" ".join(each.split()) for each in capsys.readouterr())
+    assert f"Step 2, loss {logs['loss/train/total'][-1]:.3f}" in bar
     for key in ("loss/train/total", "metrics/eval/LossPerSource/orders"):
         assert f"{key} {logs[key][0]:.3f} {logs[key][-1]:.3f}" in printed
     assert f"2 steps, {sum(logs['tokens/step/loss_generating']):,} targets" in printed

@@ -232,6 +232,7 @@ def policy_reference(objective, policy, frozen, samples, reduction="token_mean",
                     "logprobs": logprobs,
                     "old": score_alone(old_policy or policy, prompt, completion, 0.7)[0].detach(),
                     "frozen": score_alone(frozen, prompt, completion, 0.7)[0].detach(),
+                    "logits": policy.get_output_embeddings()(states).detach() / 0.7,
                     "values": states @ head[:-1] + head[-1],
                     "advantages": (score - scores.mean()) / (scores.std() + 1e-4),
                 }
@@ -261,7 +262,9 @@ def policy_reference(objective, policy, frozen, samples, reduction="token_mean",
     else:
         losses["kl"] = mean(distance)
         losses["total"] = losses["policy"] + 0.2 * losses["kl"]
+    logits = torch.cat([each["logits"] for each in rollouts])
     logged = {
+        "entropy": float(torch.distributions.Categorical(logits=logits).entropy().mean()),
         "reward": float(sum(each["score"] for each in rollouts)) / len(rollouts),
         "completion_length": sum(len(each["old"]) for each in rollouts) / len(rollouts),
         "kl": float(torch.cat(list(map(distance, rollouts))).mean()),

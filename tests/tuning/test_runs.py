@@ -36,11 +36,15 @@ def counting_reward(completions, **columns):
 @pytest.mark.parametrize(
     ("objective", "fsdp", "state"),
     [
-        ("ppo", 1, "sharded"),
-        ("dpo", None, "full"),
+        ("ppo", None, "full"),
         *(
             pytest.param(*each, marks=pytest.mark.slow)
-            for each in [("ppo", None, "full"), ("grpo", 1, "full"), ("kto", 1, "sharded")]
+            for each in [
+                ("ppo", 1, "sharded"),
+                ("dpo", None, "full"),
+                ("grpo", 1, "full"),
+                ("kto", 1, "sharded"),
+            ]
         ),
     ],
 )
@@ -95,7 +99,9 @@ def test_the_export_and_the_checkpoint_hold_the_model_alone(tiny_hub, tmp_path, 
     assert len(optimizer["state"]) == len(list(exported.parameters()))
 
 
-@pytest.mark.parametrize(("objective", "fsdp"), [("dpo", None), ("grpo", 1)])
+@pytest.mark.parametrize(
+    ("objective", "fsdp"), [("dpo", None), pytest.param("grpo", 1, marks=pytest.mark.slow)]
+)
 def test_with_lora_the_reference_is_the_model_without_it(
     tiny_hub, tmp_path, two_ranks, objective, fsdp
 ):
