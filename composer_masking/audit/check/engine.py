@@ -15,17 +15,15 @@ from composer_masking.adapters.choice import adapter_for
 from composer_masking.algorithms.base import StepAlgorithm
 from composer_masking.algorithms.distillation import Distillation
 from composer_masking.algorithms.loss_token_weighting import LossTokenWeighting
-from composer_masking.algorithms.skip_masked_tokens import SkipMaskedTokens
-from composer_masking.audit.check import curing, diagnosis
-from composer_masking.audit.check.diagnosis import relative_error
+from composer_masking.audit.check.explaining import WEIGHTING_ARGUMENTS, Explainer
 from composer_masking.audit.check.reference.gradient import Measurement, Reference
 from composer_masking.audit.check.reference.rows import one_document_to_a_row, pick_rows
 from composer_masking.audit.check.reference.subject import Declared, Subject
 from composer_masking.audit.check.reference.tuning import TuningReference
 from composer_masking.audit.check.replay import Replayer
-from composer_masking.audit.check.report import Cause, CheckReport, Comparison
+from composer_masking.audit.check.report import CheckReport
 from composer_masking.audit.check.staging import Staging
-from composer_masking.audit.check.tolerance import rounding_noise, tolerance_for
+from composer_masking.audit.check.tolerance import compare, rounding_noise, tolerance_for
 from composer_masking.batches import TargetKey, by_name
 from composer_masking.errors import MaskingError
 from composer_masking.masks import get_labels
@@ -34,10 +32,6 @@ from composer_masking.plan.documents import has_packed_rows
 from composer_masking.trainer.link import counts_one_token_type
 from composer_masking.trainer.watching import ONE_COUNT_FOR_ALL
 
-_WEIGHTING_ARGUMENTS = (
-    "reduction shift_labels ignore_index mask_document_boundaries terms target_key "
-    "isolate_documents"
-).split()
 _WRAPPING_OPTIONS = ("parallelism_config", "compile_config")
 
 
@@ -51,7 +45,7 @@ def read_declarations(
     found: dict[str, Any] = {"shift_labels": shift_labels, "target_key": target_key}
     for algorithm in algorithms:
         if isinstance(algorithm, LossTokenWeighting):
-            arguments = {name: getattr(algorithm, name) for name in _WEIGHTING_ARGUMENTS}
+            arguments = {name: getattr(algorithm, name) for name in WEIGHTING_ARGUMENTS}
             found.update({name: value for name, value in arguments.items() if value is not None})
         elif isinstance(algorithm, Distillation):
             found.update(
@@ -84,6 +78,7 @@ class Checker:
         self.replayer.probe.evaluates = self.staging.has_batch_norm
         self.model, self.declared = self.staging.model, declared
         self.state = self.replayer.trainer.state
+        self._explainer = Explainer(self.replayer, declared, self.has_weighting, self._transformed)
         self._subject: Subject | None = None
         self._given_tolerance: float | None = None
         dtypes = {parameter.dtype for parameter in self.model.parameters()}
@@ -120,7 +115,9 @@ class Checker:
             reference, has_two_cuts = self._check_step(step, batch, microbatch_sizes, report)
             was_cut |= has_two_cuts and reference.shares.num_targets > 0
             if with_weights and step == 1:
-                report.weights = self._stock_and_exact(batch, min(microbatch_sizes), reference)
+                report.weights = self._explainer.stock_and_exact(
+                    batch, min(microbatch_sizes), reference
+                )
         if not any(report.targets):
             raise MaskingError("these rows have no targets, so they prove nothing; see `inspect`")
         if report.passed and not was_cut:
@@ -158,17 +155,17 @@ class Checker:
                 reference, first = self._reference(replay.batch), replay.measurement
                 expected = self._measure(reference, report)
             assert first is not None
-            comparison = _compare(step, size, replay.measurement, expected, report.tolerance)
+            comparison = compare(step, size, replay.measurement, expected, report.tolerance)
             comparison.microbatches, comparison.skips = max(map(len, replay.cut)), skips
             report.comparisons.append(comparison)
-            depends_on_the_cut |= not _compare(
+            depends_on_the_cut |= not compare(
                 step, size, replay.measurement, first, report.tolerance
             ).passed
             if not comparison.passed and failure is None:
                 failure = comparison, replay.measurement
         if failure is not None and report.passed:
             report.passed, report.depends_on_the_cut = False, depends_on_the_cut
-            report.causes = self._diagnose(batch, *failure, expected, reference, report)
+            report.causes = self._explainer.causes(batch, *failure, expected, reference, report)
         return reference, len(cuts) > 1
 
     def _measure(self, reference: Any, report: CheckReport) -> Measurement:
@@ -228,121 +225,6 @@ class Checker:
         drew = not all(map(torch.equal, states, _random_states()))
         self.replayer.probe.evaluates |= any(dist.all_gather_object(drew))
         self.model.train(not self.replayer.probe.evaluates)
-
-    def _diagnose(
-        self,
-        batch: Any,
-        comparison: Comparison,
-        measured: Measurement,
-        expected: Measurement,
-        reference: Any,
-        report: CheckReport,
-    ) -> list[Cause]:
-        if isinstance(reference, TuningReference):
-            return [diagnosis.unexplained(has_weighting=True)]
-
-        def passes_with(terms: Mapping[str, str]) -> bool:
-            given = {name: getattr(self.declared, name) for name in _WEIGHTING_ARGUMENTS}
-            cure = LossTokenWeighting(**{**given, "terms": {**self.declared.terms, **terms}})
-            sizes = [e.microbatch_size for e in report.comparisons if e.step == comparison.step]
-            try:
-                replays = (self.replayer.run(batch, size, weighting=cure) for size in sizes)
-                return all(
-                    _compare(0, 0, each.measurement, expected, report.tolerance).passed
-                    for each in replays
-                )
-            except MaskingError:
-                return False
-
-        causes = curing.beyond_terms(reference.entries, self.has_weighting)
-        if terms := curing.missing_terms(reference.entries, self.declared.terms):
-            is_cured = None if causes else passes_with(terms)
-            causes.append(curing.wrong_denominator(terms, is_cured=is_cured))
-        if causes:
-            return causes
-        causes = self._weighting_causes(batch, comparison, measured, expected, reference, report)
-        if any(each.yaml == diagnosis.ADD_WEIGHTING for each in causes) and not passes_with({}):
-            return list(map(curing.despite_weighting, causes))
-        return causes
-
-    def _weighting_causes(
-        self,
-        batch: Any,
-        comparison: Comparison,
-        measured: Measurement,
-        expected: Measurement,
-        reference: Any,
-        report: CheckReport,
-    ) -> list[Cause]:
-        size, causes = comparison.microbatch_size, []
-        # These two move the logits or add to their gradient, which would blur the weights.
-        replay = self.replayer.run(
-            batch, size, without=(SkipMaskedTokens, Distillation), watch_logits=True
-        )
-        rule, cut = reference.subject.rule, one_document_to_a_row(replay.batch, self.declared)
-        batches = cut, self._transformed(cut)
-        counted, trained = (by_name(each, self.declared.target_key) for each in batches)
-        evidence = diagnosis.gather_evidence(
-            counted, trained, replay.weights, reference.shares, rule
-        )
-        if not math.isfinite(comparison.gradient_error + comparison.loss):
-            causes.append(diagnosis.not_finite(self.has_weighting))
-        gradients = measured.gradient, expected.gradient
-        if factor := diagnosis.constant_factor(*gradients, report.tolerance):
-            return [*causes, factor]
-        causes += diagnosis.weighting_causes(evidence, rule, self.has_weighting)
-        return causes or [diagnosis.unexplained(self.has_weighting)]
-
-    def _stock_and_exact(self, batch: Any, size: int, reference: Any) -> dict[str, Any]:
-        if isinstance(reference, TuningReference):
-            raise MaskingError("--plot draws a cross-entropy's weights, and this run has none")
-        batch = one_document_to_a_row(batch, self.declared)
-        weights = self.replayer.run(
-            batch, size, without=(StepAlgorithm,), watch_logits=True
-        ).weights
-        exact = reference.shares.of_targets
-        if not weights or torch.cat(weights).shape != exact.shape:
-            raise MaskingError("--plot reads the weights from logits, and this model returns none")
-        stock = torch.cat(weights).nan_to_num(0.0).roll(reference.shift, 1)
-        shown, scale = (stock > 0) | (exact > 0), reference.shares.num_targets
-
-        def from_all_ranks(values: torch.Tensor) -> list[float]:
-            ranks = dist.all_gather_object((scale * values[shown]).tolist())
-            return [value for rank in ranks for value in rank]
-
-        return {
-            "microbatch_size": size,
-            "stock": from_all_ranks(stock),
-            "exact": from_all_ranks(exact),
-        }
-
-
-def _compare(
-    step: int, size: int, measured: Measurement, expected: Measurement, tolerance: float
-) -> Comparison:
-    # An entry that averages to about 0, as an auxiliary one may, is judged beside the whole loss.
-    scale = max(abs(value) for value in expected.losses.values())
-    loss_errors = {}
-
-    def size_of(name: str) -> float:
-        return max(abs(expected.losses[name]), expected.magnitudes.get(name, 0), 0.01 * scale)
-
-    for name, value in expected.losses.items():
-        if name in measured.losses:
-            gap = abs(measured.losses[name] - value)
-            loss_errors[name] = gap / (size_of(name) or 1.0)
-    gradient_error = relative_error(measured.gradient, expected.gradient)
-    passed = all(error <= tolerance for error in (gradient_error, *loss_errors.values()))
-    return Comparison(
-        step=step,
-        microbatch_size=size,
-        gradient_error=gradient_error,
-        loss=measured.losses["total"],
-        reference_loss=expected.losses["total"],
-        loss_errors=loss_errors,
-        # Ranks must agree, or only some would go on to the diagnosis.
-        passed=all(dist.all_gather_object(passed)),
-    )
 
 
 def _random_states() -> list[torch.Tensor]:

@@ -1,4 +1,4 @@
-"""How far two right answers may be apart, measured on the model under check."""
+"""Whether two answers agree, by a tolerance that is measured on the model under check."""
 
 import math
 from collections.abc import Iterator
@@ -6,16 +6,46 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from composer.utils import dist
 from torch import nn
 
 from composer_masking.adapters.choice import adapter_for
 from composer_masking.audit.check.diagnosis import relative_error
 from composer_masking.audit.check.reference.gradient import Measurement
+from composer_masking.audit.check.report import Comparison
 
 # The tolerance is this many times the measured noise, kept between a floor and a ceiling that
 # depend on the precision. The ceiling stops an ill-conditioned model from passing everything.
 NOISE_MARGIN = 10
 TOLERANCE_RANGE = {"float32": (1e-5, 5e-3), "half": (1e-2, 1e-1)}
+
+
+def compare(
+    step: int, size: int, measured: Measurement, expected: Measurement, tolerance: float
+) -> Comparison:
+    # An entry that averages to about 0, as an auxiliary one may, is judged beside the whole loss.
+    scale = max(abs(value) for value in expected.losses.values())
+    loss_errors = {}
+
+    def size_of(name: str) -> float:
+        return max(abs(expected.losses[name]), expected.magnitudes.get(name, 0), 0.01 * scale)
+
+    for name, value in expected.losses.items():
+        if name in measured.losses:
+            gap = abs(measured.losses[name] - value)
+            loss_errors[name] = gap / (size_of(name) or 1.0)
+    gradient_error = relative_error(measured.gradient, expected.gradient)
+    passed = all(error <= tolerance for error in (gradient_error, *loss_errors.values()))
+    return Comparison(
+        step=step,
+        microbatch_size=size,
+        gradient_error=gradient_error,
+        loss=measured.losses["total"],
+        reference_loss=expected.losses["total"],
+        loss_errors=loss_errors,
+        # Ranks must agree, or only some would go on to the diagnosis.
+        passed=all(dist.all_gather_object(passed)),
+    )
 
 
 def rounding_noise(reference: Any, expected: Measurement, *, is_half: bool) -> float:
