@@ -1,5 +1,6 @@
 """The ``composer-masking`` command. Heavy imports wait inside the commands, so help is quick."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -161,4 +162,6 @@ def _errors_as_status(traceback: bool) -> Iterator[None]:
 
 
 def main() -> None:
+    # A terminal may lack a character of the data.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     app()

@@ -1,6 +1,7 @@
 """Bad commands and configs get a few clear lines and status 2."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -120,3 +121,14 @@ def test_help_imports_none_of_the_stack():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"torch", "composer", "transformers", "llmfoundry", "matplotlib"}
+
+
+@pytest.mark.slow
+def test_a_terminal_that_has_only_ascii(tiny_hub, tmp_path):
+    (tmp_path / "data.jsonl").write_bytes(GOOD_LINE)
+    config = example(tiny_hub, "chat", f"variables.data={tmp_path / 'data.jsonl'}")
+    command = [sys.executable, "-m", "composer_masking", "inspect", *config]
+    done = subprocess.run(
+        command, capture_output=True, env={**os.environ, "PYTHONIOENCODING": "ascii"}
+    )
+    assert (done.returncode, rb"O\xf9 est \u6f22?" in done.stdout) == (0, True)
