@@ -11,7 +11,11 @@ STOCK = "algorithms=null"
 
 
 @pytest.mark.parametrize(
-    "name", "quickstart t5 packed_chat mpt_pretrain distillation mixture dpo kto ppo grpo".split()
+    "name",
+    [
+        *"quickstart t5 packed_chat mpt_pretrain distillation mixture dpo".split(),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("kto", "ppo", "grpo")),
+    ],
 )
 def test_the_examples_pass(tiny_hub, name):
     found = report("check", tiny_hub, name)

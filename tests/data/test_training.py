@@ -257,6 +257,7 @@ def test_workers_give_the_same_batches(load):
     )
 
 
+@pytest.mark.slow
 def test_ranks_with_unequal_examples_do_not_hang_under_fsdp(mixture, two_ranks):
     settings = ["fsdp_config={mixed_precision: FULL}", "device_eval_batch_size=1"]
     settings += ["eval_loader.dataset.packing_ratio=3", NO_SKIPPING]

@@ -6,6 +6,7 @@ import itertools
 import pytest
 import torch
 
+from composer_masking.heads import products
 from tests.support.foundry import NO_SKIPPING
 from tests.support.reference import relative_error
 from tests.support.training import TOLERANCE
@@ -13,7 +14,7 @@ from tests.tuning import support
 from tests.tuning.support import ROWS, config, key_of, run
 
 # The ranks, the FSDP version, the microbatch size, and whether anything is skipped.
-QUICK = [(1, None, 2, True), (2, None, 1, False), (2, 1, 1, True)]
+QUICK = [(1, None, 2, False), (2, 1, 1, True)]
 EVERY = [
     (*where, size, skips)
     for where, size, skips in itertools.product(
@@ -59,6 +60,13 @@ def test_the_gradient_is_the_whole_batchs(
         assert_matches(result, objective, support.load_models(tiny_hub, model))
         assert result.logs["time/sample"][-1] == len(ROWS[objective])
         assert result.is_frozen_sharded == bool(fsdp)
+
+
+@pytest.mark.parametrize("objective", ["dpo", "grpo"])
+def test_targets_in_many_chunks(tiny_hub, tmp_path, monkeypatch, objective):
+    monkeypatch.setattr(products, "CHUNK_BYTES", 5 * 4 * 258)
+    result = support.run(*support.config(tiny_hub, tmp_path, objective))
+    assert_matches(result, objective, support.load_models(tiny_hub, "llama"))
 
 
 def test_ktos_baseline_is_used(tiny_hub, tmp_path, two_ranks):

@@ -114,7 +114,7 @@ def test_with_lora_the_reference_is_the_model_without_it(
     assert abs(default.logs["preference/margin" if objective == "dpo" else "policy/kl"][0]) > 1e-3
 
 
-@pytest.mark.parametrize("objective", ["kto", "ppo"])
+@pytest.mark.parametrize("objective", ["kto", pytest.param("ppo", marks=pytest.mark.slow)])
 def test_mpt_does_not_depend_on_the_cut(tiny_hub, tmp_path, objective):
     text = (ROOT / f"yamls/{objective}.yaml").read_text()
     model = "  pretrained_model_name_or_path: ${variables.model}\n  pretrained: true\n"
