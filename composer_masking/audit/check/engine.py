@@ -15,7 +15,7 @@ from composer_masking.adapters.choice import adapter_for
 from composer_masking.algorithms.base import StepAlgorithm
 from composer_masking.algorithms.distillation import Distillation
 from composer_masking.algorithms.loss_token_weighting import LossTokenWeighting
-from composer_masking.audit.check.explaining import WEIGHTING_ARGUMENTS, Explainer
+from composer_masking.audit.check.explaining import WEIGHTING_ARGUMENTS, Explainer, Failure
 from composer_masking.audit.check.reference.gradient import Measurement, Reference
 from composer_masking.audit.check.reference.rows import one_document_to_a_row, pick_rows
 from composer_masking.audit.check.reference.subject import Declared, Subject
@@ -162,10 +162,10 @@ class Checker:
                 step, size, replay.measurement, first, report.tolerance
             ).passed
             if not comparison.passed and failure is None:
-                failure = comparison, replay.measurement
+                failure = Failure(batch, comparison, replay.measurement, expected, reference)
         if failure is not None and report.passed:
             report.passed, report.depends_on_the_cut = False, depends_on_the_cut
-            report.causes = self._explainer.causes(batch, *failure, expected, reference, report)
+            report.causes = self._explainer.causes(failure, report)
         return reference, len(cuts) > 1
 
     def _measure(self, reference: Any, report: CheckReport) -> Measurement:

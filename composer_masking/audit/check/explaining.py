@@ -30,6 +30,17 @@ WEIGHTING_ARGUMENTS = (
 
 
 @dataclass(frozen=True)
+class Failure:
+    """A step's first comparison that failed, with both of its sides."""
+
+    batch: Any
+    comparison: Comparison
+    measured: Measurement
+    expected: Measurement
+    reference: Any
+
+
+@dataclass(frozen=True)
 class Explainer:
     replayer: Replayer
     declared: Declared
@@ -37,15 +48,8 @@ class Explainer:
     #: From a batch to what the model gets.
     transformed: Callable[[Any], Any]
 
-    def causes(
-        self,
-        batch: Any,
-        comparison: Comparison,
-        measured: Measurement,
-        expected: Measurement,
-        reference: Any,
-        report: CheckReport,
-    ) -> list[Cause]:
+    def causes(self, failure: Failure, report: CheckReport) -> list[Cause]:
+        batch, comparison, reference = failure.batch, failure.comparison, failure.reference
         if isinstance(reference, TuningReference):
             return [diagnosis.unexplained(has_weighting=True)]
 
@@ -56,7 +60,7 @@ class Explainer:
             try:
                 replays = (self.replayer.run(batch, size, weighting=cure) for size in sizes)
                 return all(
-                    compare(0, 0, each.measurement, expected, report.tolerance).passed
+                    compare(0, 0, each.measurement, failure.expected, report.tolerance).passed
                     for each in replays
                 )
             except MaskingError:
@@ -68,20 +72,13 @@ class Explainer:
             causes.append(curing.wrong_denominator(terms, is_cured=is_cured))
         if causes:
             return causes
-        causes = self._weighting_causes(batch, comparison, measured, expected, reference, report)
+        causes = self._weighting_causes(failure, report)
         if any(each.yaml == diagnosis.ADD_WEIGHTING for each in causes) and not passes_with({}):
             return list(map(curing.despite_weighting, causes))
         return causes
 
-    def _weighting_causes(
-        self,
-        batch: Any,
-        comparison: Comparison,
-        measured: Measurement,
-        expected: Measurement,
-        reference: Any,
-        report: CheckReport,
-    ) -> list[Cause]:
+    def _weighting_causes(self, failure: Failure, report: CheckReport) -> list[Cause]:
+        batch, comparison, reference = failure.batch, failure.comparison, failure.reference
         size, causes = comparison.microbatch_size, []
         # These two move the logits or add to their gradient, which would blur the weights.
         replay = self.replayer.run(
@@ -95,7 +92,7 @@ class Explainer:
         )
         if not math.isfinite(comparison.gradient_error + comparison.loss):
             causes.append(diagnosis.not_finite(self.has_weighting))
-        gradients = measured.gradient, expected.gradient
+        gradients = failure.measured.gradient, failure.expected.gradient
         if factor := diagnosis.constant_factor(*gradients, report.tolerance):
             return [*causes, factor]
         causes += diagnosis.weighting_causes(evidence, rule, self.has_weighting)
