@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from composer_masking.heads import products
 from composer_masking.heads.base import Logprobs, LossRecipe, log_shares
 from composer_masking.heads.products import ChunkResults, Gradients, PendingLogits, chunks
 from composer_masking.plan.microbatch import Targets
@@ -15,13 +16,21 @@ from composer_masking.reductions import widest_float
 def logprobs_in_chunks(
     pending: PendingLogits, targets: Targets, recipe: LossRecipe
 ) -> tuple[Logprobs, ChunkResults]:
-    """The results are for the metrics alone. Backward computes each chunk's logits again."""
+    """The results are for the metrics alone.
+
+    Backward keeps ``CHUNK_BYTES`` of the first logits, and computes any others again.
+    """
     weight, temperature = pending.products[0].weight, recipe.temperature
     labels = targets.labels.long().to(weight.device, non_blocking=True)
     found = torch.zeros(4, len(labels), dtype=widest_float(weight), device=weight.device)
+    kept: dict[int, Tensor] = {}
+    room = products.CHUNK_BYTES if torch.is_grad_enabled() else 0
     with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
         for span in chunks(pending, len(labels)):
-            logits, wanted = pending.compute(span), labels[span]
+            raw = pending.unfinished(span)
+            if (room := room - raw.nbytes) >= 0:
+                kept[span.start] = raw
+            logits, wanted = pending.finish(raw), labels[span]
             plain = tempered = Logprobs.of(logits, wanted, recipe)
             if temperature != 1:
                 plain = Logprobs.of(logits, wanted, LossRecipe())
@@ -29,7 +38,7 @@ def logprobs_in_chunks(
             found[:, span] = torch.stack([tempered.values, tempered.entropies, -plain.values, hits])
     values, entropies, cross_entropies, hits = found
     if len(labels):
-        values = _Recomputed.apply(values, pending, labels, temperature, *_trained(pending))
+        values = _Deferred.apply(values, pending, labels, temperature, kept, *_trained(pending))
     mean = cross_entropies.sum() / max(len(labels), 1)
     return Logprobs(values, entropies), ChunkResults(cross_entropies, hits.bool(), [mean])
 
@@ -38,20 +47,22 @@ def _trained(pending: PendingLogits) -> Iterator[Tensor]:
     return (each for product in pending.products for each in product.tensors if each.requires_grad)
 
 
-class _Recomputed(torch.autograd.Function):
+class _Deferred(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, values: Tensor, *arguments: Any) -> Tensor:
-        context.arguments = arguments[:3]
+        context.arguments = arguments[:4]
         return values.clone()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        pending, labels, temperature = context.arguments
+        pending, labels, temperature, kept = context.arguments
         gradients = [Gradients(product) for product in pending.products]
         with torch.autocast(labels.device.type, enabled=False):
             for span in chunks(pending, len(labels)):
-                raw, pull = pending.unfinished(span), upstream[span, None] / temperature
+                # The graph can outlive this pass, so it must not go on holding the logits.
+                raw = kept.pop(span.start) if span.start in kept else pending.unfinished(span)
+                pull = upstream[span, None] / temperature
                 with torch.enable_grad():
                     logits = pending.finish(raw.requires_grad_())
                 slope = log_shares(logits, temperature).exp_().mul_(-pull)
@@ -60,4 +71,4 @@ class _Recomputed(torch.autograd.Function):
                 for each in gradients:
                     each.add(slope, span)
         found = {id(tensor): gradient for each in gradients for tensor, gradient in each.pairs()}
-        return None, None, None, None, *(found[id(each)] for each in _trained(pending))
+        return None, None, None, None, None, *(found[id(each)] for each in _trained(pending))
