@@ -1,5 +1,6 @@
 """PPO on Composer's Trainer: a model with a value head, and a loader that samples from it."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from composer_masking.models.base import Policy, require_keys
 from composer_masking.models.scoring import collate_completions, in_chunks, score_labels
 from composer_masking.objectives.ppo import ppo_policy_loss, ppo_value_loss
 from composer_masking.reductions import masked_mean
+from composer_masking.trainer.link import batches_discarded_by
 from composer_masking.tuning.ppo import assess_samples
 from composer_masking.tuning.sampling import sample_completions
 
@@ -106,9 +108,12 @@ class PPORollouts:
         self.steps_per_rollout, self.forward_batch_size = steps_per_rollout, forward_batch_size
 
     def __iter__(self) -> Iterator[dict[str, Tensor]]:
-        for prompts in self.prompts:
-            batch = self.build_batch(prompts, self.sample(prompts))
-            for _ in range(self.steps_per_rollout):
+        discarded = batches_discarded_by(sys._getframe(1))
+        for rollout, prompts in enumerate(self.prompts):
+            batch: dict[str, Tensor] = {}
+            for step in range(self.steps_per_rollout):
+                if not batch and rollout * self.steps_per_rollout + step >= discarded:
+                    batch = self.build_batch(prompts, self.sample(prompts))
                 yield batch
 
     def sample(self, prompts: Sequence[Tokens]) -> list[list[int]]:

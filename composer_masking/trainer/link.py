@@ -10,10 +10,12 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import composer
 from composer import DataSpec, Evaluator, State, Trainer
+from composer.core import TrainerMode
 from composer.distributed.shared_utils import generate_oom_hook
 from composer.trainer import trainer as trainer_module
 from torch import Tensor, nn
@@ -29,7 +31,9 @@ SUPPORTED_COMPOSER = "mosaicml>=0.32.1,<0.33"
 TRAINER_NAMES = (
     "_compute_and_log_metrics",
     "_eval_loop",
+    "_iter_dataloader",
     "_original_model",
+    "_spin_dataloaders_to_cur_epoch",
     "_train_data_spec",
     "_train_microbatch",
     "_train_microbatches",
@@ -201,6 +205,17 @@ def running_trainer(state: State | None = None) -> Trainer | None:
             return caller
         frame = frame.f_back
     return None
+
+
+def batches_discarded_by(reader: FrameType) -> int:
+    """How many of a loader's first batches this reader throws away, to resume where a run was."""
+    if reader.f_code is Trainer._spin_dataloaders_to_cur_epoch.__code__:
+        return 1
+    if reader.f_code is not Trainer._iter_dataloader.__code__:
+        return 0
+    trainer, mode = reader.f_locals["self"], reader.f_locals["trainer_mode"]
+    spins = trainer.spin_dataloaders and "train" not in trainer.state.dataset_resumption
+    return int(trainer.state.timestamp.batch_in_epoch) if spins and mode == TrainerMode.TRAIN else 0
 
 
 def _find_trainer(state: State) -> Trainer:

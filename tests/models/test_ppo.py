@@ -6,7 +6,7 @@ import torch
 from composer_masking import PPOModel, PPORollouts
 from tests.support.models import tiny_transformer
 from tests.support.objectives import COMPLETIONS, PROMPTS, pad_on_the_left, ppo_reference
-from tests.support.training import assert_exact, exact, rank_rows, train
+from tests.support.training import assert_exact, exact, flatten, make_trainer, rank_rows, train
 
 
 def make_model(model_type):
@@ -90,3 +90,35 @@ def test_a_completion_ends_with_its_first_eos(model_type):
     for tokens in completions:
         assert 1 not in tokens[:-1]
         assert tokens[-1] == 1 or len(tokens) == 30
+
+
+def fit_on_rollouts(steps, **options):
+    """An epoch is three rollouts of two steps. Returns the weights and the prompts sampled from."""
+    model, sampled = PPOModel(tiny_transformer("gpt2")), []
+
+    def score(prompt, completion):
+        sampled.append(prompt[0])
+        return completion[-1] / 10
+
+    prompts = [[[token, 9]] for token in (3, 4, 5)]
+    rollouts = PPORollouts(model, tiny_transformer("gpt2"), prompts, score, max_new_tokens=4)
+    options.update(algorithms=exact(), lr=0.1, max_duration=f"{steps}ba")
+    trainer = make_trainer(model, rollouts, **options)
+    trainer.fit()
+    trainer.close()
+    return flatten(model), sampled
+
+
+@pytest.mark.parametrize(("done", "to_come"), [(4, [5, 3, 4]), (7, [3, 4]), (8, [4])])
+def test_resuming_samples_only_what_is_to_come(tmp_path, done, to_come):
+    fit_on_rollouts(done, save_folder=str(tmp_path))
+    resumed, sampled = fit_on_rollouts(10, load_path=str(tmp_path / "latest-rank0.pt"))
+    assert sampled == to_come
+    if done % 2 == 0:
+        assert torch.equal(resumed, fit_on_rollouts(10)[0])
+
+
+def test_a_trainer_that_discards_nothing_gets_every_rollout(tmp_path):
+    fit_on_rollouts(4, save_folder=str(tmp_path))
+    options = {"load_path": str(tmp_path / "latest-rank0.pt"), "spin_dataloaders": False}
+    assert fit_on_rollouts(8, **options)[1] == [3, 4]
