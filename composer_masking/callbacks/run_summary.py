@@ -67,7 +67,9 @@ class RunSummary(LoggerDestination):
         console = Console(markup=False, soft_wrap=True, emoji=False, highlight=False)
         table = Table("", "First", "Last", box=None, pad_edge=False)
         for key in sorted(values):
-            table.add_row(key, *(f"{value:.3f}" for value in values[key]))
+            # A terminal may lack a character of a source's name.
+            name = key.encode(console.encoding, "backslashreplace").decode(console.encoding)
+            table.add_row(name, *(f"{value:.3f}" for value in values[key]))
         console.print(table)
         tokens, targets, padding, positions = self._tokens.values()
         if tokens:
