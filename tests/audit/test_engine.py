@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import yaml
 from composer import Algorithm, DataSpec, Event
 from composer.algorithms import GradientClipping
 from llmfoundry.data.utils import get_tokens_per_batch_func
@@ -9,6 +10,7 @@ from llmfoundry.data.utils import get_tokens_per_batch_func
 from composer_masking import (
     Distillation,
     KTOReference,
+    LossTokenWeighting,
     MaskingError,
     get_num_tokens_in_batch,
     get_token_counts,
@@ -122,10 +124,23 @@ def test_the_rest_of_what_foundry_gets_wrong(model, batch):
     )
 
 
+def printed_cure(*args, cause, **kwargs):
+    with pytest.raises(AssertionError, match=cause) as caught:
+        check(*args, **kwargs)
+    printed = str(caught.value)[str(caught.value).index("algorithms:") :]
+    return LossTokenWeighting(**yaml.safe_load(printed)["algorithms"]["loss_token_weighting"])
+
+
 def test_a_wrongly_declared_shift_is_named_with_its_cure():
-    message = failure(models.tensor_loss, batches.labelled_padding(), exact(shift_labels=False))
-    assert "Wrong shift" in message
-    assert "shift_labels: true" in message
+    case = models.tensor_loss, batches.labelled_padding()
+    cure = printed_cure(*case, exact(shift_labels=False), cause="Wrong shift")
+    assert check(*case, [cure]).passed
+
+
+def test_the_cure_for_nan_works():
+    case = "llama", batches.without_targets([2])
+    cure = printed_cure(*case, foundry=True, cause="NaN: a microbatch")
+    assert check(*case, [cure], foundry=True).passed
 
 
 def test_a_term_that_depends_on_the_cut_is_named():

@@ -19,7 +19,7 @@ from composer_masking.audit.check.engine import Checker, read_declarations
 from composer_masking.audit.check.report import CheckReport, CheckRequest
 from composer_masking.audit.check.shims import fsdp_on_cpu
 from composer_masking.audit.foundry import loading
-from composer_masking.audit.foundry.config import loaders_in
+from composer_masking.audit.foundry.config import TRAIN_LOADER, loaders_in
 from composer_masking.audit.foundry.validation import (
     blaming,
     build_algorithms,
@@ -30,8 +30,6 @@ from composer_masking.data.welcome import require_same_shape, require_usable
 from composer_masking.errors import MaskingError, describe_error
 from composer_masking.plan.contents import FixedBatches, contents_of
 
-_TRAIN = "train_loader"
-
 
 def build_and_check(request: CheckRequest, config: dict[str, Any], scratch: Path) -> CheckReport:
     on_gpu = not request.shrink and torch.cuda.device_count() >= request.world_size
@@ -39,7 +37,7 @@ def build_and_check(request: CheckRequest, config: dict[str, Any], scratch: Path
         dist.initialize_dist("gpu" if on_gpu else "cpu", timeout=config.get("dist_timeout", 600))
     config = validate(config, is_whole=True)
     if not request.read_remote:
-        loading.require_local(config[_TRAIN])
+        loading.require_local(config[TRAIN_LOADER])
     tokenizer = loading.build_tokenizer(config)
     changes = adapting.adapt(
         config,
@@ -55,7 +53,7 @@ def build_and_check(request: CheckRequest, config: dict[str, Any], scratch: Path
     algorithms = build_algorithms(config)
     reproducibility.seed_all(config.get("seed", 17))
     specs = _build_loaders(request, config, tokenizer, rows, scratch, changes)
-    fixed = _fix_batches(specs[_TRAIN], request)
+    fixed = _fix_batches(specs[TRAIN_LOADER], request)
     model = _build_model(config, None if request.shrink else tokenizer, changes)
     _require_trainable(config, model, algorithms, specs)
 
@@ -119,16 +117,16 @@ def _build_loaders(
         if loading.remote_place(loader) and not request.read_remote:
             changes.not_covered.append(f"the data of {where}, which needs --read-remote-data")
             continue
-        size = rows if where == _TRAIN else config["device_eval_batch_size"]
+        size = rows if where == TRAIN_LOADER else config["device_eval_batch_size"]
         specs[where] = loading.build_loader(where, loader, tokenizer, size, scratch)
-        if where != _TRAIN:
+        if where != TRAIN_LOADER:
             with blaming(where):
                 next(iter(specs[where].dataloader), None)
     return specs
 
 
 def _fix_batches(spec: DataSpec, request: CheckRequest) -> DataSpec:
-    with blaming(_TRAIN):
+    with blaming(TRAIN_LOADER):
         batches = list(map(spec.batch_transforms, itertools.islice(spec.dataloader, request.steps)))
     batches = batches[: min(dist.all_gather_object(len(batches)))]
     if not batches:
@@ -174,12 +172,12 @@ def _require_trainable(
     arguments = copy.deepcopy(config["optimizer"])
     with blaming("optimizer"):
         build_optimizer(model, arguments.pop("name"), arguments)  # It also applies disable_grad.
-    validate_schedule(config, model, specs[_TRAIN].dataloader)
+    validate_schedule(config, model, specs[TRAIN_LOADER].dataloader)
     ours = [each for each in algorithms if isinstance(each, StepAlgorithm)]
     for where, spec in specs.items():
         if (contents := contents_of(spec.dataloader)) is not None:
             require_usable(
-                contents, collect_options(ours) if ours else None, is_training=where == _TRAIN
+                contents, collect_options(ours) if ours else None, is_training=where == TRAIN_LOADER
             )
             require_same_shape(contents, adapter_for(model).has_decoder)
 

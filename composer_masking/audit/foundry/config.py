@@ -8,6 +8,8 @@ from typing import Any
 from composer_masking.data.settings import names_in
 from composer_masking.errors import MaskingError
 
+TRAIN_LOADER = "train_loader"
+
 
 def read_config(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
     """Return the YAML with its overrides and interpolations applied. This imports little."""
@@ -40,7 +42,7 @@ def read_config(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
 
 def loaders_in(config: Mapping[str, Any]) -> dict[str, Any]:
     """Each loader's config, by where it is. The train loader comes first."""
-    loaders = {"train_loader": config.get("train_loader")}
+    loaders = {TRAIN_LOADER: config.get(TRAIN_LOADER)}
     for key in ("eval_loader", "eval_loaders"):
         given = config.get(key)
         if isinstance(given, list):

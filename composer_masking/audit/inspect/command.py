@@ -14,7 +14,7 @@ from composer.utils import reproducibility
 from composer_masking.algorithms.base import StepAlgorithm, collect_options
 from composer_masking.algorithms.skip_masked_tokens import SkipMaskedTokens
 from composer_masking.audit.foundry import loading
-from composer_masking.audit.foundry.config import loaders_in
+from composer_masking.audit.foundry.config import TRAIN_LOADER, loaders_in
 from composer_masking.audit.foundry.validation import build_algorithms, validate
 from composer_masking.audit.inspect.comparing import Comparer
 from composer_masking.audit.inspect.epoch import Epoch, spans_of
@@ -32,7 +32,6 @@ from composer_masking.plan.weighting import Weighting
 from composer_masking.tuning.on_policy import OnPolicy
 
 Progress = Callable[[int, int | None], None]  # Batches done, and how many there are if known.
-_TRAIN = "train_loader"
 
 
 @dataclass(frozen=True)
@@ -53,10 +52,12 @@ def run_inspection(
         )
     loaders = loaders_in(config)
     if not request.read_remote:
-        loading.require_local(loaders[_TRAIN])
+        loading.require_local(loaders[TRAIN_LOADER])
     inspection = _Inspection(config, request, progress)
     with tempfile.TemporaryDirectory() as scratch:
-        report = InspectReport(**vars(inspection.of(_TRAIN, loaders.pop(_TRAIN), Path(scratch))))
+        report = InspectReport(
+            **vars(inspection.of(TRAIN_LOADER, loaders.pop(TRAIN_LOADER), Path(scratch)))
+        )
         for where, loader in loaders.items():
             if loading.remote_place(loader) and not request.read_remote:
                 report.notes.append(f"{where} was not read, as that needs --read-remote-data")
@@ -79,7 +80,7 @@ class _Inspection:
         )
 
     def of(self, where: str, loader: dict[str, Any], scratch: Path) -> LoaderReport:
-        config, request, is_train = self.config, self.request, where == _TRAIN
+        config, request, is_train = self.config, self.request, where == TRAIN_LOADER
         rows = config["global_train_batch_size"] // request.world_size
         size = config["device_train_microbatch_size"]
         if not is_train:
