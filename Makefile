@@ -35,7 +35,7 @@ train: install data
 test test-slow: export CUDA_VISIBLE_DEVICES :=
 
 test: install
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
 test-slow: install
 	$(BIN)/pytest -q -m slow

@@ -11,7 +11,6 @@ import tokenizers
 import transformers
 from llmfoundry import registry
 from llmfoundry.command_utils import train_from_yaml
-from streaming.base.util import clean_stale_shared_memory
 
 from tests.support.models import tiny_transformer
 from tests.support.training import Logs, Probe
@@ -97,7 +96,6 @@ def train_yaml(path, *overrides):
     registry.loggers.register("test_logs", func=Logs)
     registry.callbacks.register("test_recorder", func=Recorder)
     extras = ["loggers.test_logs={}", "callbacks.test_recorder={}", "progress_bar=false"]
-    clean_stale_shared_memory()
     # On several ranks, llm-foundry looks only once a second for the weights that rank 0 loads.
     with mock.patch("llmfoundry.models.hf.hf_base.time", sleep=lambda _: time.sleep(0.01)):
         trainer = train_from_yaml(path, [*overrides, *extras])

@@ -2,7 +2,9 @@
 
 import functools
 import gc
+import itertools
 import math
+import os
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping
@@ -14,6 +16,7 @@ from composer.callbacks import NaNMonitor
 from composer.loggers import LoggerDestination
 from composer.utils import collect_env, dist
 from llmfoundry.data.utils import get_tokens_per_batch_func
+from streaming.base.shared import prefix
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
@@ -27,6 +30,9 @@ TOLERANCE = 1e-5
 # Each Trainer would list Composer's installed files, and each collection walk the imported stack.
 collect_env.get_composer_commit_hash = functools.cache(collect_env.get_composer_commit_hash)
 gc.freeze()
+# `streaming` numbers its shared memory across the machine, so each pytest worker gets a range.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+prefix._each_prefix_int = functools.partial(itertools.count, 10_000 * (1 + _WORKER))
 
 
 class Logs(LoggerDestination):
