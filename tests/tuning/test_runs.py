@@ -1,5 +1,6 @@
 """References, resuming, exports, rewards and refusals."""
 
+import io
 import math
 from statistics import mean
 
@@ -64,6 +65,27 @@ def test_a_killed_run_resumes_to_the_same_weights(
     if objective == "ppo":
         assert torch.equal(resumed.value_head, unbroken.value_head)
         assert not torch.equal(resumed.value_head, support.VALUE_HEAD)
+
+
+def test_a_state_of_format_version_1_still_opens(tiny_hub, tmp_path):
+    arguments = config(tiny_hub, tmp_path, "ppo", has_reference=False)
+    arguments += [f"{key_of('ppo')}.steps_per_rollout=2", "eval_loader=null"]
+    run(*arguments, f"save_folder={tmp_path}/saved")
+    checkpoint = torch.load(tmp_path / "saved/latest-rank0.pt", weights_only=False)
+    released = torch.load(ROOT / "tests/fixtures/ppo-state-v1.pt")
+    dict(checkpoint["state"]["algorithms"])["PolicyOptimization"].update(released)
+    stored = torch.load(io.BytesIO(released["state"]))
+    torch.save(checkpoint, tmp_path / "released.pt")
+
+    result = run(*arguments, f"load_path={tmp_path}/released.pt", "max_duration=2ba")
+    ((earlier,),) = stored["earlier_rollouts"]
+    targets = (each["loss_mask"].count_nonzero() for each in (earlier, *result.batches[0]))
+    assert result.logs["tokens/step/loss_generating"] == [sum(targets)]
+    head = torch.nn.Parameter(stored["value_head"]["parameter"])
+    optimizer, head.grad = torch.optim.Adam([head]), result.value_gradient
+    optimizer.load_state_dict(stored["value_head"]["optimizer"])
+    optimizer.step()
+    assert torch.equal(result.value_head, head)
 
 
 def test_resuming_samples_only_what_is_to_come(tiny_hub, tmp_path):
