@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,7 +35,13 @@ class RunSummary(LoggerDestination):
         prints = any(isinstance(e, ConsoleLogger | ProgressBarLogger) for e in state.callbacks)
         if dist.get_global_rank() == 0 and not prints and self._bar is None:
             columns = *Progress.get_default_columns()[:-1], TimeElapsedColumn()
-            self._bar = Progress(*columns, console=Console(stderr=True), refresh_per_second=1)
+            # The bar passes what the run prints through its console, to keep it above the bar.
+            self._bar = Progress(
+                *columns,
+                console=_plain_console(stderr=True),
+                redirect_stdout=sys.stdout.isatty(),
+                refresh_per_second=1,
+            )
             self._bar.add_task("Training", total=1)
             self._bar.start()
 
@@ -64,7 +71,7 @@ class RunSummary(LoggerDestination):
         values, self._values = self._values, {}
         if not values or dist.get_global_rank() != 0:
             return
-        console = Console(markup=False, soft_wrap=True, emoji=False, highlight=False)
+        console = _plain_console()
         table = Table("", "First", "Last", box=None, pad_edge=False)
         for key in sorted(values):
             # A terminal may lack a character of a source's name.
@@ -83,3 +90,7 @@ class RunSummary(LoggerDestination):
         bar, self._bar = self._bar, None
         if bar is not None:
             bar.stop()
+
+
+def _plain_console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, soft_wrap=True, emoji=False, highlight=False)

@@ -1,5 +1,9 @@
 import contextlib
 import io
+import sys
+from types import SimpleNamespace
+
+import pytest
 
 from composer_masking.callbacks.run_summary import RunSummary
 from tests.support.foundry import example, train_yaml
@@ -22,3 +26,29 @@ def test_a_name_that_the_terminal_lacks_is_spelt_out():
     with contextlib.redirect_stdout(terminal):
         summary.close(None, None)
     assert rb"LossPerSource/[b]caf\xe9  2.000" in terminal.buffer.getvalue()
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+@pytest.mark.parametrize("stdout", [Terminal, io.StringIO])
+@pytest.mark.parametrize("end", ["", "\n"])
+def test_what_is_printed_under_the_bar_stays_as_it_is_and_where_it_was_sent(
+    monkeypatch, stdout, end
+):
+    """A reward may print its completions."""
+    text = "[/INST] :smile: 12 " + "long " * 60 + "end"
+    terminal, output = Terminal(), stdout()
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stderr", terminal)
+    monkeypatch.setattr(sys, "stdout", output)
+    summary = RunSummary()
+    summary.fit_start(SimpleNamespace(callbacks=[]), None)
+    try:
+        print(text, end=end, flush=True)
+    finally:
+        summary.close(None, None)
+    assert "Training" in terminal.getvalue()
+    assert text in (terminal if output.isatty() else output).getvalue()
