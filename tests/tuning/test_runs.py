@@ -280,7 +280,7 @@ def test_a_bad_argument(build, words):
 @pytest.mark.parametrize("objective", ROWS)
 def test_each_example_learns(tiny_hub, objective):
     _, logs, _ = train_yaml(
-        str(ROOT / f"yamls/{objective}.yaml"), f"variables.data={tiny_hub}/data"
+        str(ROOT / f"yamls/{objective}.yaml"), f"variables.data={tiny_hub}/data", records=False
     )
     if objective in ("dpo", "kto"):
         first, middle, last = logs["metrics/eval/preference/margin"]
