@@ -19,8 +19,8 @@ from composer_masking.audit.foundry.glance import glance_early
 from composer_masking.audit.foundry.quiet import quietly
 from composer_masking.audit.inspect.render import print_inspection
 from composer_masking.audit.plots import plot_tokens, plot_weights, require_plottable
-from composer_masking.audit.terminal import make_console, printable
 from composer_masking.errors import describe_error
+from composer_masking.terminal import make_console, printable
 
 FAILED = 1
 BAD_INPUT = 2

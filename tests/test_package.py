@@ -20,7 +20,7 @@ SOURCES = sorted(
     (ROOT / "composer_masking").rglob("*.py")
 )  # __init__.pyi imports nothing when it runs.
 LAYERS = [
-    {"errors", "patching", "batches", "masks", "counting", "reductions", "metrics"},
+    {"errors", "patching", "terminal", "batches", "masks", "counting", "reductions", "metrics"},
     {"objectives"},
     {"plan"},
     {"data_spec", "adapters"},

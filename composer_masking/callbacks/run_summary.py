@@ -9,11 +9,11 @@ from typing import Any
 from composer import Logger, State
 from composer.loggers import ConsoleLogger, LoggerDestination, ProgressBarLogger
 from composer.utils import dist
-from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 from rich.table import Table
 
 from composer_masking.errors import counted, yaml_key
+from composer_masking.terminal import make_console
 
 _SHOWN = re.compile(
     r"loss/train/total|preference/(margin|accuracy)|policy/(reward|kl)|metrics/(?!train/).*"
@@ -38,7 +38,7 @@ class RunSummary(LoggerDestination):
             # The bar passes what the run prints through its console, to keep it above the bar.
             self._bar = Progress(
                 *columns,
-                console=_plain_console(stderr=True),
+                console=make_console(stderr=True, soft_wrap=True),
                 redirect_stdout=sys.stdout.isatty(),
                 refresh_per_second=1,
             )
@@ -71,7 +71,7 @@ class RunSummary(LoggerDestination):
         values, self._values = self._values, {}
         if not values or dist.get_global_rank() != 0:
             return
-        console = _plain_console()
+        console = make_console(soft_wrap=True)
         table = Table("", "First", "Last", box=None, pad_edge=False)
         for key in sorted(values):
             # A terminal may lack a character of a source's name.
@@ -90,7 +90,3 @@ class RunSummary(LoggerDestination):
         bar, self._bar = self._bar, None
         if bar is not None:
             bar.stop()
-
-
-def _plain_console(*, stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, soft_wrap=True, emoji=False, highlight=False)

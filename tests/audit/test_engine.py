@@ -124,23 +124,29 @@ def test_the_rest_of_what_foundry_gets_wrong(model, batch):
     )
 
 
-def printed_cure(*args, cause, **kwargs):
-    with pytest.raises(AssertionError, match=cause) as caught:
+def printed_cure(*args, says, **kwargs):
+    """The settings of loss_token_weighting that a failed check prints."""
+    with pytest.raises(AssertionError, match="FAIL") as caught:
         check(*args, **kwargs)
-    printed = str(caught.value)[str(caught.value).index("algorithms:") :]
-    return LossTokenWeighting(**yaml.safe_load(printed)["algorithms"]["loss_token_weighting"])
+    message = str(caught.value)
+    for words in says:
+        assert words in message
+    printed = message[message.index("algorithms:") :]
+    return yaml.safe_load(printed)["algorithms"]["loss_token_weighting"]
 
 
 def test_a_wrongly_declared_shift_is_named_with_its_cure():
     case = models.tensor_loss, batches.labelled_padding()
-    cure = printed_cure(*case, exact(shift_labels=False), cause="Wrong shift")
-    assert check(*case, [cure]).passed
+    cure = printed_cure(
+        *case, exact(shift_labels=False), says=["Wrong shift", "shift_labels: true"]
+    )
+    assert check(*case, [LossTokenWeighting(**cure)]).passed
 
 
 def test_the_cure_for_nan_works():
     case = "llama", batches.without_targets([2])
-    cure = printed_cure(*case, foundry=True, cause="NaN: a microbatch")
-    assert check(*case, [cure], foundry=True).passed
+    cure = printed_cure(*case, foundry=True, says=["NaN: a microbatch"])
+    assert check(*case, [LossTokenWeighting(**cure)], foundry=True).passed
 
 
 def test_a_term_that_depends_on_the_cut_is_named():

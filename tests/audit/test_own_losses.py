@@ -2,10 +2,9 @@
 
 import pytest
 import torch
-import yaml
 
 from composer_masking import LossTokenWeighting
-from tests.audit.test_engine import Scales, check, failure
+from tests.audit.test_engine import Scales, check, failure, printed_cure
 from tests.support import batches, models
 from tests.support.training import exact
 
@@ -38,11 +37,8 @@ def worst(model, logits, batch):
 
 
 def cure_for(loss, algorithms):
-    with pytest.raises(AssertionError, match="depends on the cut") as caught:
-        check(loss, batches.causal(), algorithms)
-    assert "With this, the check passes" in str(caught.value)
-    printed = str(caught.value)[str(caught.value).index("algorithms:") :]
-    return yaml.safe_load(printed)["algorithms"]["loss_token_weighting"]
+    says = ["depends on the cut", "With this, the check passes"]
+    return printed_cure(loss, batches.causal(), algorithms, says=says)
 
 
 def test_a_mean_over_rows_needs_no_algorithm():

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from composer_masking.audit.check import shrinking
+from composer_masking.audit.foundry.config import TRAIN_LOADER
 from composer_masking.audit.foundry.devices import replace_gpu_settings, uses_megablocks
 from composer_masking.loss.frozen import load_tokenizer
 from composer_masking.loss.vocabulary import compare_vocabularies
@@ -92,7 +93,7 @@ def adapt(
 
 def shorten(config: dict[str, Any], tokenizer: Any) -> list[str]:
     """Cap the loader's width, as attention on a CPU grows with its square."""
-    dataset = config["train_loader"].get("dataset") or {}
+    dataset = config[TRAIN_LOADER].get("dataset") or {}
     width = dataset.get("max_seq_len") or 0
     if width <= SHRUNK_SEQ_LEN:
         return []

@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.text import Text
 
 from composer_masking.audit.check.report import CheckReport
-from composer_masking.audit.terminal import make_console, make_table, print_list, printable
 from composer_masking.errors import counted
+from composer_masking.terminal import make_console, make_table, print_list, printable
 
 
 def print_check(report: CheckReport, console: Console) -> None:

@@ -4,10 +4,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from composer_masking.audit.foundry.config import TRAIN_LOADER
 from composer_masking.audit.inspect.findings import KINDS
 from composer_masking.audit.inspect.report import InspectReport, LoaderReport, Span
-from composer_masking.audit.terminal import make_table, print_list, printable
 from composer_masking.errors import counted
+from composer_masking.terminal import make_table, print_list, printable
 
 _SPAN_STYLES = {"input": "cyan", "prompt": "cyan", "trained": "bold green", "padding": "dim"}
 _LONGEST_SPAN = 600
@@ -71,7 +72,7 @@ def _print_counts(report: LoaderReport, console: Console) -> None:
             f"{everything:,} keeps all. It is {report.max_seq_len:,}."
         )
     positions = report.skipping
-    if report.totals["targets"] and report.loader == "train_loader":
+    if report.totals["targets"] and report.loader == TRAIN_LOADER:
         console.print(
             f"skip_masked_tokens would run {positions['body'] / slots:.1%} of the slots through "
             f"the body, and {positions['head'] / positions['stock_head']:.1%} through the LM head."

@@ -8,8 +8,12 @@ from rich.console import Console
 from rich.table import Table
 
 
-def make_console(*, stderr: bool = False, file: io.StringIO | None = None) -> Console:
-    return Console(stderr=stderr, file=file, markup=False, emoji=False, highlight=False)
+def make_console(
+    *, stderr: bool = False, file: io.StringIO | None = None, soft_wrap: bool = False
+) -> Console:
+    return Console(
+        stderr=stderr, file=file, soft_wrap=soft_wrap, markup=False, emoji=False, highlight=False
+    )
 
 
 def printable(text: str, *, keep: str = "") -> str:
