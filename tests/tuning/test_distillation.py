@@ -11,6 +11,7 @@ from tests.support.objectives import distillation_reference
 from tests.support.reference import relative_error
 from tests.support.training import TOLERANCE
 from tests.tuning.support import run
+from tests.tuning.test_exact import EVERY
 
 SLOW = pytest.mark.slow
 
@@ -27,6 +28,20 @@ SLOW = pytest.mark.slow
     ],
 )
 def test_exact(tiny_hub, tmp_path, two_ranks, kind, divergence, sizes, fsdp, skips):
+    assert_exact(tiny_hub, tmp_path, two_ranks, kind, divergence, sizes, fsdp, skips)
+
+
+@SLOW
+@pytest.mark.parametrize(("ranks", "fsdp", "size", "skips"), EVERY)
+@pytest.mark.parametrize("divergence", ["forward_kl", "reverse_kl", "jensen_shannon"])
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_every_cut(tiny_hub, tmp_path, two_ranks, kind, divergence, ranks, fsdp, size, skips):
+    where = two_ranks if ranks == 2 else None
+    setting = f"device_train_microbatch_size={size}"
+    assert_exact(tiny_hub, tmp_path, where, kind, divergence, (258, 320), fsdp, skips, setting)
+
+
+def assert_exact(tiny_hub, tmp_path, ranks, kind, divergence, sizes, fsdp, skips, *more):
     student, teacher = (
         models.tiny_transformer(kind, vocab_size=size, seed=seed) for seed, size in enumerate(sizes)
     )
@@ -42,7 +57,8 @@ def test_exact(tiny_hub, tmp_path, two_ranks, kind, divergence, sizes, fsdp, ski
     ]
     settings += [f"train_loader.dataset.decoder_only_format={kind != 't5'}"]
     settings += ["optimizer.lr=0.0", "max_duration=1ba", *([] if skips else [NO_SKIPPING])]
-    result, _ = two_ranks.run(run, *example(tiny_hub, "distillation", *settings), fsdp=fsdp)
+    arguments = example(tiny_hub, "distillation", *settings, *more)
+    result = ranks.run(run, *arguments, fsdp=fsdp)[0] if ranks else run(*arguments)
     keys = {"input_ids", "attention_mask", "labels", "decoder_input_ids"} & {*result.batches[0][0]}
     batch = {key: torch.cat([each[key] for each in result.batches[0]]) for key in keys}
     options = {"temperature": 2, "alpha": 0.5, "divergence": divergence, "num_tokens": 258}

@@ -11,7 +11,7 @@ from llmfoundry.utils.builders import build_algorithm, build_callback
 
 from composer_masking import MaskingError, PolicyOptimization, PreferenceTuning
 from tests.data.support import chat
-from tests.support.foundry import ROOT, example, train_yaml
+from tests.support.foundry import NO_SKIPPING, ROOT, example, train_yaml
 from tests.support.reference import relative_error
 from tests.tuning import support
 from tests.tuning.support import PROMPTS, ROWS, config, key_of, run
@@ -134,6 +134,36 @@ def test_with_lora_the_reference_is_the_model_without_it(
     assert default.is_frozen_sharded is None
     assert relative_error(default.gradients[0], given.gradients[0]) <= 1e-5
     assert abs(default.logs["preference/margin" if objective == "dpo" else "policy/kl"][0]) > 1e-3
+
+
+@pytest.mark.parametrize("skips", [True, False])
+def test_the_reference_runs_once_per_example_and_keeps_no_cache(tiny_hub, tmp_path, skips):
+    positions, caches, logits = [], [], []
+
+    def note(module, inputs, outputs):
+        if any(each.requires_grad for each in module.parameters()):
+            return
+        if isinstance(module, transformers.LlamaModel):
+            positions.append(outputs.last_hidden_state.shape[:2].numel())
+            caches.append(outputs.past_key_values)
+        elif isinstance(module, torch.nn.Linear) and module.out_features == 258:
+            logits.append(outputs.numel())
+
+    def totals(steps):
+        positions.clear()
+        logits.clear()
+        logs = run(*arguments, f"max_duration={steps}ba").logs
+        return torch.tensor([sum(positions), sum(logits), sum(logs["tokens/step/body_positions"])])
+
+    arguments = [*config(tiny_hub, tmp_path, "dpo"), "eval_loader=null"]
+    arguments += [f"{key_of('dpo')}.reference.config_overrides.use_cache=true"]
+    arguments += [] if skips else [NO_SKIPPING]
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        # The first step also measures the models.
+        of_the_reference, num_logits, of_the_policy = totals(2) - totals(1)
+    assert of_the_reference == of_the_policy > 0
+    assert (num_logits == 0) == skips
+    assert set(caches) == {None}
 
 
 @pytest.mark.parametrize("objective", ["kto", pytest.param("ppo", marks=pytest.mark.slow)])
