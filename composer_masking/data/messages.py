@@ -2,7 +2,8 @@
 
 import itertools
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,7 +22,14 @@ _ROLES = {
     "observation": "tool",
     "function": "tool",
 }
-_KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "name", *REASONING_KEYS}
+_KNOWN_KEYS = {*"role content tool_calls tool_call_id tool_plan name".split(), *REASONING_KEYS}
+# How OpenAI, ms-swift, axolotl, slime and torchtune say what a message weighs.
+_WEIGHT_KEYS = ("weight", "loss_scale", "loss_weight")
+_TRAINS_WHEN = {
+    **dict.fromkeys(["loss", "train", "training", "loss_mask", "step_loss_mask"], True),
+    "masked": False,
+}
+_PARTIAL_MASK_KEYS = ("train_detail", "training_detail")
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,8 @@ class Message:
     field: str  # Where it is in the row, such as messages[2].
     values: dict[str, Any]  # What the template gets.
     weight: float | None = None  # None leaves it to the role.
+    #: For a tool's result that the row holds under another message's ``tool_responses``, its entry.
+    response: dict[str, Any] | None = None
 
     @property
     def is_answer(self) -> bool:
@@ -50,12 +60,20 @@ def plain_message(field: str, role: str, content: str) -> Message:
     return Message(field, {"role": role, "content": content})
 
 
-def read_messages(field: str, given: Any) -> list[Message]:
-    given = _from_json(field, given)
+def read_messages(field: str, given: Any, ignored: Collection[str] = ()) -> list[Message]:
+    """``ignored`` are keys of a message to leave unread."""
+    given = from_json(field, given)
     if not isinstance(given, list) or not given:
         raise MaskingError(f"{field} is {quote(given)}; give a list of messages")
     numbers = itertools.count(1)
-    messages = [_read_message(f"{field}[{at}]", each, numbers) for at, each in enumerate(given)]
+    messages, ignored = [], {*ignored} - {*_KNOWN_KEYS, "from", "value", "weight"}
+    for at, each in enumerate(given):
+        if not isinstance(each, dict):
+            raise MaskingError(
+                f"{field}[{at}] is {quote(each)}; give an object with role and content"
+            )
+        values = {key: each[key] for key in each if each[key] is not None and key not in ignored}
+        messages += _read_with_responses(f"{field}[{at}]", values, numbers)
     # ShareGPT has no ids. Results come in the order of the calls.
     unanswered: list[str] = []
     for message in messages:
@@ -67,7 +85,7 @@ def read_messages(field: str, given: Any) -> list[Message]:
 
 
 def read_tools(given: Any) -> list[dict[str, Any]] | None:
-    tools = _from_json("tools", given or [])
+    tools = from_json("tools", given or [])
     if not (isinstance(tools, list) and all(isinstance(each, dict) for each in tools)):
         raise MaskingError(f"tools is {quote(given)}; give a list of objects")
     functions = [each.get("function", each) for each in tools]
@@ -89,18 +107,54 @@ def read_text(field: str, given: Any) -> str:
     return "".join(texts)  # type: ignore[arg-type]
 
 
-def _read_message(field: str, given: Any, numbers: Iterator[int]) -> Message:
-    if not isinstance(given, dict):
-        raise MaskingError(f"{field} is {quote(given)}; give an object with role and content")
-    values = {key: value for key, value in given.items() if value is not None}
+def with_tool_responses(messages: list[Message]) -> list[dict[str, Any]]:
+    """For a template that reads ``tool_responses``, put those results back beside their calls."""
+    listed: list[dict[str, Any]] = []
+    for message in messages:
+        if message.response is None or not (listed and "tool_calls" in listed[-1]):
+            listed.append(message.values)
+            continue
+        response, content = message.response, message.values["content"]
+        if content != _as_result(response["response"]):
+            response = {**response, "response": content}  # A mark has taken its place.
+        earlier = listed[-1].get("tool_responses", [])
+        listed[-1] = {**listed[-1], "tool_responses": [*earlier, response]}
+    return listed
+
+
+def _read_with_responses(
+    field: str, values: dict[str, Any], numbers: Iterator[int]
+) -> list[Message]:
+    """Gemma keeps the calls, their results and the answer that follows them in one message."""
+    responses = from_json(f"{field}.tool_responses", values.pop("tool_responses", None) or [])
+    if not responses:
+        return [_read_message(field, values, numbers)]
+    if not (
+        isinstance(responses, list)
+        and all(isinstance(each, dict) and "response" in each for each in responses)
+    ):
+        raise MaskingError(
+            f"{field}.tool_responses is {quote(responses)}; give objects with name and response"
+        )
+    results = []
+    for at, response in enumerate(responses):
+        result = {"role": "tool", "content": _as_result(response["response"])}
+        result.update({"name": response["name"]} if "name" in response else {})
+        results.append(Message(f"{field}.tool_responses[{at}]", result, response=response))
+    whole = _read_message(field, {"content": "", **values}, numbers)
+    answer = {"role": whole.values["role"], "content": whole.values["content"]}
+    calls = [whole.with_values(content="")] if "tool_calls" in whole.values else []
+    answers = [replace(whole, values=answer) if calls else whole] if answer["content"] else []
+    return [*calls, *results, *answers]
+
+
+def _read_message(field: str, values: dict[str, Any], numbers: Iterator[int]) -> Message:
     role_key, text_key = ("from", "value") if "from" in values else ("role", "content")
     spelt = values.pop(role_key, None)
     role = str(spelt).strip().lower()
     if role not in _ROLES:
         raise MaskingError(f"{field}.{role_key} is {quote(spelt)}; {hint(role, _ROLES)}")
-    content, weight = values.pop(text_key, None), values.pop("weight", None)
-    if weight is not None:
-        weight = require_number(f"{field}.weight", weight, 0, MAX_WEIGHT)
+    content, weight = values.pop(text_key, None), _pop_weight(field, values)
 
     calls = values.pop("tool_calls", None) or values.pop("function_call", None)
     if role == "function_call":
@@ -108,7 +162,7 @@ def _read_message(field: str, given: Any, numbers: Iterator[int]) -> Message:
     if calls:
         if _ROLES[role] != ASSISTANT:
             raise MaskingError(f"{field} has tool_calls, which only the assistant makes")
-        calls = _from_json(f"{field}.tool_calls", calls)
+        calls = from_json(f"{field}.tool_calls", calls)
         values["tool_calls"] = [
             _read_call(f"{field}.tool_calls[{at}]", call, next(numbers))
             for at, call in enumerate(calls if isinstance(calls, list) else [calls])
@@ -117,7 +171,7 @@ def _read_message(field: str, given: Any, numbers: Iterator[int]) -> Message:
     if content is None:
         raise MaskingError(f"{field} has no {text_key}; give it text")
     if _ROLES[role] == "tool" and not _is_text(content):
-        content = json.dumps(content, ensure_ascii=False, default=str)
+        content = _as_result(content)
     texts = {
         key: read_text(f"{field}.{key}", values[key]) for key in REASONING_KEYS & values.keys()
     }
@@ -125,10 +179,39 @@ def _read_message(field: str, given: Any, numbers: Iterator[int]) -> Message:
     return Message(field, {"role": _ROLES[role], "content": content, **values, **texts}, weight)
 
 
+def _pop_weight(field: str, values: dict[str, Any]) -> float | None:
+    """The product of all that the message says about its weight, or None if it says nothing."""
+    for key in _PARTIAL_MASK_KEYS:
+        if values.get(key):
+            raise MaskingError(
+                f"{field}.{key} would train a part of the message, which is not supported; give "
+                "the row as input_ids and loss_mask, or list the key in the loader's ignore_columns"
+            )
+    factors = [
+        require_number(f"{field}.{key}", values.pop(key), 0, MAX_WEIGHT)
+        for key in _WEIGHT_KEYS
+        if key in values
+    ]
+    for key in [key for key in _TRAINS_WHEN if key in values]:
+        if (flag := values.pop(key)) not in (True, False):
+            raise MaskingError(
+                f"{field}.{key} is {quote(flag)}; use true or false, or list the key in the "
+                "loader's ignore_columns"
+            )
+        factors.append(float(flag == _TRAINS_WHEN[key]))
+    return math.prod(factors) if factors else None
+
+
+def _as_result(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    return json.dumps(content, ensure_ascii=False, default=str)
+
+
 def _read_call(field: str, call: Any, number: int) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else call
     _require_name(field, function)
-    arguments = _from_json(f"{field}.arguments", function.get("arguments") or {})
+    arguments = from_json(f"{field}.arguments", function.get("arguments") or {})
     if not isinstance(arguments, dict):
         raise MaskingError(f"{field}.arguments is {quote(arguments)}; give a JSON object")
     return {
@@ -149,7 +232,7 @@ def _is_text(content: Any) -> bool:
     return isinstance(content, str) or bool(has_parts)
 
 
-def _from_json(field: str, value: Any) -> Any:
+def from_json(field: str, value: Any) -> Any:
     """Many data sets keep an object as its JSON text."""
     if not isinstance(value, str):
         return value

@@ -1,13 +1,17 @@
 """Tokenize files once, into Arrow files that every rank maps and no rank holds in memory."""
 
-import inspect
+import hashlib
 import itertools
+import json
 import math
 import multiprocessing
+import os
 import shutil
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 import datasets
@@ -16,12 +20,16 @@ from datasets.fingerprint import Hasher
 from filelock import FileLock
 from torch.utils.data import Dataset, DistributedSampler
 
-from composer_masking.data.records import Stretch, find_rows
+from composer_masking.data.finding import cache_folder, find_rows
+from composer_masking.data.ranks import from_every_rank
+from composer_masking.data.records import Stretch
 from composer_masking.data.settings import Settings, Source
 from composer_masking.data.summary import Summary
 from composer_masking.data.tokenizing import RowTokenizer
 from composer_masking.patching import patched
 
+# Written last, with the size of every other file of the cache.
+_MANIFEST = "sizes.json"
 _ROWS_PER_WRITE = 512
 _ROWS_WORTH_A_PROCESS = 4096
 _EXAMPLE = [
@@ -75,41 +83,69 @@ class OnceEach(DistributedSampler[Any]):
 
 
 def _prepare(tokenize: RowTokenizer) -> tuple[Any, Summary]:
-    """The first rank to come does the work. If it fails, each of the others fails alike."""
+    """All ranks must call. The first to come does the work, and the others wait on its lock."""
     stretches = find_rows(tokenize.source)
-    cache = tokenize.source.options["hf_kwargs"].get("cache_dir")
-    cache = Path(cache or datasets.config.HF_DATASETS_CACHE).expanduser() / "composer_masking"
-    folder = cache / _fingerprint(tokenize, stretches)
-    with FileLock(folder.with_suffix(".lock")):
-        if not (folder / "summary.json").exists():
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
-            try:
-                (folder / "summary.part").write_text(_write(tokenize, stretches, folder).to_json())
-            except BaseException:
-                shutil.rmtree(folder)
-                raise
-            (folder / "summary.part").rename(folder / "summary.json")
-    summary = Summary.from_json((folder / "summary.json").read_text())
-    parts = [datasets.Dataset.from_file(str(path)) for path in sorted(folder.glob("*.arrow"))]
+    # If preprocessing draws random numbers, the ranks still share one result.
+    preprocessed = from_every_rank(lambda: _digest_of_preprocessed(tokenize, stretches))[0]
+    parts: list[Any] = []
+
+    def open_cache() -> Summary:
+        folder = cache_folder(tokenize.source) / _cache_key(tokenize, stretches, preprocessed)
+        with FileLock(folder.with_suffix(".lock")):
+            if not _is_complete(folder):
+                _build(tokenize, stretches, folder)
+            paths = sorted(folder.glob("*.arrow"))
+            parts.extend(datasets.Dataset.from_file(str(path)) for path in paths)
+            return Summary.from_json((folder / "summary.json").read_text())
+
+    summary = from_every_rank(open_cache)[0]
     return datasets.concatenate_datasets(parts), summary
 
 
-def _fingerprint(tokenize: RowTokenizer, stretches: Sequence[Stretch]) -> str:
-    """Code is hashed by its name alone, and a change to it must not meet old tokens."""
-    files = [*sorted(Path(__file__).parent.glob("*.py"))]
-    own_code = getattr(inspect.getmodule(tokenize.preprocess), "__file__", None)
-    files += [Path(own_code)] if own_code else []
-    source = tokenize.source
+def _cache_key(tokenize: RowTokenizer, stretches: Sequence[Stretch], preprocessed: str) -> str:
+    """All that decides the tokens, or the places that warnings name."""
     return Hasher.hash(
         [
-            [repr((each.file, each.file.version, each.start, each.stop)) for each in stretches],
-            repr((tokenize.reading, source.name, source.options.get("preprocessing_fn"))),
-            [path.read_bytes() for path in files],
+            repr(
+                [(each.file.name, each.file.version, each.start, each.stop) for each in stretches]
+            ),
+            preprocessed,
+            repr((tokenize.reading, tokenize.source.name)),
+            [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))],
+            repr([version(name) for name in ("transformers", "tokenizers", "jinja2")]),
             Hasher.hash(tokenize.tokenizer),
-            tokenize.template.sample,
+            repr(tokenize.chats.template.samples),
         ]
     )
+
+
+def _digest_of_preprocessed(tokenize: RowTokenizer, stretches: Sequence[Stretch]) -> str:
+    """Only its results show all that a function depends on: arguments, helpers and other files."""
+    digest = hashlib.sha256()
+    for record in itertools.chain.from_iterable(stretches if tokenize.preprocess else ()):
+        with record.named_in_errors():
+            digest.update(json.dumps(tokenize.preprocessed(record), default=repr).encode())
+    return digest.hexdigest()
+
+
+def _sizes(folder: Path) -> str:
+    files = sorted(path for path in folder.iterdir() if path.name != _MANIFEST)
+    return json.dumps({path.name: path.stat().st_size for path in files})
+
+
+def _is_complete(folder: Path) -> bool:
+    return (folder / _MANIFEST).exists() and (folder / _MANIFEST).read_text() == _sizes(folder)
+
+
+def _build(tokenize: RowTokenizer, stretches: Sequence[Stretch], folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    try:
+        (folder / "summary.json").write_text(_write(tokenize, stretches, folder).to_json())
+    except BaseException:
+        shutil.rmtree(folder)
+        raise
+    (folder / _MANIFEST).write_text(_sizes(folder))
 
 
 def _write(tokenize: RowTokenizer, stretches: Sequence[Stretch], folder: Path) -> Summary:
@@ -123,12 +159,23 @@ def _write(tokenize: RowTokenizer, stretches: Sequence[Stretch], folder: Path) -
     if processes == 1:
         summaries = list(map(_write_part, *arguments))
     else:
-        with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool:
+        context = multiprocessing.get_context("fork")
+        with ProcessPoolExecutor(processes, context, _end_with_the_parent) as pool:
             summaries = list(pool.map(_write_part, *arguments))
     summary = Summary()
     for part in summaries:
         summary.join(part)
     return summary
+
+
+def _end_with_the_parent() -> None:
+    """A worker has inherited the cache's lock, and would hold it for good after a SIGKILL."""
+
+    def wait_and_exit(parent: Any) -> None:
+        parent.join()
+        os._exit(1)
+
+    Thread(target=wait_and_exit, args=[multiprocessing.parent_process()], daemon=True).start()
 
 
 def _write_part(tokenize: RowTokenizer, stretch: Stretch, path: Path) -> Summary:

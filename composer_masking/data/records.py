@@ -1,25 +1,21 @@
 """A source's rows as they are stored, each with the place that an error should name.
 
-``datasets`` finds the files and the split, and reads all but local JSON. Arrow's JSON reader would
-turn date-like text into timestamps, refuse ``1`` beside ``"a"``, and blame no line.
+``datasets`` reads all but local JSON. Arrow's JSON reader would turn date-like text into
+timestamps, refuse ``1`` beside ``"a"``, and blame no line.
 """
 
 import codecs
-import glob
 import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import datasets
 import fsspec
 import ijson
-from datasets.packaged_modules.json.json import Json
 
-from composer_masking.data.settings import Source, is_remote, names_in
-from composer_masking.errors import MaskingError, describe_error, quote
+from composer_masking.errors import MaskingError, quote
 
 # About a million tokens.
 MAX_ROW_CHARACTERS = 4 * 2**20
@@ -38,17 +34,33 @@ class Record(NamedTuple):
     where: str
     values: dict[str, Any]
     is_from_mds: bool = False
+    is_from_csv: bool = False
+
+    def as_value(self, cell: Any) -> Any:
+        """For a column of numbers or truth values, which a CSV file can only spell."""
+        if self.is_from_csv and isinstance(cell, str):
+            with suppress(ValueError):
+                text = cell.strip().lower()
+                return text == "true" if text in ("true", "false") else float(text)
+        return cell
+
+    @contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except MaskingError as error:
+            raise MaskingError(f"{self.where}: {error}") from error.__cause__
 
 
 @dataclass(frozen=True)
 class JsonFile:
     """One object to a line, or one array of them."""
 
+    name: str  # Its path, or the address that it was downloaded from.
     path: str
     field: str | None
     encoding: str
-    #: Its size and the time of its last change.
-    version: tuple[int, int]
+    version: str  # It changes when the rows do.
 
     def __len__(self) -> int:
         return sum(1 for _ in self._entries())
@@ -68,8 +80,8 @@ class JsonFile:
                     yield from self._items()
                     return
                 if len(line.rstrip("\n")) > MAX_ROW_CHARACTERS:
-                    raise PastLimit(f"{self.path}, line {number} {_TOO_LARGE}")
-                yield f"{self.path}, line {number}", line, False
+                    raise PastLimit(f"{self.name}, line {number} {_TOO_LARGE}")
+                yield f"{self.name}, line {number}", line, False
 
     def _items(self) -> Iterator[tuple[str, Any, bool]]:
         number, prefix = 0, f"{self.field}.item" if self.field else "item"
@@ -82,12 +94,12 @@ class JsonFile:
             try:
                 items = parser.items(parser.parse(_within_nesting(events)), prefix)
                 for number, item in enumerate(items, start=1):
-                    yield f"{self.path}, item {number}", item, True
+                    yield f"{self.name}, item {number}", item, True
             except RecursionError:
-                raise PastLimit(f"{self.path}, item {number + 1} {_TOO_DEEP}") from None
+                raise PastLimit(f"{self.name}, item {number + 1} {_TOO_DEEP}") from None
             except (ijson.JSONError, ValueError) as error:
                 raise MaskingError(
-                    f"{self.path}, item {number + 1} is not valid JSON in {self.encoding} "
+                    f"{self.name}, item {number + 1} is not valid JSON in {self.encoding} "
                     f"({quote(str(error))}); save one array of objects, or one object to a line"
                 ) from None
 
@@ -98,10 +110,8 @@ class Table:
 
     name: str
     dataset: Any
-
-    @property
-    def version(self) -> str:
-        return self.dataset._fingerprint
+    version: str  # It changes when the rows do.
+    is_csv: bool
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -110,7 +120,11 @@ class Table:
         rows = self.dataset.select(range(start, stop)) if start < stop else ()
         for number, values in enumerate(rows, start=start + 1):
             where = f"{self.name}, row {number}"
-            yield Record(where, require_sound(where, _without_nulls(values)))
+            if self.is_csv:  # It has no other way to leave a key out.
+                values = {key: cell for key, cell in values.items() if cell != ""}
+            yield Record(
+                where, require_sound(where, _without_nulls(values)), is_from_csv=self.is_csv
+            )
 
 
 @dataclass(frozen=True)
@@ -127,44 +141,6 @@ class Stretch:
     def split(self, size: int) -> list["Stretch"]:
         starts = range(self.start, self.stop, size)
         return [Stretch(self.file, start, min(start + size, self.stop)) for start in starts]
-
-
-def find_rows(source: Source) -> list[Stretch]:
-    """For a source that is not streamed. With a remote ``hf_name``, all ranks must call."""
-    options, split = dict(source.options["hf_kwargs"]), str(source.options.get("split", "train"))
-    files = list(names_in(options.get("data_files")))
-    name = str(source.options.get("hf_name") or _builder_for(files))
-    shown = ", ".join(files) or name
-    if is_remote(name):
-        from llmfoundry.data.finetuning.dataloader import _download_remote_hf_dataset
-
-        name, split = _download_remote_hf_dataset(name, split), split.replace("-", "_")
-    if options.pop("streaming", False):
-        raise MaskingError(f"{shown} is read from disk as it is needed; leave streaming out")
-    if source.options.get("safe_load"):
-        options["trust_remote_code"] = False
-    if files:
-        options["data_files"] = _escaped(options["data_files"])
-    try:
-        only_for_loading = ("num_proc", "keep_in_memory", "verification_mode", "save_infos")
-        builder = datasets.load_dataset_builder(
-            name, **{key: options[key] for key in options.keys() - only_for_loading}
-        )
-        paths = [path for each in (builder.config.data_files or {}).values() for path in each]
-        if isinstance(builder, Json) and all(Path(path).is_file() for path in paths):
-            stretches = _json_stretches(builder.config, split)
-        else:
-            table = Table(shown, datasets.load_dataset(name, split=split, **options))
-            stretches = [Stretch(table, 0, len(table))]
-    except MaskingError:
-        raise
-    except Exception as error:
-        raise MaskingError(
-            f"cannot read the split {split!r} of {shown}: {describe_error(error)}"
-        ) from error
-    if not any(each.start < each.stop for each in stretches):
-        raise MaskingError(f"{shown} is empty; put one row on each line")
-    return stretches
 
 
 def require_sound(where: str, values: Any) -> dict[str, Any]:
@@ -237,43 +213,6 @@ def _within_nesting(events: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, An
         if depth > 2 * MAX_NESTING:
             raise RecursionError
         yield event
-
-
-def _json_stretches(config: Any, split: str) -> list[Stretch]:
-    def with_length(path: str) -> tuple[JsonFile, int]:
-        status = Path(path).stat()
-        encoding = "utf-8-sig" if config.encoding == "utf-8" else config.encoding
-        file = JsonFile(path, config.field, encoding, (status.st_size, status.st_mtime_ns))
-        return file, len(file)
-
-    # A split may be a sum of slices, such as "train[:10%]+test".
-    wanted = [name for name in map(str, config.data_files) if name in split or split == "all"]
-    files = {name: list(map(with_length, config.data_files[name])) for name in wanted}
-    lengths = dict.fromkeys(map(str, config.data_files), 0)
-    lengths.update({name: sum(length for _, length in each) for name, each in files.items()})
-    instruction = datasets.ReadInstruction.from_spec("+".join(files) if split == "all" else split)
-    stretches = []
-    for part in instruction.to_absolute(lengths):
-        first = 0
-        for file, length in files[part.splitname]:
-            start, stop = max(part.from_ - first, 0), min(part.to - first, length)
-            stretches += [Stretch(file, start, stop)] if start < stop else []
-            first += length
-    return stretches
-
-
-def _builder_for(files: Sequence[str]) -> str:
-    suffixes = {suffix.lower() for file in files for suffix in Path(file).suffixes}
-    return next((name for name in ("parquet", "csv", "arrow") if f".{name}" in suffixes), "json")
-
-
-def _escaped(files: Any) -> Any:
-    """``datasets`` takes every name for a pattern, and would not find "rows [1].jsonl"."""
-    if isinstance(files, Mapping):
-        return {split: _escaped(each) for split, each in files.items()}
-    if isinstance(files, list | tuple):
-        return [_escaped(each) for each in files]
-    return glob.escape(str(files)) if Path(str(files)).is_file() else str(files)
 
 
 def _without_nulls(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import os.path
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from composer_masking.data.messages import (
     ASSISTANT,
     Message,
+    from_json,
     plain_message,
     read_messages,
     read_text,
@@ -20,17 +22,27 @@ from composer_masking.errors import MaskingError, quote, require_number
 from composer_masking.masks import IGNORE_INDEX
 from composer_masking.plan.contents import Kind
 
+_CONTEXT = ("system", "history", "tools")
+_INSTRUCTION = ("instruction", "input")
+# TRL's name for a KTO row's judgement, and LLaMA-Factory's.
+_LABELS = ("label", "kto_tag")
 # The column that tells a layout, and the others that the layout reads.
 _LAYOUTS = {
-    "response": ("prompt", "label", "tools"),
-    "completion": ("prompt", "label", "tools"),
-    "output": ("instruction", "input"),
-    "messages": ("tools", "system"),
-    "conversations": ("tools", "system"),
+    "response": ("prompt", *_LABELS, *_CONTEXT),
+    "completion": ("prompt", *_LABELS, *_CONTEXT),
+    "output": (*_INSTRUCTION, *_LABELS, *_CONTEXT),
+    "messages": (*_LABELS, *_CONTEXT),
+    "conversations": (*_LABELS, *_CONTEXT),
     "input_ids": ("labels", "loss_mask", "attention_mask"),
     "turns": (),
-    "chosen": ("prompt", "rejected", "tools"),
+    "chosen": ("prompt", "rejected", *_CONTEXT),
 }
+# Other trainers read these, so a row that leaves one unread is not the row that was meant.
+_MEANINGFUL = (
+    *_LABELS,
+    *"system history rejected rejected_response tool_responses chat_template_kwargs "
+    "completion_mask assistant_masks".split(),
+)
 _MAX_TOKEN = 2**31 - 1
 
 
@@ -38,6 +50,8 @@ _MAX_TOKEN = 2**31 - 1
 class Text:
     prompt: str
     answer: str | None = None
+    #: Whether the row gave them as one text, which has to keep its tokens.
+    is_one_text: bool = False
 
 
 @dataclass(frozen=True)
@@ -85,25 +99,31 @@ def read_row(record: Record, reading: Reading) -> Row:
     used: set[str]
     if layout is None:
         key = next(key for key in ("prompt", "messages", "conversations") if key in values)
-        kind, bodies, used = Kind.PROMPTS, [(_prompt(key, values), None)], {key}
-    elif layout == "chosen":
-        kind, bodies = Kind.PAIRS, list(zip(_pair(values), (True, False), strict=True))
-    elif "label" in _LAYOUTS[layout] and "label" in values:
-        body = _answered(values.get("prompt"), layout, values, is_judged=True)
-        kind, bodies = Kind.LABELLED, [(body, _label(values["label"]))]
+        kind, bodies, used = Kind.PROMPTS, [(_prompt(key, values, reading), None)], {key}
     else:
-        kind, bodies = Kind.ANSWERS, [(_body(layout, values, reading, record.is_from_mds), None)]
-    if layout is not None:
         used = {layout, *_LAYOUTS[layout], "weight", "source"}
+        if layout == "chosen" and "prompt" not in values and "instruction" in values:
+            used.update(_INSTRUCTION)
+        _refuse_unread(values, used, layout)
+        kind, bodies = _bodies(layout, values, reading, record)
         used -= set() if isinstance(bodies[0][0], Chat) else {"tools"}
     source = values.get("source")
     return Row(
         kind,
         bodies,
-        require_number("weight", values.get("weight", 1), 0, MAX_WEIGHT),
+        require_number("weight", record.as_value(values.get("weight", 1)), 0, MAX_WEIGHT),
         None if source is None else require_source_name("source", source),
         {key: value for key, value in values.items() if key not in used},
     )
+
+
+def _refuse_unread(values: dict[str, Any], used: set[str], layout: str) -> None:
+    for key in _MEANINGFUL:
+        if key not in used and values.get(key, "") not in ("", [], {}):
+            raise MaskingError(
+                f"it has {key}, which would change its meaning but is not read beside {layout}; "
+                "rewrite the row without it, or list it in the loader's ignore_columns"
+            )
 
 
 def _layout_of(values: dict[str, Any], reading: Reading) -> str | None:
@@ -129,35 +149,97 @@ def _layout_of(values: dict[str, Any], reading: Reading) -> str | None:
     return found[0] if found else None
 
 
-def _body(layout: str, values: dict[str, Any], reading: Reading, is_from_mds: bool) -> Body:
-    if layout in ("response", "completion"):
-        return _answered(values.get("prompt"), layout, values, is_judged=False)
-    if layout == "output":
-        parts = {key: read_text(key, values.get(key, "")) for key in ("instruction", "input")}
-        prompt = "".join(f"### {key.title()}:\n{text}\n\n" for key, text in parts.items() if text)
-        return Text(f"{prompt}### Response:\n", read_text("output", values["output"]))
+def _bodies(
+    layout: str, values: dict[str, Any], reading: Reading, record: Record
+) -> tuple[Kind, list[tuple[Body, bool | None]]]:
+    if layout == "chosen":
+        return Kind.PAIRS, list(zip(_pair(values, reading), (True, False), strict=True))
     if layout == "input_ids":
-        return _tokens(values, reading, is_from_mds)
+        return Kind.ANSWERS, [(_tokens(values, reading, record.is_from_mds), None)]
     if layout == "turns":
         turns = values["turns"]
         if not (isinstance(turns, list) and turns and all(isinstance(t, dict) for t in turns)):
             raise MaskingError(f"turns is {quote(turns)}; give objects with input_ids and labels")
-        return Turns([_turn(turn, reading) for turn in turns])
-    messages = _with_system(read_messages(layout, values[layout]), values)
-    return _chat(layout, messages, values)
+        return Kind.ANSWERS, [(Turns([_turn(turn, reading) for turn in turns]), None)]
+
+    key = next((key for key in _LABELS if key in values), None)
+    label = None if key is None else _label(key, record.as_value(values[key]))
+    body: Body
+    if layout == "output":
+        body = Text(_instruction(values), read_text("output", values["output"]))
+    elif layout in ("response", "completion"):
+        body = _answered(values.get("prompt"), layout, values, reading, is_judged=key is not None)
+    else:
+        messages = read_messages(layout, values[layout], reading.ignore_columns)
+        _require_an_answer(layout, messages)
+        # A label judges the last answer.
+        last = max(at for at, message in enumerate(messages) if message.is_answer)
+        messages = [*_untrained(messages[:last]), messages[last]] if key else messages
+        body = _chat(messages, values)
+    return Kind.ANSWERS if key is None else Kind.LABELLED, [(body, label)]
 
 
-def _with_system(messages: list[Message], values: dict[str, Any]) -> list[Message]:
+def _instruction(values: dict[str, Any]) -> str:
+    """Alpaca's prompt, after any system text and earlier exchanges."""
+
+    def ask(instruction: str, details: str = "") -> str:
+        parts = {"Instruction": instruction, "Input": details}
+        asked = "".join(f"### {heading}:\n{text}\n\n" for heading, text in parts.items() if text)
+        return f"{asked}### Response:\n"
+
+    earlier = "".join(f"{ask(question)}{answer}\n\n" for question, answer in _history(values))
+    last = ask(*(read_text(key, values.get(key, "")) for key in _INSTRUCTION))
+    return _with_system_text(earlier + last, values)
+
+
+def _history(values: dict[str, Any]) -> list[tuple[str, str]]:
+    history = from_json("history", values.get("history") or [])
+    if not (
+        isinstance(history, list) and all(isinstance(e, list) and len(e) == 2 for e in history)
+    ):
+        raise MaskingError(
+            f"history is {quote(history)}; give a list of [question, answer] pairs, or list "
+            "history in the loader's ignore_columns"
+        )
+    return [(read_text("history", asked), read_text("history", said)) for asked, said in history]
+
+
+def _with_system_text(prompt: str, values: dict[str, Any]) -> str:
     system = read_text("system", values.get("system", ""))
-    if not system or messages[0].values == {"role": "system", "content": system}:
-        return messages
-    return [plain_message("system", "system", system), *messages]
+    return f"{system}\n\n{prompt}" if system else prompt
 
 
-def _chat(field: str, messages: list[Message], values: dict[str, Any]) -> Chat:
+def _plain_prompt(prompt: Any, values: dict[str, Any]) -> str:
+    if values.get("history") and _history(values):
+        raise MaskingError(
+            "it has history, for which a prompt of plain text has no place; give the prompt as "
+            "messages, or list history in the loader's ignore_columns"
+        )
+    return _with_system_text(read_text("prompt", prompt), values)
+
+
+def _chat(messages: list[Message], values: dict[str, Any]) -> Chat:
+    """With the row's ``system``, ``history`` and ``tools``."""
+    earlier = [
+        plain_message(f"history[{at}]", role, text)
+        for at, exchange in enumerate(_history(values))
+        for role, text in zip(("user", ASSISTANT), exchange, strict=True)
+    ]
+    start = int(messages[0].values["role"] in ("system", "developer"))
+    messages = [*messages[:start], *_untrained(earlier), *messages[start:]]
+    system = read_text("system", values.get("system", ""))
+    if system and messages[0].values != {"role": "system", "content": system}:
+        messages = [plain_message("system", "system", system), *messages]
+    return Chat(messages, read_tools(values.get("tools")))
+
+
+def _untrained(messages: list[Message]) -> list[Message]:
+    return [replace(message, weight=0.0) for message in messages]
+
+
+def _require_an_answer(field: str, messages: list[Message]) -> None:
     if not any(message.is_answer for message in messages):
         raise MaskingError(f"{field} has no assistant turn, so nothing to train on; add one")
-    return Chat(messages, read_tools(values.get("tools")))
 
 
 def _is_chat(value: Any) -> bool:
@@ -165,59 +247,92 @@ def _is_chat(value: Any) -> bool:
     return isinstance(first, dict) and "text" not in first
 
 
-def _as_messages(field: str, role: str, value: Any) -> list[Message]:
+def _as_messages(field: str, role: str, value: Any, reading: Reading) -> list[Message]:
     if _is_chat(value):
-        return read_messages(field, value)
+        return read_messages(field, value, reading.ignore_columns)
     return [plain_message(field, role, read_text(field, value))]
 
 
-def _prompt(key: str, values: dict[str, Any]) -> Body:
+def _prompt(key: str, values: dict[str, Any], reading: Reading) -> Body:
     if key == "prompt" and not _is_chat(values[key]):
-        return Text(read_text(key, values[key]))
-    messages = _with_system(read_messages(key, values[key]), values)
+        return Text(_plain_prompt(values[key], values))
+    messages = read_messages(key, values[key], reading.ignore_columns)
     if messages[-1].is_answer and (key == "prompt" or len(messages) == 1):
         raise MaskingError(f"{key} ends with the assistant's turn; end it with the one before")
-    return Chat(messages[: -1 if messages[-1].is_answer else None], read_tools(values.get("tools")))
+    return _chat(messages[: -1 if messages[-1].is_answer else None], values)
 
 
-def _answered(prompt: Any, field: str, values: dict[str, Any], *, is_judged: bool) -> Body:
+def _answered(
+    prompt: Any, field: str, values: dict[str, Any], reading: Reading, *, is_judged: bool
+) -> Body:
     if prompt is None:
         raise MaskingError(f"it has {field} but no prompt; add one")
     if not (_is_chat(prompt) or _is_chat(values[field])):
-        return Text(read_text("prompt", prompt), read_text(field, values[field]))
-    history = [
-        replace(
-            each, weight=0.0 if is_judged or each.is_answer and not each.weight else each.weight
-        )
-        for each in _as_messages("prompt", "user", prompt)
+        return Text(_plain_prompt(prompt, values), read_text(field, values[field]))
+    answer = _as_messages(field, ASSISTANT, values[field], reading)
+    _require_an_answer(field, answer)
+    first = next(at for at, message in enumerate(answer) if message.is_answer)
+    asked = _merged(_as_messages("prompt", "user", prompt, reading), answer[:first], field)
+    asked = [
+        replace(each, weight=0.0) if is_judged or (each.is_answer and not each.weight) else each
+        for each in asked
     ]
-    answer = _chat(field, _as_messages(field, ASSISTANT, values[field]), values)
-    return replace(answer, messages=history + answer.messages)
+    return _chat(asked + answer[first:], values)
 
 
-def _pair(values: dict[str, Any]) -> list[Body]:
+def _merged(prompt: list[Message], lead: list[Message], field: str) -> list[Message]:
+    """The messages before an answer. ``lead`` is from its own field, and may repeat the prompt."""
+    ours, theirs = (
+        [(message.values["role"], message.values["content"].strip()) for message in messages]
+        for messages in (prompt, lead)
+    )
+    if any(theirs[at : at + len(ours)] == ours for at in range(len(theirs))):
+        return lead
+    sizes = range(min(len(ours), len(theirs)), 0, -1)
+    overlap = next((size for size in sizes if ours[-size:] == theirs[:size]), 0)
+    if lead and not overlap and ours[-1][0] == "user":
+        raise MaskingError(
+            f"prompt and {field} begin with different messages, so it is unclear what was asked; "
+            "make them agree, or list prompt in the loader's ignore_columns"
+        )
+    return prompt + lead[overlap:]
+
+
+def _pair(values: dict[str, Any], reading: Reading) -> list[Body]:
     if "rejected" not in values:
         raise MaskingError("it has chosen but no rejected; add it")
     prompt, sides = values.get("prompt"), {key: values[key] for key in ("chosen", "rejected")}
-    first, second = sides.values()
-    # As in TRL, both sides may begin with the prompt.
-    repeats_prompt = _is_chat(first) and not read_messages("chosen", first)[0].is_answer
-    if prompt is None or (repeats_prompt and _is_chat(second) and first[0] == second[0]):
-        if not (type(first) is type(second) and isinstance(first, str | list)):
-            raise MaskingError("it has no prompt; add one")
-        pairs = zip(first[:-1], second[:-1], strict=False)
-        length = len(os.path.commonprefix([[a == b for a, b in pairs], [True] * len(first)]))
-        if isinstance(first, str):
-            length = len(first[:length].removesuffix(" "))
-        prompt, sides = first[:length] or None, {key: sides[key][length:] for key in sides}
-    return [_answered(prompt, key, {**values, **sides}, is_judged=True) for key in sides]
+    if prompt is None and "instruction" in values:
+        return [Text(_instruction(values), read_text(key, sides[key])) for key in sides]
+    if prompt is None and all(isinstance(side, str) for side in sides.values()):
+        # As in TRL, the prompt is what both sides begin with.
+        common = os.path.commonprefix(list(sides.values())).removesuffix(" ")
+        if common:
+            asked = _plain_prompt(common, values)
+            return [Text(asked, side[len(common) :], is_one_text=True) for side in sides.values()]
+    if not all(map(_is_chat, sides.values())):
+        return [_answered(prompt, key, values, reading, is_judged=True) for key in sides]
+
+    chats = {key: read_messages(key, sides[key], reading.ignore_columns) for key in sides}
+    first, second = chats.values()
+    pairs = zip(first[:-1], second[:-1], strict=False)
+    length = len(list(takewhile(lambda pair: pair[0].values == pair[1].values, pairs)))
+    if not length or (prompt is not None and first[0].is_answer):
+        return [_answered(prompt, key, values, reading, is_judged=True) for key in sides]
+    asked_in_chat = first[:length]
+    if prompt is not None:
+        given = _as_messages("prompt", "user", prompt, reading)
+        asked_in_chat = _merged(given, asked_in_chat, "chosen")
+    for key, messages in chats.items():
+        _require_an_answer(key, messages[length:])
+    return [_chat(_untrained(asked_in_chat) + each[length:], values) for each in chats.values()]
 
 
-def _label(label: Any) -> bool:
+def _label(key: str, label: Any) -> bool:
     if not isinstance(label, bool | int | float) or label not in (0, 1):
         raise MaskingError(
-            f"label is {quote(label)}; use true for a desirable answer and false for an "
-            "undesirable one, or list label in the loader's ignore_columns"
+            f"{key} is {quote(label)}; use true for a desirable answer and false for an "
+            f"undesirable one, or list {key} in the loader's ignore_columns"
         )
     return bool(label)
 

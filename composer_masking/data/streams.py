@@ -2,18 +2,19 @@
 
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 from composer.utils import dist
 from streaming import Stream, StreamingDataset
 
+from composer_masking.data.ranks import from_every_rank
 from composer_masking.data.records import Record, require_sound
 from composer_masking.data.settings import Settings, is_remote
 from composer_masking.data.summary import Summary
 from composer_masking.data.token_rows import TokenRow
 from composer_masking.data.tokenizing import RowTokenizer
-from composer_masking.errors import MaskingError
 
 # Without a whole pass, this many rows of each stream say what it holds.
 _SAMPLED_ROWS = 256
@@ -24,7 +25,8 @@ class Streams(StreamingDataset):
 
     def __init__(self, settings: Settings, tokenizer: Any, batch_size: int) -> None:
         seed = {} if settings.shuffle_seed is None else {"shuffle_seed": settings.shuffle_seed}
-        super().__init__(
+        open_the_indexes = partial(
+            super().__init__,
             streams=[Stream(**source.stream_options) for source in settings.sources],
             batch_size=batch_size,
             shuffle=settings.shuffle,
@@ -32,6 +34,7 @@ class Streams(StreamingDataset):
             **seed,
             **settings.streaming,
         )
+        from_every_rank(open_the_indexes)
         self.tokenizers = [RowTokenizer(tokenizer, settings.reading, s) for s in settings.sources]
         is_local = not any(is_remote(each.remote) for each in self.streams)
         self.is_checked = is_local if settings.check_rows is None else settings.check_rows
@@ -59,20 +62,19 @@ class Streams(StreamingDataset):
 
     def _summarise(self) -> Summary:
         rank, world_size = dist.get_global_rank(), dist.get_world_size()
-        summary, error = Summary(), None
-        try:
+
+        def summarise_a_share() -> Summary:
+            summary = Summary()
             for first, count in zip(
                 self.sample_offset_per_stream, self.samples_per_stream, strict=True
             ):
                 count = count if self.is_checked else min(count, _SAMPLED_ROWS)
                 for at in range(count * rank // world_size, count * (rank + 1) // world_size):
                     summary.add(self._tokenize(int(first) + at))
-        except MaskingError as bad_row:
-            error = bad_row
+            return summary
+
         whole = Summary()
-        for part, error_there in dist.all_gather_object((summary, error)):
-            if error_there is not None:
-                raise error_there
+        for part in from_every_rank(summarise_a_share):
             whole.join(part)
         return whole
 

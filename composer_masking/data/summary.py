@@ -4,35 +4,13 @@ import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 
+from composer_masking.data.notes import ABOUT_COLUMNS, LIST_THEM, WARNINGS
 from composer_masking.data.settings import MAX_SOURCES
 from composer_masking.data.token_rows import TokenRow
 from composer_masking.errors import MaskingError, counted, quote
 from composer_masking.plan.contents import UNNAMED, Kind
 
 _MAX_NOTES = 256
-# What happened to the rows, and the cure.
-_WARNINGS = {
-    "answers_cut": ("cut an answer short", "raise max_seq_len, or set too_long: drop"),
-    "prompts_cut": ("cut the prompt short", "raise max_seq_len, or set too_long: drop"),
-    "rows_too_long": ("dropped a row that is too long", "raise max_seq_len"),
-    "rows_empty": ("dropped a row whose prompt or answer is empty", "mend or remove such rows"),
-    "special_token_in_text": (
-        "found a special token's spelling in the text, where it becomes that token",
-        "take it out, unless that is meant",
-    ),
-    "context_dropped": (
-        "saw the chat template leave the tools or a message out of the prompt",
-        "use a template that writes them",
-    ),
-    "template_borrowed": (
-        "used llm-foundry's ChatML, as the tokenizer has no chat template",
-        "set tokenizer.kwargs.chat_template to the one that inference will use",
-    ),
-    "no_end_token": (
-        "saw the chat template end a turn without a special token, so nothing teaches a stop",
-        "end each turn with one",
-    ),
-}
 
 
 @dataclass
@@ -45,7 +23,7 @@ class Summary:
     sources: dict[str, bool] = field(default_factory=dict)  # Whether a row or the config named it.
     columns: dict[str, None] = field(default_factory=dict)
     end_token: int | None = None
-    #: For each kind of note and its column, how often it was made, and where first.
+    #: For each kind of note and its detail, how often it was made, and where first.
     notes: dict[str, tuple[int, str]] = field(default_factory=dict)
 
     @classmethod
@@ -85,21 +63,22 @@ class Summary:
             self._note(note, count, where)
 
     def warnings(self) -> Iterator[str]:
-        ignored = []
+        columns: dict[str, list[str]] = {kind: [] for kind in ABOUT_COLUMNS}
         for note, (count, where) in self.notes.items():
-            kind, _, column = note.partition(":")
-            if kind == "column_ignored":
-                ignored.append(f"{quote(column)} (first in {where})")
-            elif kind in _WARNINGS:
-                what, cure = _WARNINGS[kind]
+            kind, _, detail = note.partition(":")
+            if kind in columns:
+                columns[kind].append(f"{quote(detail)} (first in {where})")
+            elif kind in WARNINGS:
+                what, cure = WARNINGS[kind]
                 times = counted(count, "row")
-                yield f"masked_finetuning {what} ({times}, first {where}); {cure}"
-        if ignored:
-            yield f"masked_finetuning ignores these columns: {', '.join(ignored)}"
+                yield f"masked_finetuning {what} ({times}, first {where}); {detail or cure}"
+        for kind, names in columns.items():
+            if names:
+                yield f"masked_finetuning {ABOUT_COLUMNS[kind]}: {', '.join(names)}; {LIST_THEM}"
 
     def _note(self, note: str, count: int, where: str) -> None:
         # Each row may have keys of its own.
-        if note in self.notes or len(self.notes) < _MAX_NOTES or note.endswith(":"):
+        if note in self.notes or len(self.notes) < _MAX_NOTES or note.partition(":")[0] in WARNINGS:
             before, first = self.notes.get(note, (0, where))
             self.notes[note] = before + count, first
 

@@ -3,13 +3,11 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from composer_masking.data.notes import Note
 from composer_masking.data.rows import Tokens
 from composer_masking.data.settings import Reading
 from composer_masking.errors import MaskingError
 from composer_masking.plan.contents import UNNAMED, Kind
-
-#: A kind of thing that happened to a row, and the column that it concerns, if any.
-Note = tuple[str, str]
 
 
 @dataclass

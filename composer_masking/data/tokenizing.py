@@ -2,18 +2,18 @@
 
 import json
 import re
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import replace
 from os.path import commonprefix
 from typing import Any
 
+from composer_masking.data.chats import ChatTokenizer
+from composer_masking.data.notes import Note
 from composer_masking.data.preprocessing import find_preprocessing
 from composer_masking.data.records import Record, require_sound
 from composer_masking.data.rows import Body, Chat, Row, Text, Tokens, Turns, read_row
 from composer_masking.data.settings import Reading, Source
-from composer_masking.data.templates import Template, Writing
-from composer_masking.data.token_rows import Note, TokenRow, fit
+from composer_masking.data.token_rows import TokenRow, fit
 from composer_masking.errors import MaskingError, describe_error
 from composer_masking.masks import IGNORE_INDEX
 from composer_masking.plan.contents import WEIGHT_COLUMNS, Kind
@@ -22,7 +22,7 @@ from composer_masking.plan.contents import WEIGHT_COLUMNS, Kind
 class RowTokenizer:
     def __init__(self, tokenizer: Any, reading: Reading, source: Source) -> None:
         self.tokenizer, self.reading, self.source = tokenizer, reading, source
-        self.template = Template(tokenizer, reading.chat_template_kwargs)
+        self.chats = ChatTokenizer(tokenizer, reading.chat_template_kwargs)
         self.preprocess = find_preprocessing(source)
         bare, dressed = self.encode("a"), tokenizer("a")["input_ids"]
         at = next((at for at in range(len(dressed)) if dressed[at : at + len(bare)] == bare), 0)
@@ -38,26 +38,28 @@ class RowTokenizer:
 
     def whole(self, record: Record) -> tuple[Row, TokenRow]:
         """Whatever its length."""
-        try:
+        with record.named_in_errors():
             row, dropped_columns = self.read(record)
             return row, self._tokenize(record.where, row, dropped_columns)
-        except MaskingError as error:
-            raise MaskingError(f"{record.where}: {error}") from error.__cause__
 
     def fitted(self, row: TokenRow) -> TokenRow:
         return fit(row, self.reading, self._ending) if row.examples else row
 
     def read(self, record: Record) -> tuple[Row, list[str]]:
         """Also returns the columns of weights that the preprocessing function has dropped."""
+        values = self.preprocessed(record)
+        dropped = [key for key in WEIGHT_COLUMNS if key in record.values and key not in values]
+        dropped = [key for key in dropped if key not in self.reading.ignore_columns]
+        return read_row(record._replace(values=values), self.reading), dropped
+
+    def preprocessed(self, record: Record) -> dict[str, Any]:
         if self.preprocess is None:
-            return read_row(record, self.reading), []
+            return record.values
         try:
             values = dict(self.preprocess(dict(record.values)))
         except Exception as error:
             raise MaskingError(f"preprocessing_fn failed: {describe_error(error)!r}") from error
-        dropped = [key for key in WEIGHT_COLUMNS if key in record.values and key not in values]
-        values = require_sound("what preprocessing_fn returns", values)
-        return read_row(record._replace(values=values), self.reading), dropped
+        return require_sound("what preprocessing_fn returns", values)
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -72,11 +74,14 @@ class RowTokenizer:
             result.columns = json.dumps(row.other_columns, default=str)
             result.prompt, example = self._prompt(row.bodies[0][0], notes)
             groups = [[example] if example.input_ids else []]
-            if isinstance(row.bodies[0][0], Chat) and (token := self.template.end_token):
-                result.end_token = self.tokenizer.convert_tokens_to_ids(token)
+            if isinstance(row.bodies[0][0], Chat):
+                result.end_token = self.chats.end_token(row.bodies[0][0])
         else:
             notes += [("column_ignored", key) for key in (*row.other_columns, *dropped_columns)]
-            groups = [self._examples(body, row.kind, notes) for body, _ in row.bodies]
+            bodies = self._split_between_tokens([body for body, _ in row.bodies])
+            groups = [self._examples(body, row.kind, notes) for body in bodies]
+        if row.kind == Kind.PAIRS:
+            notes[:] = dict.fromkeys(notes)  # Both sides may have made each.
         if row.kind != Kind.ANSWERS and max(map(len, groups)) > 1:
             raise MaskingError(
                 "its answer has several turns, which cannot be scored as one sequence with this "
@@ -91,9 +96,8 @@ class RowTokenizer:
 
     def _prompt(self, body: Body, notes: list[Note]) -> tuple[str, Tokens]:
         if isinstance(body, Chat):
-            text = self.template.write(body, as_prompt=True)
-            tokens, prompts = self.encode(text), {len(body.messages): text}
-            notes += [("context_dropped", "") for _ in self.template.left_out(body, prompts)][:1]
+            text = self.chats.prompt(body, notes)
+            tokens = self.encode(text)
         else:
             assert isinstance(body, Text)
             text, tokens = body.prompt, self._as_prompt(self.encode(body.prompt))
@@ -108,6 +112,16 @@ class RowTokenizer:
             return tokens + [each for each in ending if each not in self._eos]
         return tokens if tokens[len(tokens) - len(ending) :] == ending else tokens + ending
 
+    def _split_between_tokens(self, bodies: list[Body]) -> list[Body]:
+        """Two sides without a prompt share some text, which may end inside a token."""
+        texts = [body for body in bodies if isinstance(body, Text) and body.is_one_text]
+        if not texts:
+            return bodies
+        sides = [self.encode(text.prompt + (text.answer or "")) for text in texts]
+        length = len(commonprefix([self.encode(texts[0].prompt), *sides]))
+        prompt = self._as_prompt(sides[0][:length])
+        return [Turns([(prompt, self._with_eos(side[length:]))]) for side in sides]
+
     def _examples(self, body: Body, kind: Kind, notes: list[Note]) -> list[Tokens]:
         reading = self.reading
         if kind != Kind.ANSWERS:
@@ -115,7 +129,7 @@ class RowTokenizer:
         if isinstance(body, Tokens):
             return [body] if body.input_ids and body.labels else []
         if isinstance(body, Chat):
-            return self._chat(body, reading, notes)
+            return self.chats.examples(body, reading, notes)
         if isinstance(body, Text):
             texts = [body.prompt, body.answer]
             prompt, answer = self.tokenizer(
@@ -147,63 +161,6 @@ class RowTokenizer:
             weights += [float(len(prompt) >= reading.shortest_trained_prompt)] * len(prompt)
             weights += [weight] * len(answer)
         return [Tokens(tokens, tokens, weights)] if reading.decoder_only_format else examples
-
-    def _chat(self, chat: Chat, reading: Reading, notes: list[Note]) -> list[Tokens]:
-        template, messages = self.template, list(chat.messages)
-        answers = [at for at, message in enumerate(messages) if message.is_answer]
-        for at in answers:
-            weight = 1.0 if (given := messages[at].weight) is None else given
-            if weight and reading.target_responses == "last" and at != answers[-1]:
-                weight = 0.0
-                notes.append(("turns_untrained", ""))
-            messages[at] = replace(messages[at], weight=weight)
-        chat = replace(chat, messages=messages)
-        turns = template.turns(chat)
-        prompts = {at: turn.text[: turn.start] for at, turn in turns.items()}
-        notes += [("context_dropped", "") for _ in template.left_out(chat, prompts)][:1]
-        unknown = {key for message in messages for key in message.unknown_keys}
-        notes += [("column_ignored", f"{key}, in a message") for key in sorted(unknown)]
-        notes += [("template_borrowed", "")] if template.is_borrowed else []
-        notes += [] if template.end_token else [("no_end_token", "")]
-        if reading.decoder_only_format:
-            writings = template.writings(chat, turns, reading.shortest_trained_prompt)
-            return [self._weigh(writing) for writing in writings]
-
-        for message in messages:
-            if message.weight and not message.is_answer:
-                raise MaskingError(
-                    f"{message.field}.weight is {message.weight:g}, but a seq2seq model trains "
-                    "only on answers; take the weight away"
-                )
-        examples = []
-        for at in [at for at in answers if messages[at].weight] or answers[-1:]:
-            text, start, end = turns[at]
-            prompt, answer = self.encode(text[:start]), self.encode(text[start:end])
-            examples.append(Tokens(prompt, answer, [messages[at].weight or 0.0] * len(answer)))
-        return [example for example in examples if example.input_ids and example.labels]
-
-    def _weigh(self, writing: Writing) -> Tokens:
-        """The text is tokenized whole, and a token is of each span that it overlaps."""
-        text, is_fast = writing.text, self.tokenizer.is_fast
-        found = self.tokenizer(
-            text, add_special_tokens=False, verbose=False, return_offsets_mapping=is_fast
-        )
-        tokens, weights = found["input_ids"], [0.0] * len(found["input_ids"])
-        for span in writing.spans:
-            if is_fast:
-                offsets = found["offset_mapping"]
-                first = bisect_right(offsets, span.start, key=lambda offset: offset[1])
-                stop = bisect_left(offsets, span.end, key=lambda offset: offset[0])
-                # A header's last token may swallow the white space with which an answer begins.
-                if first < stop and offsets[first][0] < span.start:
-                    first += tokens[first] in self.tokenizer.added_tokens_decoder
-            else:
-                before, through = self.encode(text[: span.start]), self.encode(text[: span.end])
-                first, stop = (len(commonprefix([tokens, each])) for each in (before, through))
-                stop += stop < len(through)
-            if stop - first >= span.fewest_tokens:
-                weights[first:stop] = [span.weight] * len(weights[first:stop])
-        return Tokens(tokens, tokens, weights)
 
 
 def _texts(body: Body) -> Iterator[str]:

@@ -9,8 +9,12 @@ import transformers
 import yaml
 from streaming import MDSWriter
 
+from composer_masking.audit.inspect.findings import KINDS
+from composer_masking.audit.inspect.rows import _OUR_NOTES
+from composer_masking.data.notes import ABOUT_COLUMNS, WARNINGS
 from tests.audit.support import report, run
 from tests.support.foundry import CHAT_TEMPLATE, ROOT, example, train_yaml, write_jsonl
+from tests.support.templates import chat_tokenizer
 
 OURS = "train_loader.name=masked_finetuning"
 PLAIN = {"prompt": "Sky?", "response": "Blue"}
@@ -253,3 +257,41 @@ def test_the_example_data_is_clean(tiny_hub, name):
     assert result.exit_code == 0, result.output
     assert ("Example 2 (rejected)" in result.stdout) or name != "dpo"
     assert ("targets are sampled" in result.stdout) == (name in ("ppo", "grpo"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "template", "row", "settings"),
+    [
+        ("prompt_left_open", "strips_all_reasoning", chat("Sky?", "Blue"), []),
+        ("no_end_token", "{% for m in messages %}{{ m.content }}.{% endfor %}", chat("a", "b"), []),
+        ("template_borrowed", None, chat("Sky?", "Blue"), []),
+        ("column_unread", "chatml", {**PLAIN, "id": 1}, []),
+        ("setting_ignored", "chatml", PLAIN, ["train_loader.dataset.colour=red"]),
+        (
+            "setting_ignored",
+            "chatml",
+            {**PLAIN, "weight": 2},
+            ["algorithms.loss_token_weighting.reduction=sequence_mean"],
+        ),
+    ],
+)
+def test_whatever_the_loader_warns_of_fails_strict(
+    inspect, tmp_path, kind, template, row, settings
+):
+    chat_tokenizer(template).save_pretrained(tmp_path / "saved")
+    name = f"tokenizer.name={tmp_path / 'saved'}"
+    assert list(counts(inspect([row] * 2, OURS, name, *settings, "--strict", status=1))) == [kind]
+
+
+def test_a_finding_has_the_cure_that_the_loader_has_tried(inspect, tmp_path):
+    chat_tokenizer("closes_reasoning").save_pretrained(tmp_path / "saved")
+    row, settings = chat("Sky?", "Blue"), [OURS, f"tokenizer.name={tmp_path / 'saved'}", "--strict"]
+    row["messages"][1]["reasoning_content"] = "Hm"
+    (finding,) = inspect([row] * 2, *settings, status=1)["findings"]
+    assert (finding["kind"], finding["count"]) == ("prompt_differs", 2)
+    cure = finding["cure"].replace("set ", "train_loader.dataset.").replace(": ", "=", 1)
+    assert counts(inspect([row] * 2, *settings, cure)) == {}
+
+
+def test_every_warning_of_the_loader_has_its_finding():
+    assert {_OUR_NOTES.get(note, note) for note in [*WARNINGS, *ABOUT_COLUMNS]} <= KINDS.keys()

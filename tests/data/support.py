@@ -41,6 +41,17 @@ class Loaded:
             for row in zip(batch["labels"].tolist(), batch["loss_mask"].tolist(), strict=True)
         ]
 
+    @property
+    def contexts(self):
+        """The tokens before each run of targets."""
+        return [
+            tokens[:at]
+            for batch in self.batches
+            for tokens, mask in zip(batch["input_ids"].tolist(), batch["loss_mask"], strict=True)
+            for at in range(1, len(tokens))
+            if mask[at] and not mask[at - 1]
+        ]
+
 
 def chat(*texts, **columns):
     """A user and an assistant in turn. A text may come with a weight, or be a whole message."""

@@ -7,9 +7,10 @@ import datasets
 import pytest
 
 from composer_masking import MaskingError
+from composer_masking.data.welcome import require_usable
 from tests.data.support import Loaded, chat
 from tests.support.foundry import write_jsonl
-from tests.support.templates import chat_tokenizer
+from tests.support.templates import chat_tokenizer, with_merges
 
 END = "<|im_end|>"
 PLAIN = {"prompt": "p", "response": "r"}
@@ -201,6 +202,18 @@ def test_several_processes_keep_the_order(load, monkeypatch):
         ({"prompt": "p", "response": 4}, "response is 4; give text"),
         ({"prompt": "p", "response": None}, "has a prompt alone, but"),
         ({**PLAIN, "label": "good"}, "label is 'good'; use true"),
+        ({**PLAIN, "history": [["a", "b"]]}, "history, for which a prompt of plain text has no"),
+        (chat("a", "b", history=["a"]), "history is ['a']; give a list of [question, answer]"),
+        (chat("a", "b", rejected_response="c"), "it has rejected_response, which would change"),
+        (chat("a", "b", chat_template_kwargs={"a": 1}), "it has chat_template_kwargs, which"),
+        ({"input_ids": [1], "labels": [1], "completion_mask": [0]}, "it has completion_mask"),
+        (chat("a", {"content": "b", "loss": "no"}), "messages[1].loss is 'no'; use true or false"),
+        (chat("a", {"content": "b", "train_detail": [{}]}), "would train a part of the message"),
+        (chat("a", {"content": "b", "tool_responses": [4]}), "tool_responses is [4]; give objects"),
+        (
+            {"prompt": "x", **dict.fromkeys(["chosen", "rejected"], chat("y", "a")["messages"])},
+            "prompt and chosen begin with different messages",
+        ),
         ({"prompt": "p", "chosen": "a"}, "chosen but no rejected"),
         ({**PLAIN, "source": "a\nb"}, r"source is 'a\nb'"),
         ({"input_ids": [1, 2], "labels": [1]}, "labels has 1 values but input_ids has 2"),
@@ -260,10 +273,10 @@ def test_a_bad_setting(options, words):
 
 
 def test_other_columns_and_special_spellings_are_named_once(load):
-    rows = [PLAIN, {**PLAIN, "id": 1}, chat(f"a{END}", {"content": "b", "train": False}, id=2)]
+    rows = [PLAIN, {**PLAIN, "id": 1}, chat(f"a{END}", {"content": "b", "mood": "sad"}, id=2)]
     special, ignored = load(rows).warnings
     assert "special token's spelling" in special and "(1 row, first" in special
-    assert ignored.count("'id' (first in") == 1 and "'train, in a message'" in ignored
+    assert ignored.count("'id' (first in") == 1 and "'mood, in a message'" in ignored
     assert len(load(rows, ignore_columns=["id"]).warnings[1].split("first in")) == 2
 
 
@@ -296,3 +309,104 @@ def test_rows_that_are_too_long_may_be_dropped_or_refused(load):
     assert load([chat("a", "b", "c" * 99)], max_seq_len=22, too_long="error").trained == [
         [("b" + END, 1)]
     ]
+
+
+@pytest.mark.parametrize(
+    ("said", "weight"),
+    [
+        *(({key: False}, 0) for key in ("loss", "train", "training", "step_loss_mask")),
+        ({"masked": True}, 0),
+        ({"loss": True}, 1),
+        ({"loss": True, "loss_scale": 2}, 2),
+        ({"loss": False, "weight": 2}, 0),
+    ],
+)
+def test_each_spelling_of_a_messages_weight(load, said, weight):
+    loaded = load([chat("a", {"content": "b", **said}, "c", "d")])
+    assert loaded.trained == [[("b" + END, weight)] * bool(weight) + [("d" + END, 1)]]
+    assert not loaded.warnings
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        chat("a", "b", "c", "d", label=False),
+        chat("a", "b", "c", "d", kto_tag=False),
+        {"instruction": "c", "output": "d", "label": False},
+    ],
+)
+def test_a_label_judges_the_last_answer_in_any_layout(load, row):
+    loaded = load([row])
+    assert (loaded.trained, loaded.batch["desirable"].tolist()) == ([[("d" + END, 1)]], [False])
+    with pytest.raises(MaskingError, match="with a label, which a plain fine-tune cannot use"):
+        require_usable(loaded.spec.dataloader.contents, None, is_training=True)
+
+
+ALPACA = "S\n\n### Instruction:\na\n\n### Response:\nb\n\n### Instruction:\nc\n\n### Response:\n"
+CHATML = "".join(
+    f"<|im_start|>{role}\n{text}{END}\n"
+    for role, text in [("system", "S"), ("user", "a"), ("assistant", "b"), ("user", "c")]
+)
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"instruction": "c", "output": "d"}, ALPACA),
+        ({"instruction": "c", "chosen": "d", "rejected": "e"}, ALPACA),
+        (chat("c", "d"), CHATML + "<|im_start|>assistant\n"),
+        ({"prompt": chat("c")["messages"], "completion": "d"}, CHATML + "<|im_start|>assistant\n"),
+        ({"prompt": "c", "response": "d", "history": []}, "S\n\nc"),
+    ],
+)
+def test_system_and_history_are_part_of_the_prompt(load, row, prompt):
+    loaded = load([{"system": "S", "history": [["a", "b"]], **row}])
+    assert loaded.tokenizer.decode(loaded.contexts[0]) == prompt
+    assert (loaded.trained[0], loaded.warnings) == ([("d" + END, 1)], [])
+
+
+@pytest.mark.parametrize(
+    ("chosen", "rejected", "trained"),
+    [
+        ("The sea is blue.", "The sea is black.", [" blue.", " black."]),
+        ("It is cold", "It is cold today", ["", " today"]),
+    ],
+)
+def test_an_implicit_prompt_ends_between_tokens(load, chosen, rejected, trained):
+    tokenizer = with_merges(chat_tokenizer(), "Ġ b", "Ġb l", "Ġbl u", "l d")
+    loaded = load([{"chosen": chosen, "rejected": rejected}], tokenizer)
+    rows = zip(loaded.batch["input_ids"], loaded.batch["attention_mask"].bool(), strict=True)
+    sides = [tokenizer.encode(side + END) for side in (chosen, rejected)]
+    assert [tokens[real].tolist() for tokens, real in rows] == sides
+    assert loaded.trained == [[(text + END, 1)] for text in trained]
+
+
+@pytest.mark.parametrize(
+    ("in_prompt", "in_sides"), [("SQ", "Q"), ("Q", "SQ"), ("S", "Q"), ("SQ", "")]
+)
+def test_a_pair_keeps_its_system_message_and_asks_once(load, in_prompt, in_sides):
+    def messages(texts):
+        roles = {"S": "system", "Q": "user"}
+        return [{"role": roles.get(text, "assistant"), "content": text} for text in texts]
+
+    row = {"chosen": messages(in_sides + "a"), "rejected": messages(in_sides + "b")}
+    loaded = load([{"prompt": messages(in_prompt), **row}])
+    assert loaded.texts == [
+        loaded.tokenizer.apply_chat_template(messages("SQ" + side), tokenize=False) for side in "ab"
+    ]
+
+
+def test_csv_cells_stay_text(tmp_path):
+    cells = ["NA", "None", "007", "1.50", "true"]
+    path = tmp_path / "rows.csv"
+    path.write_text(
+        "prompt,response,weight\n" + "".join(f"{e},{e},0.5\n" for e in cells) + "a,b,\n"
+    )
+    loaded = Loaded(data_files=str(path))
+    assert loaded.texts == [*(cell * 2 + END for cell in cells), "ab" + END]
+    assert [weight for ((_, weight),) in loaded.trained] == [0.5] * 5 + [1]
+    path.write_text("prompt,completion,label\na,1,TRUE\nb,2,0\n")
+    assert Loaded(data_files=str(path)).batch["desirable"].tolist() == [True, False]
+    path.write_text("prompt,response\nWell, then,b\n")
+    with pytest.raises(MaskingError, match="more cells than its header"):
+        Loaded(data_files=str(path))

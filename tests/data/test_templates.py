@@ -7,7 +7,7 @@ import transformers
 
 from composer_masking import MaskingError
 from tests.data.support import chat
-from tests.support.templates import CHATML, chat_tokenizer
+from tests.support.templates import CHATML, chat_tokenizer, with_merges
 
 SKY = chat("Sky?", "Blue", "Grass?", ("Green", 0.5))
 CALL = {"name": "area", "arguments": {"side": 2}}
@@ -16,6 +16,21 @@ CALL = {"name": "area", "arguments": {"side": 2}}
 def calling(*calls, content=None):
     listed = [{"type": "function", "function": call} for call in calls]
     return {"content": content, "tool_calls": listed}
+
+
+def inference_prompts(tokenizer, row, **arguments):
+    messages = row["messages"]
+    return [
+        tokenizer.apply_chat_template(messages[:at], add_generation_prompt=True, **arguments)
+        for at, message in enumerate(messages)
+        if message["role"] == "assistant"
+    ]
+
+
+def tool_use(**more):
+    row = chat("Area?", {**calling(CALL, content=""), **more}, "4", "Four.")
+    row["messages"][2]["role"] = "tool"
+    return row
 
 
 @pytest.mark.parametrize(
@@ -30,7 +45,7 @@ def calling(*calls, content=None):
         ("eos_at_the_end", "{}<|eot|>"),
         ("two_closers", "{}</turn><|im_end|>"),
         ("strips_reasoning", "{}<|im_end|>"),
-        ("strips_all_reasoning", "{}<|eot|>"),
+        ("call_has_its_own_end", "{}<|eot|>"),
     ],
 )
 def test_each_answer_is_trained_through_its_end_token(load, template, form):
@@ -176,16 +191,140 @@ def test_a_slow_tokenizer(load):
     assert load([SKY], tokenizer).trained == [[("Blue</s>", 1), ("Green</s>", 0.5)]]
 
 
-def test_a_token_across_the_start_of_an_answer_is_trained(load):
-    tokenizer = chat_tokenizer("eos_at_the_end")
-    state = json.loads(tokenizer.backend_tokenizer.to_str())
-    vocabulary = state["model"]["vocab"]
-    vocabulary["ĠB"], state["model"]["merges"] = vocabulary.pop("~"), [["Ġ", "B"]]
-    tokenizer._tokenizer = type(tokenizer._tokenizer).from_str(json.dumps(state))
-    assert load([SKY], tokenizer).trained[0][0] == (" Blue<|eot|>", 1)
+@pytest.mark.parametrize("adds_a_space", [False, True])
+def test_no_token_spans_a_prompt_and_its_answer(load, adds_a_space):
+    tokenizer = with_merges(chat_tokenizer("eos_at_the_end"), "Ġ B", adds_a_space=adds_a_space)
+    loaded = load([SKY], tokenizer)
+    assert loaded.trained == [[("Blue<|eot|>", 1)], [("Green<|eot|>", 0.5)]]
+    assert loaded.contexts == inference_prompts(tokenizer, SKY)
 
 
 def test_a_seq2seq_model_gets_an_example_for_each_turn(load):
     loaded = load([SKY], "mistral", decoder_only_format=False)
     assert loaded.trained == [[(" Blue<|im_end|>", 1)], [(" Green<|im_end|>", 0.5)]]
     assert loaded.texts[1] == "<s>[INST] Sky? [/INST] Blue<|im_end|>[INST] Grass? [/INST]"
+
+
+AREA = 'area{"side": 2}'
+REASONED = chat("Sky?", {"content": "Blue", "reasoning_content": "Hm"})
+
+
+@pytest.mark.parametrize(
+    ("template", "row", "answers"),
+    [
+        ("next_header", SKY, ["Blue<turn>", "Green<turn>"]),
+        ("next_header", tool_use(), [f"{AREA}<|head|>", "Four.<turn>"]),
+        ("closes_late", SKY, ["Blue;\n<|eot|>", "Green;\n<|eot|>"]),
+        ("call_has_its_own_end", tool_use(), [f"{AREA}</turn>", "Four.<|eot|>"]),
+        ("opens_reasoning", SKY, ["</think>Blue<|eot|>", "</think>Green<|eot|>"]),
+        (
+            "opens_reasoning",
+            tool_use(reasoning_content="Hm"),
+            [f"Hm</think>{AREA}<|eot|>", "</think>Four.<|eot|>"],
+        ),
+        ("writes_only_filled_reasoning", SKY, ["</think>Blue<|eot|>", "</think>Green<|eot|>"]),
+        ("closes_reasoning", SKY, ["Blue<|eot|>", "Green<|eot|>"]),
+        ("closes_reasoning", tool_use(), [f"{AREA}<|eot|>", "Four.<|eot|>"]),
+        ("reasons_on_request", SKY, ["Blue<|eot|>", "Green<|eot|>"]),
+    ],
+)
+def test_each_answer_follows_inferences_prompt_and_stops(load, template, row, answers):
+    loaded = load([row], template)
+    assert [text for example in loaded.trained for text, _ in example] == answers
+    assert loaded.contexts == inference_prompts(loaded.tokenizer, row)
+    assert not loaded.warnings
+
+
+def test_a_call_is_trained_as_the_model_would_write_it(load):
+    trained = load([tool_use()], "closes_late").trained
+    assert trained == [[(f"{AREA};\n<|eot|>", 1)], [("Four.;\n<|eot|>", 1)]]
+
+
+@pytest.mark.parametrize(
+    ("template", "answer"), [("strips_all_reasoning", "Blue"), ("opens_in_words", "Here it is")]
+)
+def test_a_prompt_that_the_answer_leaves_open_is_kept_and_reported(load, template, answer):
+    row = chat("Sky?", answer)
+    loaded = load([row], template)
+    assert loaded.trained == [[(f"{answer}<|eot|>", 1)]]
+    assert loaded.contexts == inference_prompts(loaded.tokenizer, row)
+    (warning,) = loaded.warnings
+    assert "does not close what inference's prompt opens" in warning
+
+
+def test_reasoning_that_the_prompt_rules_out_is_reported_with_a_cure_that_works(load):
+    (warning,) = load([REASONED], "closes_reasoning").warnings
+    assert "whole prompt" in warning
+    assert warning.endswith("set chat_template_kwargs: {enable_thinking: true}")
+    cured = load([REASONED], "closes_reasoning", chat_template_kwargs={"enable_thinking": True})
+    assert (cured.trained, cured.warnings) == ([[("<think>Hm</think>Blue<|eot|>", 1)]], [])
+
+
+@pytest.mark.parametrize(
+    ("template", "cure"),
+    [
+        ("reasons_on_request", "set chat_template_kwargs: {deep_thinking: true}"),
+        ("writes_only_filled_reasoning", "under the key thinking"),
+    ],
+)
+def test_dropped_reasoning_is_refused_with_the_cure_for_that_template(load, template, cure):
+    with pytest.raises(MaskingError, match="drops .*reasoning_content") as raised:
+        load([REASONED], template)
+    assert cure in str(raised.value)
+
+
+def test_an_end_token_inside_a_call_is_reported(load):
+    (warning,) = load([tool_use()], "ends_before_the_call").warnings
+    assert "inside a tool call" in warning
+
+
+@pytest.mark.parametrize(
+    ("template", "row", "words"),
+    [
+        ("quotes_the_question", SKY, r"writes messages\[0\] inside the turn of messages\[1\]"),
+        ("repeats_text_beside_a_call", chat("a", calling(CALL, content="b")), "repeats .*content"),
+        ("{{ missing.name }}", SKY, "fails on every such chat.*chat_template_kwargs"),
+    ],
+)
+def test_a_template_that_cannot_give_a_turn_is_blamed(load, template, row, words):
+    with pytest.raises(MaskingError, match=words):
+        load([row], template)
+
+
+def test_an_answer_may_quote_its_question_or_open_the_chat(load):
+    assert load([chat("Sky?", "Sky? Blue")]).trained == [[("Sky? Blue<|im_end|>", 1)]]
+    assert load([{"messages": chat("", "zq")["messages"][1:]}]).trained == [[("zq<|im_end|>", 1)]]
+
+
+@pytest.mark.parametrize(
+    ("template", "tools", "call"),
+    [
+        ("needs_tools", [{"name": "area"}], AREA),
+        ("needs_tools", None, AREA),
+        ("arguments_as_text", None, AREA),
+        ("nine_character_ids", None, f"call00001{AREA}"),
+    ],
+)
+def test_a_call_reaches_the_template_in_the_form_that_it_takes(load, template, tools, call):
+    loaded = load([{**tool_use(), "tools": tools}], template)
+    assert loaded.trained == [[(f"{call}<|eot|>", 1), ("Four.<|eot|>", 1)]]
+
+
+@pytest.mark.parametrize(
+    ("template", "result"), [("embeds_results", "[{'m2': 4}]"), ("needs_tools", ':{"m2": 4}')]
+)
+def test_tool_responses_are_read_and_not_trained(load, template, result):
+    responses = [{"name": "area", "response": {"m2": 4}}]
+    row = chat("Area?", {**calling(CALL, content="Four."), "tool_responses": responses})
+    loaded = load([row], template)
+    trained = [text for example in loaded.trained for text, _ in example]
+    assert (trained, loaded.warnings) == ([f"{AREA}<|eot|>", "Four.<|eot|>"], [])
+    assert result in loaded.texts[-1]
+
+
+def test_an_unknown_key_that_is_trained_is_not_called_ignored(load):
+    row = chat("Sky?", {"content": "Blue", "note": "Well, "})
+    (warning,) = load([row], "writes_a_note").warnings
+    assert "trains on" in warning and "'note, in a message'" in warning
+    cured = load([row], "writes_a_note", ignore_columns=["note"])
+    assert (cured.trained, cured.warnings) == ([[("Blue<|eot|>", 1)]], [])

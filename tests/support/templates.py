@@ -1,5 +1,7 @@
 """Small chat templates, each with the shape of a family of real ones."""
 
+import json
+
 import tokenizers
 
 from tests.support.foundry import byte_tokenizer
@@ -13,6 +15,22 @@ _HEADERS = (
     "{% endfor %}"
 )
 _HEADER = "<|head|>assistant<|/head|>{{ '\\n\\n' }}"
+_CALLS = (
+    "{% for call in m.tool_calls %}{{ call.function.name }}{{ call.function.arguments | tojson }}"
+    "{% endfor %}"
+)
+
+
+def _turns(answer, *, ask="", end="<|eot|>"):
+    """Other messages are written plainly. ``ask`` follows the header of a generation prompt."""
+    return (
+        "{% for m in messages %}<turn>{{ m.role }}:{% if m.role == 'assistant' %}"
+        f"{answer}{end}"
+        "{% else %}{{ m.content }}<|eot|>{% endif %}{% endfor %}"
+        f"{_ASK}<turn>assistant:{ask}"
+        "{% endif %}"
+    )
+
 
 TEMPLATES = {
     "chatml": CHATML,
@@ -56,6 +74,62 @@ TEMPLATES = {
     "calls_beside_null": "{% for m in messages %}{{ m.role }}: {% if m.content is none %}"
     "{{ m.tool_calls[0].function | tojson }}{% else %}{{ m.content }}{% endif %}<|eot|>"
     "{% endfor %}" + _ASK + "assistant: {% endif %}",
+    # The next role's header ends a turn.
+    "next_header": "{% for m in messages %}{{ {'user': '<turn>', 'tool': '<|head|>'}.get(m.role, "
+    "'<|im_start|>') }}{{ m.content }}"
+    + _CALLS
+    + "{% endfor %}"
+    + _ASK
+    + "<|im_start|>{% endif %}",
+    # A turn is closed, and a call gets its id, only when another message follows.
+    "closes_late": "{% for m in messages %}<turn>{{ m.content }}"
+    + _CALLS
+    + "{% if m.tool_calls and not loop.last %}#{{ m.tool_calls[0].id }}{% endif %};"
+    "{% if m.role != 'assistant' or not loop.last %}{{ '\\n' }}<|eot|>{% endif %}{% endfor %}"
+    + _ASK
+    + "<turn>{% endif %}",
+    "call_has_its_own_end": _turns(
+        "{{ m.content }}" + _CALLS, end="{{ '</turn>' if m.tool_calls else '<|eot|>' }}"
+    ),
+    "ends_before_the_call": _turns("{{ m.content }}{{ '<|eot|>' if m.tool_calls }}" + _CALLS),
+    # The prompt opens a reasoning block, and the finished turn begins otherwise.
+    "opens_reasoning": _turns(
+        "{% if m.reasoning_content %}<think>\n{{ m.reasoning_content }}</think>"
+        "{% else %}<think></think>{% endif %}{{ m.content }}" + _CALLS,
+        ask="<think>{{ '\\n' }}",
+    ),
+    "writes_only_filled_reasoning": _turns(
+        "{% if m.thinking %}<think>{{ m.thinking }}</think>{% endif %}{{ m.content }}",
+        ask="<think>",
+    ),
+    "closes_reasoning": _turns(
+        "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+        "{{ m.content }}" + _CALLS,
+        ask="{% if not enable_thinking %}<think></think>{% endif %}",
+    ),
+    "reasons_on_request": _turns(
+        "{% if deep_thinking %}<think>{{ m.reasoning_content }}{% endif %}</think>{{ m.content }}",
+        ask="<think>{{ '' if deep_thinking else '</think>' }}",
+    ),
+    "opens_in_words": _turns("{{ m.content }}", ask="Here I think:"),
+    "needs_tools": "{% for tool in tools %}{{ tool.function.name }}{% endfor %}"
+    + _turns("{{ m.content }}" + _CALLS),
+    "arguments_as_text": _turns(
+        "{% for call in m.tool_calls %}{{ call.function.name + call.function.arguments }}"
+        "{% endfor %}{{ m.content }}"
+    ),
+    "nine_character_ids": _turns(
+        "{% for call in m.tool_calls %}{{ call.id if call.id | length == 9 else raise_exception("
+        "'nine') }}{% endfor %}{{ m.content }}" + _CALLS
+    ),
+    "embeds_results": _turns(
+        _CALLS + "{% for r in m.tool_responses %}[{{ r.response }}]{% endfor %}{{ m.content }}"
+    ),
+    "quotes_the_question": _turns("{{ messages[loop.index0 - 1].content }} {{ m.content }}"),
+    "repeats_text_beside_a_call": _turns(
+        "{{ m.content }}" + _CALLS + "{{ m.content if m.tool_calls }}"
+    ),
+    "writes_a_note": _turns("{{ m.note }}{{ m.content }}"),
 }
 
 
@@ -69,4 +143,16 @@ def chat_tokenizer(template="chatml", *, adds=None):
         tokens = [(each, tokenizer.convert_tokens_to_ids(each)) for each in ("<s>", "<|im_end|>")]
         processor = tokenizers.processors.TemplateProcessing(adds, special_tokens=tokens)
         tokenizer.backend_tokenizer.post_processor = processor
+    return tokenizer
+
+
+def with_merges(tokenizer, *merges, adds_a_space=False):
+    """Each merge is two tokens with a space between. A rare byte makes room for its result."""
+    state = json.loads(tokenizer.backend_tokenizer.to_str())
+    vocabulary = state["model"]["vocab"]
+    state["model"]["merges"] = [merge.split() for merge in merges]
+    for merge, spare in zip(merges, "~`^|", strict=False):
+        vocabulary[merge.replace(" ", "")] = vocabulary.pop(spare)
+    state["pre_tokenizer"]["add_prefix_space"] = adds_a_space
+    tokenizer._tokenizer = tokenizers.Tokenizer.from_str(json.dumps(state))
     return tokenizer

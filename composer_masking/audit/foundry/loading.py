@@ -14,8 +14,9 @@ from llmfoundry.utils import builders
 
 from composer_masking.audit.foundry.config import files_in, places_in
 from composer_masking.audit.foundry.validation import blaming
+from composer_masking.data.finding import find_rows
 from composer_masking.data.preprocessing import find_preprocessing
-from composer_masking.data.records import JsonFile, PastLimit, Record, find_rows
+from composer_masking.data.records import JsonFile, PastLimit, Record
 from composer_masking.data.settings import Source, is_remote
 from composer_masking.errors import MaskingError, describe_error, quote
 
@@ -77,7 +78,7 @@ def _json_records(loader: Mapping[str, Any]) -> Iterator[Record]:
 
 def _blame_a_line(loader: Mapping[str, Any], tokenizer: Any, *, saw_a_date: bool) -> None:
     first_keys, ours = None, "or use the loader masked_finetuning"
-    for where, values, _ in _json_records(loader):
+    for where, values, *_ in _json_records(loader):
         dates = [key for key, each in values.items() if re.match(r"\d{4}-\d\d-\d\d", str(each))]
         if dates and saw_a_date:
             raise MaskingError(

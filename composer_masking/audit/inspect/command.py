@@ -3,6 +3,7 @@
 import itertools
 import math
 import tempfile
+import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -23,10 +24,11 @@ from composer_masking.audit.inspect.findings import KINDS, Setup
 from composer_masking.audit.inspect.report import InspectReport, LoaderReport, Span
 from composer_masking.audit.inspect.rows import RowScan
 from composer_masking.batches import by_name
+from composer_masking.data.settings import read_settings
 from composer_masking.data.welcome import require_same_shape, require_usable
 from composer_masking.errors import MaskingError, describe_error, quote
 from composer_masking.masks import MaskRule, get_token_labels
-from composer_masking.plan.contents import contents_of, max_seq_len_of
+from composer_masking.plan.contents import Contents, contents_of, max_seq_len_of
 from composer_masking.plan.examples import read_examples
 from composer_masking.plan.weighting import Weighting
 from composer_masking.tuning.on_policy import OnPolicy
@@ -90,7 +92,15 @@ class _Inspection:
         spec = loading.build_loader(where, whole, self.comparer.tokenizer, rows, scratch)
         drop_last = loader.get("drop_last", loader["name"] == "text")
         epoch = Epoch(spec.dataloader, request.world_size, drop_last, self.comparer)
-        self._note_refusal(epoch, spec.dataloader, is_train)
+        if contents := contents_of(spec.dataloader):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                read_settings(loader["dataset"], f"{where}.dataset")
+                self._note_refusal(epoch, contents, is_train)
+            epoch.cases.add("setting_ignored", 0)
+            for warning in caught:
+                problem, _, cure = str(warning.message).partition("; ")
+                epoch.cases.add("setting_ignored", example=problem, cure=cure or None)
         estimate = Estimate(config, self.options, self.adapter, rows if size == "auto" else size)
         rule, titles = self._rule(loader), []
         samples: list[list[Span]] = []
@@ -194,9 +204,7 @@ class _Inspection:
             notes.append("on several ranks, rows may be repeated; give --world-size to count them")
         return notes
 
-    def _note_refusal(self, epoch: Epoch, loader: Any, is_train: bool) -> None:
-        if (contents := contents_of(loader)) is None:
-            return
+    def _note_refusal(self, epoch: Epoch, contents: Contents, is_train: bool) -> None:
         try:
             require_usable(contents, self.listed, is_training=is_train)
             require_same_shape(contents, self.adapter.has_decoder if self.adapter else None)

@@ -16,7 +16,7 @@ class Comparer:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         try:
-            end_of_turn = Template(tokenizer, {}).end_token
+            end_of_turn = Template(tokenizer, {}).ending().token
         except MaskingError:
             end_of_turn = None
         self._bos = tokenizer.bos_token_id

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from composer_masking.audit.inspect.report import Finding
+from composer_masking.data.notes import LIST_THEM, WARNINGS
 
 _OURS = "use the loader masked_finetuning"
 # What is looked for, then what follows a count of one, and a larger count.
@@ -41,6 +42,31 @@ KINDS = {
         "row has a message or tools that the chat template leaves out of the prompt.",
         "rows have a message or tools that the chat template leaves out of the prompt.",
     ),
+    "prompt_differs": (
+        "answers that do not follow inference's prompt",
+        "row has an answer that does not follow the whole prompt that inference gives.",
+        "rows have an answer that does not follow the whole prompt that inference gives.",
+    ),
+    "prompt_left_open": (
+        "prompts that their answer does not close",
+        "row has an answer that does not close what its prompt opens, such as <think>.",
+        "rows have an answer that does not close what its prompt opens, such as <think>.",
+    ),
+    "no_end_token": (
+        "answers that no token stops",
+        "row has an answer that ends without a special token, so nothing teaches a stop.",
+        "rows have an answer that ends without a special token, so nothing teaches a stop.",
+    ),
+    "end_token_inside": (
+        "end tokens inside a call",
+        "row has an end-of-turn token inside a tool call, where generation would stop.",
+        "rows have an end-of-turn token inside a tool call, where generation would stop.",
+    ),
+    "template_borrowed": (
+        "chats without a template",
+        "row is written in llm-foundry's ChatML, as the tokenizer has no chat template.",
+        "rows are written in llm-foundry's ChatML, as the tokenizer has no chat template.",
+    ),
     "special_token_misplaced": (
         "doubled or stray special tokens",
         "row has a BOS or an end token that is doubled, or stands where none belongs.",
@@ -60,6 +86,21 @@ KINDS = {
         "ignored weights and masks",
         "column of weights or masks is dropped by the loader.",
         "columns of weights or masks are dropped by the loader.",
+    ),
+    "column_unread": (
+        "other columns that are not read",
+        "column is not read by the loader.",
+        "columns are not read by the loader.",
+    ),
+    "unknown_key_trained": (
+        "unknown keys that are trained",
+        "unknown key of a message is written into its answer by the template, and trained.",
+        "unknown keys of a message are written into its answer by the template, and trained.",
+    ),
+    "setting_ignored": (
+        "settings without effect",
+        "setting has no effect.",
+        "settings have no effect.",
     ),
     "eos_never_trained": (
         "EOS tokens that are never trained",
@@ -168,6 +209,7 @@ def _cure(kind: str, setup: Setup) -> str:
 
     weighting = None if setup.has_weighting else "add loss_token_weighting"
     return {
+        **{note: cure for note, (_, cure) in WARNINGS.items()},
         "answers_cut": "raise max_seq_len",
         "prompts_cut": "raise max_seq_len",
         "prompts_without_room": "raise max_seq_len, or lower max_new_tokens",
@@ -183,6 +225,9 @@ def _cure(kind: str, setup: Setup) -> str:
             if setup.loader == "masked_finetuning"
             else f"{_OURS}, which reads weight and loss_mask"
         ),
+        "column_unread": LIST_THEM,
+        "unknown_key_trained": LIST_THEM,
+        "setting_ignored": "take it out",
         "eos_never_trained": "give the tokenizer a pad_token of its own, under tokenizer.kwargs",
         "rows_without_targets": either(
             weighting and f"{weighting}, as stock logs NaN for a microbatch of them",

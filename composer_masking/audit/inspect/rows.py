@@ -12,8 +12,10 @@ from streaming import StreamingDataset
 from composer_masking.audit.foundry.loading import source_of
 from composer_masking.audit.inspect.comparing import Comparer
 from composer_masking.audit.inspect.findings import Cases
+from composer_masking.data.finding import find_rows
+from composer_masking.data.notes import ABOUT_COLUMNS, WARNINGS
 from composer_masking.data.preprocessing import find_preprocessing
-from composer_masking.data.records import Record, find_rows
+from composer_masking.data.records import Record
 from composer_masking.data.rows import Chat, Row, Text
 from composer_masking.data.settings import read_settings
 from composer_masking.data.streams import read_record
@@ -36,6 +38,7 @@ class RowScan:
     def __init__(self, cases: Cases, comparer: Comparer, dataset: Any, limit: int | None) -> None:
         self.lengths: Counter[int] = Counter()
         self.other_columns: dict[str, None] = {}
+        self._noted_columns: set[tuple[str, str]] = set()
         self._cases, self._comparer, self._dataset, self._limit = cases, comparer, dataset, limit
 
     def of_text(self) -> None:
@@ -61,7 +64,8 @@ class RowScan:
             for stretch in find_rows(source)
             for record in stretch
         )
-        cases.looked_for.update(["context_dropped", "special_token_in_text", *_IN_ANY_TEXT])
+        cases.looked_for.update(_OUR_NOTES.get(note, note) for note in WARNINGS)
+        cases.looked_for.update(["column_unread", "unknown_key_trained", *_IN_ANY_TEXT])
         for source, record in self._streamed() if settings.is_streamed else found:
             row, whole = tokenizers[source].whole(record)
             fitted = tokenizers[source].fitted(whole)
@@ -110,12 +114,17 @@ class RowScan:
         sequences = [example.input_ids for example in whole.examples]
         self._cases.place(where, sequences)
         self.lengths.update([fitted.needed_length] if whole.examples else [])
-        self._columns([column for kind, column in fitted.notes if kind == "column_ignored"], where)
-        for kind, _ in fitted.notes:
-            kind = _OUR_NOTES.get(kind, kind)
-            if kind not in ("column_ignored", "template_borrowed", "no_end_token"):
+        for kind, detail in fitted.notes:
+            if kind not in ABOUT_COLUMNS:
                 start = comparer.start_of(sequences[0]) if sequences else None
-                self._cases.add(kind, where=where, example=start)
+                kind = _OUR_NOTES.get(kind, kind)
+                self._cases.add(kind, where=where, example=start, cure=detail or None)
+            elif (kind, detail) not in self._noted_columns:
+                self._noted_columns.add((kind, detail))
+                if kind == "column_ignored":
+                    self.other_columns[detail] = None
+                    kind = kind if _LOOKS_LIKE_WEIGHTS.search(detail) else "column_unread"
+                self._cases.add(kind, where=where, example=detail)
         if row.kind == Kind.PROMPTS or not whole.examples:
             return
         sequences += [] if is_causal else [example.labels for example in whole.examples]

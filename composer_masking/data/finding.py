@@ -1,0 +1,198 @@
+"""Find a source's files and its split, through ``datasets``, and download remote ones."""
+
+import glob
+import hashlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import datasets
+from composer.utils import dist, get_file
+from datasets.fingerprint import Hasher
+from datasets.packaged_modules.csv.csv import Csv
+from datasets.packaged_modules.json.json import Json
+from filelock import FileLock
+
+from composer_masking.data.ranks import from_every_rank
+from composer_masking.data.records import JsonFile, Stretch, Table
+from composer_masking.data.settings import Source, is_remote, names_in
+from composer_masking.errors import MaskingError, describe_error
+
+# pandas would read NA as no value, and 007 as 7. It takes converters only by column.
+_CELLS_AS_TEXT = dict.fromkeys(range(4096), str)
+_ONLY_FOR_LOADING = ("num_proc", "keep_in_memory", "verification_mode", "save_infos")
+
+
+def find_rows(source: Source) -> list[Stretch]:
+    """For a source that is not streamed. All ranks must call, and all get the same rows."""
+    options, split = dict(source.options["hf_kwargs"]), str(source.options.get("split", "train"))
+    files = list(names_in(options.get("data_files")))
+    name = str(source.options.get("hf_name") or _builder_for(files))
+    shown, addresses = ", ".join(files) or name, {}
+    if options.pop("streaming", False):
+        raise MaskingError(f"{shown} is read from disk as it is needed; leave streaming out")
+    if files:
+        options["data_files"] = _escaped(options["data_files"])
+    if is_remote(name):
+        path, address = _download(name, split, cache_folder(source))
+        addresses[path], name, split = address, _builder_for([path]), split.replace("-", "_")
+        options["data_files"] = {split: glob.escape(path)}
+    stretches: list[Stretch] = []
+
+    def find() -> list[tuple[str, int, int]]:
+        try:
+            stretches.extend(_open(source, name, split, options, shown, addresses))
+        except MaskingError:
+            raise
+        except Exception as error:
+            raise MaskingError(
+                f"cannot read the split {split!r} of {shown}: {describe_error(error)}"
+            ) from error
+        return [(stretch.file.version, stretch.start, stretch.stop) for stretch in stretches]
+
+    first, *others = from_every_rank(find)
+    if any(other != first for other in others):
+        raise MaskingError(
+            f"the ranks found different versions of {shown}, as when one falls back on an older "
+            "copy; give every node the same files, or pin hf_kwargs.revision"
+        )
+    if not any(stretch.start < stretch.stop for stretch in stretches):
+        raise MaskingError(f"{shown} is empty; put one row on each line")
+    return stretches
+
+
+def cache_folder(source: Source) -> Path:
+    cache = source.options["hf_kwargs"].get("cache_dir") or datasets.config.HF_DATASETS_CACHE
+    return Path(cache).expanduser() / "composer_masking"
+
+
+def _open(
+    source: Source,
+    name: str,
+    split: str,
+    options: dict[str, Any],
+    shown: str,
+    addresses: Mapping[str, str],
+) -> list[Stretch]:
+    if is_safe := source.options.get("safe_load"):
+        options = {**options, "trust_remote_code": False}
+        _require_safe(shown, filter(Path.is_file, Path(name).rglob("*")))
+    builder = datasets.load_dataset_builder(
+        name, **{key: options[key] for key in options.keys() - _ONLY_FOR_LOADING}
+    )
+    paths = [str(path) for each in (builder.config.data_files or {}).values() for path in each]
+    if is_safe:
+        _require_safe(shown, map(Path, paths))
+    is_local = bool(paths) and all(Path(path).is_file() for path in paths)
+    if isinstance(builder, Json) and is_local:
+        return _json_stretches(builder.config, split, lambda path: addresses.get(path, path))
+
+    version = None
+    if is_local:
+        # `datasets` knows a file by its path and its time, which need not change when it does.
+        settings = {key: options[key] for key in sorted(options.keys() - {"data_files"})}
+        version = Hasher.hash([list(map(_digest, paths)), repr(settings), split])
+        options = {**options, "cache_dir": str(cache_folder(source) / "tables" / version)}
+    is_csv = isinstance(builder, Csv)
+    if is_csv and not options.keys() & {"converters", "features"}:
+        options = {**options, "converters": _CELLS_AS_TEXT}
+    dataset = datasets.load_dataset(name, split=split, **options)
+    if is_csv and "__index_level_0__" in dataset.column_names and "index_col" not in options:
+        raise MaskingError(
+            f"{shown} has a row with more cells than its header, which would shift the columns; "
+            "put quotes around a text that holds a comma"
+        )
+    table = Table(shown, dataset, version or dataset._fingerprint, is_csv)
+    return [Stretch(table, 0, len(table))]
+
+
+def _require_safe(shown: str, files: Iterable[Path]) -> None:
+    from llmfoundry.data.finetuning.tasks import HUGGINGFACE_FOLDER_EXTENSIONS, SUPPORTED_EXTENSIONS
+
+    allowed = SUPPORTED_EXTENSIONS + HUGGINGFACE_FOLDER_EXTENSIONS
+    for file in files:
+        if file.suffix not in allowed and file.name != ".gitignore":
+            raise MaskingError(
+                f"{shown} holds {file.name!r}, and safe_load allows only "
+                f"{', '.join(SUPPORTED_EXTENSIONS)}; remove the file, or set safe_load: false"
+            )
+
+
+def _download(address: str, split: str, cache: Path) -> tuple[str, str]:
+    """The split's file on this node, and its address. llm-foundry's download hangs if it fails."""
+    from llmfoundry.data.finetuning.tasks import SUPPORTED_EXTENSIONS
+
+    folder = cache / "downloads" / Hasher.hash([address, split, dist.get_node_rank()])
+    lock, is_leader = FileLock(folder.with_suffix(".lock")), dist.get_local_rank() == 0
+
+    def fetch() -> tuple[str, str]:
+        folder.mkdir(exist_ok=True)
+        for extension in SUPPORTED_EXTENSIONS:
+            name, remote = f"rows{extension}", f"{address.rstrip('/')}/{split}{extension}"
+            try:
+                with suppress(FileNotFoundError):
+                    get_file(remote, str(folder / name), overwrite=True, progress_bar=False)
+                    return name, remote
+            except Exception as error:
+                raise MaskingError(f"cannot download {remote}: {describe_error(error)}") from error
+        raise MaskingError(
+            f"{address} has no file for the split {split!r}; name it {split} and one of "
+            f"{', '.join(SUPPORTED_EXTENSIONS)}"
+        )
+
+    def fetch_or_wait() -> tuple[str, str] | None:
+        # The others wait on the lock, as a collective would time out on a large file.
+        with held if is_leader else lock:
+            return fetch() if is_leader or not dist.is_initialized() else None
+
+    def take_the_lock() -> None:
+        if is_leader:
+            held.enter_context(lock)
+
+    with ExitStack() as held:
+        from_every_rank(take_the_lock)
+        name, remote = next(filter(None, from_every_rank(fetch_or_wait)))
+    return str(folder / name), remote
+
+
+def _digest(path: str) -> str:
+    with Path(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _json_stretches(config: Any, split: str, name_of: Callable[[str], str]) -> list[Stretch]:
+    def with_length(path: str) -> tuple[JsonFile, int]:
+        encoding = "utf-8-sig" if config.encoding == "utf-8" else config.encoding
+        version = Hasher.hash([_digest(path), config.field, encoding])
+        file = JsonFile(name_of(path), path, config.field, encoding, version)
+        return file, len(file)
+
+    # A split may be a sum of slices, such as "train[:10%]+test".
+    wanted = [name for name in map(str, config.data_files) if name in split or split == "all"]
+    files = {name: list(map(with_length, config.data_files[name])) for name in wanted}
+    lengths = dict.fromkeys(map(str, config.data_files), 0)
+    lengths.update({name: sum(length for _, length in each) for name, each in files.items()})
+    instruction = datasets.ReadInstruction.from_spec("+".join(files) if split == "all" else split)
+    stretches = []
+    for part in instruction.to_absolute(lengths):
+        first = 0
+        for file, length in files[part.splitname]:
+            start, stop = max(part.from_ - first, 0), min(part.to - first, length)
+            stretches += [Stretch(file, start, stop)] if start < stop else []
+            first += length
+    return stretches
+
+
+def _builder_for(files: Sequence[str]) -> str:
+    suffixes = {suffix.lower() for file in files for suffix in Path(file).suffixes}
+    return next((name for name in ("parquet", "csv", "arrow") if f".{name}" in suffixes), "json")
+
+
+def _escaped(files: Any) -> Any:
+    """``datasets`` takes every name for a pattern, and would not find "rows [1].jsonl"."""
+    if isinstance(files, Mapping):
+        return {split: _escaped(each) for split, each in files.items()}
+    if isinstance(files, list | tuple):
+        return [_escaped(each) for each in files]
+    return glob.escape(str(files)) if Path(str(files)).is_file() else str(files)
