@@ -71,6 +71,12 @@ def test_every_released_name_and_argument_is_still_there():
         assert all("=" in each or "--" in each for each in set(current[name]) - set(released)), name
 
 
+def test_every_name_and_argument_is_recorded():
+    """Add a new one to the record, so that the test above guards it from then on."""
+    recorded = (ROOT / "tests/fixtures/public-api.txt").read_text().splitlines()
+    assert set(public_surface()) - set(recorded) == set()
+
+
 def layer_of(name):
     return next(number for number, names in enumerate(LAYERS) if name in names)
 

@@ -8,6 +8,7 @@ from composer.models import HuggingFaceModel
 from torch import Tensor, nn
 
 from composer_masking.adapters.flash import keep_documents_apart
+from composer_masking.adapters.modifications import Modification, is_stock
 from composer_masking.adapters.output_layer import Finish, linear_parts
 from composer_masking.adapters.pinned import full_name
 from composer_masking.adapters.shift import MeasuredLoss, measure_loss
@@ -32,8 +33,9 @@ _STOCK_WRAPPERS = (
 
 def stock_owner(model: nn.Module | type, method: str) -> str | None:
     """The class of Composer's or llm-foundry's from which the model has ``method`` unchanged."""
-    owner = full_name(getattr(model, method, None)).rpartition(".")[0]
-    return owner if owner in _STOCK_WRAPPERS else None
+    function = getattr(model, method, None)
+    owner = full_name(function).rpartition(".")[0]
+    return owner if owner in _STOCK_WRAPPERS and is_stock(function) else None
 
 
 class Adapter:
@@ -162,6 +164,21 @@ class Adapter:
         if self.transformer is not None:
             yield from self.transformer.untested_parts(self.model)
             yield from self.transformer.trimming_obstacles(shifts=shifts)
+        yield from (each.reason for each in self.modifications())
+
+    def modifications(self) -> Iterator[Modification]:
+        """The modules and patches that the tests of its family do not know."""
+        yield from self.transformer.modifications() if self.transformer else ()
+
+    def dependence_on_width(self, width: float) -> str | None:
+        """Why no layout can make the gradient of rows this wide independent of the cut."""
+        found = self.transformer.rope_threshold if self.transformer else None
+        if found is None or width <= found[1]:
+            return None
+        return (
+            f"RoPE of type {found[0]!r}, which rescales every position of a batch that is wider "
+            f"than {found[1]:,}, so a row's result depends on the rows beside it"
+        )
 
     def gathering_obstacles(self) -> Iterator[str]:
         yield f"{self.name} has a forward or loss of its own"

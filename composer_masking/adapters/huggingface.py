@@ -1,6 +1,7 @@
 """A Hugging Face model with its own loss: in Composer's wrapper, in llm-foundry's, or bare."""
 
 import math
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from composer_masking.adapters.base import Adapter, stock_owner
-from composer_masking.adapters.pinned import RUNS_FLAT
+from composer_masking.adapters.pinned import FLAT_RELEASES, RUNS_FLAT
 from composer_masking.adapters.transformer import Transformer
 from composer_masking.adapters.tree_attention import REPLACEABLE
 from composer_masking.batches import Batch
@@ -101,8 +102,7 @@ class HuggingFaceAdapter(Adapter):
         yield from self.transformer.untested_parts(self.model)
         if self.output_embedding is None:
             yield f"{self.name} has no LM head"
-        if self.transformer.has_own_loss_function:
-            yield "the model has a loss_function of its own"
+        yield from (each.reason for each in self.modifications() if not each.is_in_the_body)
 
     @property
     def layout_without_padding(self) -> type[Layout] | None:
@@ -113,8 +113,11 @@ class HuggingFaceAdapter(Adapter):
         return self.transformer.config.model_type in RUNS_FLAT - {"gpt2"}
 
     def rearranging_obstacles(self) -> Iterator[str]:
-        config = self.transformer.config
-        if self.layout_without_padding is Flat and config._attn_implementation not in REPLACEABLE:
+        config, release = self.transformer.config, sys.modules["transformers"].__version__
+        is_flat = self.layout_without_padding is Flat
+        if is_flat and ".".join(release.split(".")[:2]) not in FLAT_RELEASES:
+            yield f"its tests cover Transformers {', '.join(FLAT_RELEASES)}, and not {release}"
+        if is_flat and config._attn_implementation not in REPLACEABLE:
             yield f"its attention is {config._attn_implementation!r}, which was not tested"
         if config.output_attentions or config.output_hidden_states:
             yield "the model returns attentions or hidden states, which would lose their rows"

@@ -38,7 +38,8 @@ def linear_parts(head: nn.Module) -> dict[nn.Module, float]:
     module: Any
     for module in head.modules():
         if inherits(module, "peft.tuners.lora.layer.LoraLayer"):
-            if any(module.use_dora.values()):
+            is_scale_learnt = any(isinstance(each, Tensor) for each in module.scaling.values())
+            if any(module.use_dora.values()) or is_scale_learnt:
                 return {}
             for name, layer in module.lora_B.items():
                 factors.update(dict.fromkeys(layer.modules(), module.scaling[name]))

@@ -23,6 +23,8 @@ RUNS_FLAT = frozenset(
     "cohere cohere2 gemma gemma2 gemma3_text glm glm4 gpt2 gpt_neox granite helium llama "
     "mistral mixtral olmo olmo2 phi phi3 qwen2 qwen3 qwen3_moe starcoder2".split()
 )
+# The releases of Transformers whose masks and windows the flat layout's tests have run against.
+FLAT_RELEASES = ("4.51",)
 # Without flash attention, these put `sliding_window` into one mask for all their layers.
 MASKS_WITH_THE_CONFIGS_WINDOW = frozenset(
     "mistral mixtral phi3 qwen2 qwen3 qwen3_moe starcoder2".split()

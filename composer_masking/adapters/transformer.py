@@ -1,13 +1,19 @@
 """A Hugging Face model, whichever ComposerModel holds it."""
 
 import inspect
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from composer_masking.adapters.modifications import (
+    Modification,
+    find_modifications,
+    has_patched_cross_entropy,
+    is_stock,
+)
 from composer_masking.adapters.output_layer import Finish
 from composer_masking.adapters.pinned import (
     LOSS_SHIFTS,
@@ -48,19 +54,21 @@ class Transformer:
     @property
     def has_tested_forward(self) -> bool:
         """Remote code and fused kernels keep a model's name, but not its behaviour."""
-        return full_name(self.module.forward).startswith(_TESTED_CODE)
+        forward = self.module.forward
+        return full_name(forward).startswith(_TESTED_CODE) and is_stock(forward)
 
     @property
     def has_own_loss_function(self) -> bool:
-        return getattr(self.module, "_loss_function", None) is not None
+        if getattr(self.module, "_loss_function", None) is not None:
+            return True
+        listed = getattr(sys.modules.get("transformers.loss.loss_utils"), "LOSS_MAPPING", {})
+        return not is_stock(listed.get(getattr(self.module, "loss_type", None) or "ForCausalLM"))
 
     @property
     def is_patched(self) -> bool:
-        """Whether code that was not tested computes the loss. Liger replaces PyTorch's own."""
+        """Whether code that was not tested computes the loss."""
         return (
-            not self.has_tested_forward
-            or self.has_own_loss_function
-            or full_name(F.cross_entropy) != "torch.nn.functional.cross_entropy"
+            not self.has_tested_forward or self.has_own_loss_function or has_patched_cross_entropy()
         )
 
     @property
@@ -127,15 +135,36 @@ class Transformer:
                 if adapter.peft_type != "LORA":
                     yield f"the adapter is not LoRA, but has a {type(adapter).__name__}"
 
+    def modifications(self) -> Iterator[Modification]:
+        if self.has_own_loss_function:
+            yield Modification("the model has a loss_function of its own", False)
+        yield from find_modifications(self.module, self.cls)
+
+    @property
+    def rope_threshold(self) -> tuple[str, int] | None:
+        """A kind of RoPE that rescales all positions once a batch is wider than this."""
+        kind, config = self._rope_kind, self.config
+        if kind not in ("dynamic", "longrope"):
+            return None
+        names = ["original_max_position_embeddings"] if kind == "longrope" else []
+        limits = (
+            getattr(config, name, None)
+            for name in [*names, "max_position_embeddings", "max_seq_len"]
+        )
+        return kind, next(filter(None, limits), 0)
+
     def trimming_obstacles(self, *, shifts: bool) -> Iterator[str]:
         # Of the tested types, those with segment embeddings are encoders unless told otherwise.
         is_encoder = hasattr(self.config, "type_vocab_size") and not self.config.is_decoder
         if shifts and is_encoder:
             yield f"{self.name} attends in both directions"
+        if self._rope_kind in ("dynamic", "longrope", "xpos"):
+            yield f"{self._rope_kind} RoPE changes with the width of the batch"
+
+    @property
+    def _rope_kind(self) -> str | None:
         rope = getattr(self.config, "rope_scaling", None) or {}
         attention = getattr(self.config, "attn_config", None)
         if isinstance(attention, Mapping) and attention.get("rope"):
             rope = attention.get(f"rope_{attention.get('rope_impl')}_config") or {}
-        kind = rope.get("rope_type", rope.get("type"))
-        if kind in ("dynamic", "longrope", "xpos"):
-            yield f"{kind} RoPE changes with the width of the batch"
+        return rope.get("rope_type", rope.get("type"))

@@ -56,6 +56,7 @@ class ChunkedHead(Head):
     @contextmanager
     def running(self, microbatch: Microbatch, device: torch.device) -> Iterator[None]:
         self._catch = _Catch()
+        self._parts = self._adapter.head_parts  # A schedule may have changed LoRA's scale.
         for layer in () if self._handles else self._parts:
             self._handles += [
                 layer.register_forward_pre_hook(self._take_inputs),

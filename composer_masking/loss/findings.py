@@ -22,7 +22,8 @@ class Doubt(IntFlag):
     WEIGHTS = 4  # Does an entry read loss_mask off the graph?
     INPUTS = 8  # A callback has changed inputs that were already laid out anew.
     LOGITS = 16  # A callback has trained on logits whose gradient was already taken.
-    VOIDS_THE_STEP = SHAPE | GRAPH | INPUTS | LOGITS
+    MODEL = 32  # A hook has acted, or the model has been changed, since skipping was allowed.
+    VOIDS_THE_STEP = SHAPE | GRAPH | INPUTS | LOGITS | MODEL
 
 
 class Findings:
@@ -31,6 +32,8 @@ class Findings:
         self.settled = settled
         self.doubts = Doubt.NONE
         self.loss_keys: dict[str, None] = {}
+        #: The sum of the microbatches' losses, on the device.
+        self.loss: Tensor | float = 0.0
         self._found: list[tuple[Tensor | bool, str | Doubt, bool]] = []
 
     def refuse(self, message: str, when: Tensor | bool = True) -> None:

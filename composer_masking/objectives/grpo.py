@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from composer_masking.errors import MaskingError
+from composer_masking.objectives.ppo import capped
 from composer_masking.reductions import apply_mask, widest_float
 
 
@@ -30,13 +31,15 @@ def group_advantages(rewards: Tensor) -> Tensor:
 def kl_penalty(logprobs: Tensor, reference_logprobs: Tensor, mask: Tensor) -> Tensor:
     """Return ``exp(d) - d - 1`` per token, with ``d = reference - policy``; 0 where masked.
 
-    Its mean over the policy's own samples estimates KL(policy ‖ reference).
+    Its mean over the policy's own samples estimates KL(policy ‖ reference). d counts as at most 20,
+    or 10 in float16, so the value and the gradient stay finite.
 
     >>> policy, reference = torch.tensor([[-1.0, -2.0]]), torch.tensor([[-2.0, 9.0]])
     >>> kl_penalty(policy, reference, torch.tensor([[1, 0]]))
     tensor([[0.3679, 0.0000]])
     """
-    _, logprobs, reference = apply_mask(
+    _, policy, reference = apply_mask(
         mask, logprobs=logprobs, reference_logprobs=reference_logprobs.detach()
     )
-    return torch.expm1(reference - logprobs) - (reference - logprobs)
+    log_ratios = capped(reference - policy, logprobs.dtype)
+    return torch.expm1(log_ratios) - log_ratios

@@ -8,6 +8,16 @@ from torch import Tensor
 from composer_masking.errors import MaskingError, require_number
 from composer_masking.reductions import apply_mask
 
+# exp overflows float32 at 88, and the square of a gradient, which Adam keeps, at half of that.
+MAX_LOG_RATIO = 20.0
+
+
+def capped(log_ratios: Tensor, gradient_dtype: torch.dtype) -> Tensor:
+    """Unlike a clamp, this keeps the gradient that pulls large log-ratios back."""
+    limit = MAX_LOG_RATIO / 2 if gradient_dtype == torch.float16 else MAX_LOG_RATIO
+    fixed = log_ratios.detach()
+    return torch.where(fixed > limit, log_ratios - fixed + limit, log_ratios)
+
 
 @torch.no_grad()
 def estimate_advantages(
@@ -49,15 +59,17 @@ def ppo_policy_loss(
 ) -> Tensor:
     """Return ``-min(r · A, clip(r, 1 ± clip_range) · A)`` per token, with ``r = p / p_old``.
 
+    A log-ratio counts as at most 20, or 10 in float16, so the value and the gradient stay finite.
+
     >>> ones = torch.ones(1, 2)
     >>> ppo_policy_loss(ones, 0 * ones, ones, torch.tensor([[1, 0]]))
     tensor([[-1.2000,  0.0000]])
     """
     require_number("clip_range", clip_range, 0, math.inf)
-    _, logprobs, old_logprobs, advantages = apply_mask(
+    _, policy, old, advantages = apply_mask(
         mask, logprobs=logprobs, old_logprobs=old_logprobs.detach(), advantages=advantages.detach()
     )
-    ratio = (logprobs - old_logprobs).exp()
+    ratio = capped(policy - old, logprobs.dtype).exp()
     clipped = ratio.clamp(1 - clip_range, 1 + clip_range)
     return 0 - torch.minimum(ratio * advantages, clipped * advantages)
 

@@ -63,11 +63,11 @@ class Microbatch:
         return self.label_weights[Unit.TARGETS]
 
     @property
-    def attention_width(self) -> int:
-        """The most positions that attention takes at once."""
+    def attention_scores(self) -> int:
+        """The pairs of a query and a key, which eager attention and a mask hold in memory."""
         if self.tree is not None:
-            return max(map(sum, self.tree.branches))
-        return self.body_positions // self.targets.output_shape[0]
+            return sum(added * (prefix + added) for prefix, added in self.tree.branches)
+        return self.body_positions**2 // self.targets.output_shape[0]
 
     @property
     def head_positions(self) -> int:

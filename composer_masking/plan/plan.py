@@ -143,7 +143,8 @@ def make_plan(
         cheapest = layout.lay_out(first, layout.cheapest_group(first, microbatch_size))
         filler = for_the_head(_as_filler(cheapest, first, first.labelling.ignored_label))
     counts = Counts.total(example.counts for source in sources for example in source.examples)
-    return Plan(cut, filler, (Tally.of(counts, cut, filler),), reduction, layout.reorders_rows)
+    tally = Tally.of(counts, first.widths[0], cut, filler)
+    return Plan(cut, filler, (tally,), reduction, layout.reorders_rows)
 
 
 def _as_filler(microbatch: Microbatch, source: ExampleBatch, ignored_label: int) -> Microbatch:

@@ -26,12 +26,17 @@ class Tally:
     filler_body_positions: float = 0
     filler_head_positions: float = 0
     shared_positions: float = 0
+    width: float = 0  # Of the loader's batch.
     bytes_sent: float = 0  # To other ranks, in balancing.
     fingerprint: float = 0  # Equal on ranks that hold the same rows, where that is asked.
 
     @classmethod
     def of(
-        cls, counts: Counts, microbatches: Sequence[Microbatch], filler: Microbatch | None
+        cls,
+        counts: Counts,
+        width: int,
+        microbatches: Sequence[Microbatch],
+        filler: Microbatch | None,
     ) -> "Tally":
         targets = [len(each.targets) for each in microbatches]
         lightest, heaviest = math.inf, 0.0
@@ -40,6 +45,7 @@ class Tally:
             lightest, heaviest = torch.stack(weights.aminmax()).tolist()
         return cls(
             counts=counts,
+            width=width,
             microbatches=len(microbatches),
             empty_microbatches=targets.count(0),
             fewest_targets=min(targets, default=math.inf),

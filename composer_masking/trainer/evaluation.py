@@ -65,6 +65,8 @@ class Evaluation:
         self._evaluator, objective = evaluator, self._options.policy_objective
         contents = contents_of(evaluator.dataloader.dataloader)
         with ExitStack() as stack:
+            is_automatic = evaluator.auto_microbatching
+            stack.enter_context(patched(self._planner, has_automatic_size=is_automatic))
             if objective and contents and contents.kinds.keys() <= set(objective.kinds):
                 if self._tuner is None:
                     tuner = Tuner(self._planner, self._options, self._own_rig(stack))

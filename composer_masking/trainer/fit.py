@@ -44,13 +44,18 @@ class Fit:
         self.device = state.device.tensor_to_device(torch.zeros(0)).device
         self.data_spec, self.notices = link.data_spec, planner.notices
         self.inference = Inference(self.weighting)
-        self.memory = MemoryTrial(state, link)
+        self.memory = MemoryTrial(
+            state,
+            link,
+            self.adapter,
+            has_terms=bool(options.objectives or options.policy_objective),
+        )
         self._frozen = {each: each.load(state, self.adapter) for each in options.objectives}
         self._frozen_rigs = {
             objective: Rig(state, model.adapter, options, model)
             for objective, model in self._frozen.items()
         }
-        self.rig = Rig(state, self.adapter, options)
+        self.rig = Rig(state, self.adapter, options, is_trained=True)
         self.rigs = [self.rig, *self._frozen_rigs.values()]
         readers = partial(readers_of_training, state, self.adapter)
         self.stages = Stages(options, self.rigs, state, self.data_spec, self.notices, readers)
@@ -58,6 +63,7 @@ class Fit:
         self.tuning: StepTuning | None = None
         self._counting_error: Exception | None = None
         self._num_empty_steps = 0
+        self._was_finite = True
 
     def take_over_the_cut(self) -> None:
         """Have Composer hand over whole batches, and average equally over what it is given back."""
@@ -85,6 +91,11 @@ class Fit:
                 "ranks of one tensor-parallel group got different batches, so trimming would give "
                 "them different shapes; set trim_padding: false in skip_masked_tokens"
             )
+        if reason := self.adapter.dependence_on_width(max(rank.width for rank in plan.ranks)):
+            self.notices.warn(
+                f"the gradient depends on the cut, as {self.adapter.name} has {reason}; keep "
+                "max_seq_len within that width, or pad every row to one width"
+            )
         return self.memory.guard(plan)
 
     def model_pass(self, rig: Rig, microbatch: Microbatch) -> ModelPass:
@@ -103,11 +114,33 @@ class Fit:
             scale,
         )
 
+    def watch_new_hooks(self) -> None:
+        for rig in self.rigs if self.rig.skips else ():
+            rig.hooks.watch_new_hooks()
+
+    def finds_modifications(self) -> bool:
+        """Whether a model has changed in a way for which the last pass skipped too much."""
+        return self.rig.skips and any([rig.look_for_modifications() for rig in self.rigs])  # noqa: C419
+
     def forget_the_pass(self) -> None:
         for rig in self.rigs:
             rig.forget_weights()
         if self.tuner is not None:
             self.tuner.forget()
+
+    def note_finiteness(self, *, loss: bool, gradient: bool) -> None:
+        """Warn at each step where a run stops being finite, and not at every step after it."""
+        faulty = [
+            name for name, is_finite in (("loss", loss), ("gradient", gradient)) if not is_finite
+        ]
+        if faulty and self._was_finite:
+            warnings.warn(
+                f"step {int(self.state.timestamp.batch) + 1} has NaN or infinity in its "
+                f"{' and its '.join(faulty)}, which can ruin the weights; resume from an earlier "
+                "checkpoint with a lower learning rate or a wider precision",
+                stacklevel=2,
+            )
+        self._was_finite = not faulty
 
     def end_step(self, logger: Logger) -> None:
         state, plan = self.state, self.link.plan

@@ -5,9 +5,10 @@ before backward, so no public hook can make both the gradient and the log right.
 """
 
 import copy
-import inspect
+import sys
+import traceback
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
 from functools import partial
 from types import FrameType
@@ -160,9 +161,11 @@ class TrainerLink:
 
         self._patches.set(self._trainer, "_train_microbatches", train_microbatches)
 
-    def watch_memory_again(self, state: State) -> None:
-        """Put back the hooks by which FSDP ranks hear that one is out of memory."""
-        self._trainer.num_consecutive_non_OOM_batches = 0
+    def watch_memory_for_a_step(self, state: State) -> None:
+        """Put back the hooks by which FSDP ranks hear that one is out of memory.
+
+        Composer takes them off again at the end of the step, unless it has to lower the size.
+        """
         if state.fsdp_enabled and not state.automicrobatch_fsdp_hook_handles:
             state.automicrobatch_fsdp_hook_handles = trainer_module._readd_fsdp_sync_hooks(
                 state.fsdp_modules, generate_oom_hook(state.device)
@@ -198,13 +201,19 @@ class TrainerLink:
 
 def running_trainer(state: State | None = None) -> Trainer | None:
     """The Trainer from which this call has come; with ``state``, only the one that has it."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        caller = frame.f_locals.get("self")
-        if isinstance(caller, Trainer) and (state is None or vars(caller).get("state") is state):
+    for frame in _trainer_frames():
+        caller = frame.f_locals["self"]
+        if state is None or vars(caller).get("state") is state:
             return caller
-        frame = frame.f_back
     return None
+
+
+def _trainer_frames() -> Iterator[FrameType]:
+    """Reading a frame's locals makes it keep them, so only the Trainer's own frames are given."""
+    for frame, _ in traceback.walk_stack(sys._getframe(1).f_back):
+        is_a_method = frame.f_code.co_varnames[:1] == ("self",)
+        if is_a_method and frame.f_globals is vars(trainer_module):
+            yield frame
 
 
 def batches_discarded_by(reader: FrameType) -> int:

@@ -30,6 +30,8 @@ class Planner:
         self.weighting = weighting
         self.adapter = adapter_for(model)
         self.notices = Notices()
+        #: Whether the evaluator that is running looks for its own microbatch size.
+        self.has_automatic_size = False
 
     def measure(
         self,
@@ -74,7 +76,9 @@ class Planner:
         self.adapter.align_metrics(rule)
         labelling = self.adapter.labelling(rule, frozen)
         source = read_examples(batch, rule, weighting, labelling, runs_every_row=runs_every_row)
-        return replace(source, max_seq_len=max_seq_len_of(self.state.dataloader))
+        # A size that was found by trying says what fits at the batch's own width, and no more.
+        is_found = self.state.auto_microbatching or self.has_automatic_size
+        return replace(source, max_seq_len=0 if is_found else max_seq_len_of(self.state.dataloader))
 
     def agree(self, plan_locally: Callable[[], Plan]) -> Plan:
         """Join this rank's plan to the others' in one collective, where any error reaches all."""

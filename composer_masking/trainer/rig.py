@@ -1,4 +1,4 @@
-"""One model, with the heads that can run it and what its proofs have shown."""
+"""One model, with the heads that can run it, and all that is known to stand in their way."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -8,17 +8,23 @@ from composer import State
 from torch import nn
 
 from composer_masking.adapters.base import Adapter
+from composer_masking.adapters.modifications import Modification
 from composer_masking.adapters.output_layer import shape_of
-from composer_masking.adapters.pinned import full_name
 from composer_masking.heads import products
 from composer_masking.heads.chunked import ChunkedHead
+from composer_masking.heads.dense import DenseHead
 from composer_masking.heads.sparse import SparseHead
 from composer_masking.loss.frozen import FrozenModel
+from composer_masking.plan.costs import Costs
+from composer_masking.plan.layouts.padded import Padded
+from composer_masking.plan.layouts.trimmed import Trimmed
 from composer_masking.plan.microbatch import Microbatch
+from composer_masking.plan.shapes import Rounding
+from composer_masking.trainer.hooks import HookWatch
 from composer_masking.trainer.options import StepOptions
 from composer_masking.trainer.proof import Proof
 
-_HOOKS_THAT_READ_NOTHING = ("composer_masking.", "torch.distributed.", "composer.distributed.")
+_IN_ONE_MICROBATCH = Trimmed(rounding=Rounding(), costs=Costs(microbatch=2**20))
 
 
 class Rig:
@@ -30,22 +36,22 @@ class Rig:
         adapter: Adapter,
         options: StepOptions,
         frozen: FrozenModel | None = None,
+        *,
+        is_trained: bool = False,
     ) -> None:
         self.adapter, self.role = adapter, frozen and frozen.role
         self.is_compiled = _is_compiled(adapter.model if frozen else state.model)
         self._is_sharded = frozen.is_sharded if frozen else state.fsdp_enabled
+        self.skips = options.trim_padding or options.sparse_logits
+        self.hooks = HookWatch(adapter.model, _around_the_logits(adapter))
+        #: Those that have come to light since the run began, and every hook that has acted.
+        self._modifications: list[Modification] = []
         self._failures: dict[str, str | None] = {}
-        if not options.sparse_logits or any(adapter.gathering_obstacles()):
-            return
-        proof, layout = Proof(state, adapter), adapter.layout_without_padding
-        may_rearrange = not any(
-            [*adapter.trimming_obstacles(shifts=True), *adapter.rearranging_obstacles()]
-        )
-        if options.trim_padding and options.remove_padding and layout and may_rearrange:
-            self._failures["layout"] = proof.failure_of_layout(layout())
-        if options.chunk_logits and not any(adapter.chunking_obstacles()):
-            self._failures["head"] = proof.failure_of_head(self.chunked_head)
-            self.forget_weights()
+        if self.skips:
+            self.hooks.watch_new_hooks()
+            if not adapter.has_own_loss and adapter.output_embedding is not None:
+                self._prove(Proof(state, adapter, is_trained=is_trained), options)
+            self.look_for_modifications()
 
     @cached_property
     def sparse_head(self) -> SparseHead:
@@ -56,27 +62,38 @@ class Rig:
     def chunked_head(self) -> ChunkedHead:
         return ChunkedHead(self.adapter, is_sharded=self._is_sharded, keep_hooks=self.is_compiled)
 
+    def look_for_modifications(self) -> bool:
+        """Returns whether one was found that rules out more than the earlier ones."""
+        before = {each.is_in_the_body for each in self._modifications}
+        if False in before:
+            return False
+        self._modifications += [
+            each
+            for each in (*self.adapter.modifications(), *self.hooks.modifications)
+            if each.is_in_the_body not in before
+        ]
+        return {each.is_in_the_body for each in self._modifications} != before
+
+    def late_obstacles(self, stage: str) -> Iterator[str]:
+        """For ``trim_padding`` or ``sparse_logits``, those that only running the model shows."""
+        for each in self._modifications:
+            if stage == "trim_padding" or not each.is_in_the_body:
+                yield each.reason
+        yield from filter(None, [self._failures.get(stage)])
+
     def rearranging_obstacles(self) -> Iterator[str]:
         yield from self.adapter.rearranging_obstacles()
-        yield from filter(None, [self._failures.get("layout", "it has not been proved")])
+        yield from filter(None, [self._failures.get("remove_padding", "it has not been proved")])
 
     def chunking_obstacles(self) -> Iterator[str]:
         yield from self.adapter.chunking_obstacles()
-        yield from filter(None, [self._failures.get("head", "it has not been proved")])
-
-    def hooks_on_the_logits(self) -> Iterator[str]:
-        """These would see the chunked head's made-up logit. A callback may add one at any step."""
-        for module in self._modules_with_logits:
-            for hook in (*module._forward_hooks.values(), *module._backward_hooks.values()):
-                name = full_name(getattr(hook, "func", getattr(hook, "hook", hook)))
-                if not name.startswith(_HOOKS_THAT_READ_NOTHING):
-                    yield f"{type(module).__name__} has a hook, which may read its logits"
+        yield from filter(None, [self._failures.get("chunk_logits", "it has not been proved")])
 
     def gains_by_chunking(self, microbatch: Microbatch) -> bool:
         """A few targets' logits take less memory than the copy of the head that chunks need."""
         if microbatch.gathered_positions is None or self.is_compiled:
             return True
-        vocabulary, features = max(map(shape_of, self._head_parts))
+        vocabulary, features = max(map(shape_of, self.adapter.head_parts))
         size = 4 * (microbatch.gathered_positions + 1)
         return size > features or size * vocabulary > products.CHUNK_BYTES
 
@@ -87,19 +104,33 @@ class Rig:
     def close(self) -> None:
         for name in {"sparse_head", "chunked_head"} & vars(self).keys():
             getattr(self, name).remove_hooks()
+        self.hooks.close()
 
-    @cached_property
-    def _head_parts(self) -> list[nn.Module]:
-        return list(self.adapter.head_parts)
+    def _prove(self, proof: Proof, options: StepOptions) -> None:
+        adapter, failures = self.adapter, self._failures
+        shifts, layout = bool(adapter.wrapped_shift), adapter.layout_without_padding
+        trims = options.trim_padding and not any(adapter.trimming_obstacles(shifts=shifts))
+        # A router's loss, which only training adds, rules trimming out for training alone.
+        trims &= not (proof.takes_gradients and any(adapter.recutting_obstacles()))
+        if trims:
+            failures["trim_padding"] = proof.failure(_IN_ONE_MICROBATCH, DenseHead())
+        if not options.sparse_logits or any(adapter.gathering_obstacles()):
+            return
+        failures["sparse_logits"] = proof.failure(Padded(), self.sparse_head)
+        if trims and options.remove_padding and layout and not any(adapter.rearranging_obstacles()):
+            failures["remove_padding"] = proof.failure(layout(), self.sparse_head)
+        if options.chunk_logits and not any(adapter.chunking_obstacles()):
+            failures["chunk_logits"] = proof.failure(Padded(), self.chunked_head)
+            self.forget_weights()
 
-    @cached_property
-    def _modules_with_logits(self) -> list[nn.Module]:
-        """The head's layers, and each module that holds one."""
-        model: nn.Module = self.adapter.model
-        names = model.named_modules(remove_duplicate=False)
-        paths = [name.split(".") for name, each in names if each in self._head_parts]
-        around = {".".join(path[:depth]) for path in paths for depth in range(len(path) + 1)}
-        return [model.get_submodule(name) for name in sorted(around)]
+
+def _around_the_logits(adapter: Adapter) -> list[nn.Module]:
+    """The head's modules, and each module that holds the head."""
+    model, head = adapter.model, adapter.output_embedding
+    names = model.named_modules(remove_duplicate=False)
+    paths = [name.split(".") for name, each in names if each is head]
+    holders = {".".join(path[:depth]) for path in paths for depth in range(len(path))}
+    return [*map(model.get_submodule, sorted(holders)), *(() if head is None else head.modules())]
 
 
 def _is_compiled(model: torch.nn.Module) -> bool:

@@ -67,10 +67,15 @@ class Stages:
         options, trained = self._options, self._rigs[0]
         trims = options.trim_padding and (
             self._run_allows("trim_padding", self._trimming_obstacles(source.shifts))
+            and all(
+                self._allows("trim_padding", _in(rig, rig.late_obstacles("trim_padding")))
+                for rig in self._rigs
+            )
             and self._allows("trim_padding", self._batch_obstacles(source, self._multiple))
         )
         gathers = options.sparse_logits and (
             self._run_allows("sparse_logits", self._gathering_obstacles())
+            and self._allows("sparse_logits", trained.late_obstacles("sparse_logits"))
             and self._allows("sparse_logits", self._batch_obstacles(source, 1))
         )
         layout: Layout = Padded(self._multiple)
@@ -87,7 +92,7 @@ class Stages:
             return Choice(layout, None, False)
         chunks = options.chunk_logits and (
             self._run_allows("chunk_logits", self._chunking_obstacles())
-            and self._allows("chunk_logits", trained.hooks_on_the_logits())
+            and self._allows("chunk_logits", trained.hooks.hooks_on_the_logits())
             and self._allows("chunk_logits", self._missing_inputs(source))
         )
         return Choice(layout, self._multiple, chunks)
@@ -111,7 +116,10 @@ class Stages:
         is_dense = microbatch.gathered_positions is None
         if is_dense and not microbatch.may_chunk:
             return DenseHead()
-        if not allows("sparse_logits", rig.adapter.gathering_obstacles()):
+        if not allows("sparse_logits", rig.adapter.gathering_obstacles()) or not self._allows(
+            f"the {rig.role}'s sparse_logits",
+            _in(rig, rig.late_obstacles("sparse_logits") if rig.role else ()),
+        ):
             return DenseHead()
         may_chunk = microbatch.may_chunk and allows("chunk_logits", rig.chunking_obstacles())
         if may_chunk and rig.gains_by_chunking(microbatch):
@@ -130,8 +138,7 @@ class Stages:
         reason = next(iter(obstacles), None)
         if reason is not None:
             self._notices.warn(
-                f"skip_masked_tokens: {stage} is off, because {reason}. The gradient is still "
-                "exact.",
+                f"skip_masked_tokens: {stage} is off, because {reason}. That costs only speed.",
                 topic=stage,
             )
         return reason is None

@@ -58,6 +58,7 @@ def _step(fit: Fit, attempt: Attempt, findings: Findings) -> Script:
                 yield from _microbatch(fit, plan, microbatch, findings)
     finally:
         fit.forget_the_pass()
+    findings.void_the_step(Doubt.MODEL, when=fit.finds_modifications())
     retry_if_any_rank_is_out_of_memory(fit.state)
     settle(fit, plan, findings)
     fit.link.plan = plan
@@ -81,6 +82,7 @@ def _microbatch(fit: Fit, plan: Plan, microbatch: Microbatch, findings: Findings
     if guard.check(state.batch, "a callback or the model", fixed=["loss_mask"]):
         batch = state.batch
     input_guard.check(batch)
+    fit.watch_new_hooks()
     recipe = fit.recipe(batch, microbatch, plan)
     retry_if_any_rank_is_out_of_memory(state)
     loss_mask = weights_for_own_loss(fit.adapter, plan, microbatch, batch, fit.device)
@@ -114,7 +116,7 @@ def _microbatch(fit: Fit, plan: Plan, microbatch: Microbatch, findings: Findings
         yield before(Event.AFTER_LOSS)
     with _refusing_later(findings):
         state.loss = model_loss.reduce(state.loss)
-    as_reduced = state.loss
+    as_reduced, versions = state.loss, [each._version for each in tensors_in(state.loss)]
 
     # Its terms, each scaled to its part of the whole batch's loss.
     yield after(Event.BEFORE_BACKWARD)
@@ -125,6 +127,8 @@ def _microbatch(fit: Fit, plan: Plan, microbatch: Microbatch, findings: Findings
             f"a callback or an algorithm replaced the loss, which {fit.tuner.objective.name} does "
             "not train on; take it out"
         )
+    if own_loss is not as_reduced or versions != [each._version for each in tensors_in(own_loss)]:
+        fit.rig.hooks.suspect_the_readers()
     if isinstance(outputs, LazyOutputs) and microbatch.targets:
         is_as_computed = state.outputs is outputs and outputs.is_trained_as_computed(own_loss)
         findings.void_the_step(Doubt.LOGITS, when=not is_as_computed)
@@ -132,6 +136,7 @@ def _microbatch(fit: Fit, plan: Plan, microbatch: Microbatch, findings: Findings
     with _refusing_later(findings):
         terms = model_loss.terms(own_loss, added, recipe.own_coefficient)
         parts = add_up(terms, plan, on_the_graph)
+        findings.loss = findings.loss + parts[TOTAL].detach()
     if parts is None:
         state.loss = _only_to_run_backward(own_loss, on_the_graph, fit.device)
     elif isinstance(own_loss, dict) or len(parts) > 2:

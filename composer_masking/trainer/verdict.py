@@ -1,12 +1,16 @@
 """Decide with all ranks whether the optimizer may use a step."""
 
 import functools
+import math
 import operator
 import zlib
 from typing import Any
 
+from composer.core import Precision
 from composer.utils import dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.nn.utils import get_total_norm
 
 from composer_masking.errors import MaskingError
 from composer_masking.loss.findings import Doubt, Findings
@@ -31,8 +35,12 @@ def settle(fit: Fit, plan: Plan, findings: Findings) -> None:
     # What a step found under a wrong assumption says nothing.
     is_sound = not findings.doubts & Doubt.VOIDS_THE_STEP
     error = MaskingError(refusals[0]) if refusals and is_sound else None
-    ranks = gather(fit.state, [findings.doubts, zlib.crc32(repr(keys).encode())], error)
-    doubts = functools.reduce(operator.or_, (Doubt(int(each)) for each, _ in ranks))
+    are_finite = math.isfinite(findings.loss), _has_finite_gradient(fit)
+    ranks = gather(
+        fit.state, [findings.doubts, zlib.crc32(repr(keys).encode()), *are_finite], error
+    )
+    their_doubts, checksums, finite_losses, finite_gradients = zip(*ranks, strict=True)
+    doubts = functools.reduce(operator.or_, (Doubt(int(each)) for each in their_doubts))
     if doubts:
         is_void = fit.inference.measure(doubts, functools.partial(_run_apart, fit), plan, findings)
         refusals, more_warnings = findings.read()
@@ -41,7 +49,7 @@ def settle(fit: Fit, plan: Plan, findings: Findings) -> None:
         # After a forward pass alone, FSDP keeps gathered weights that the optimizer would not see.
         if any(vote for (vote,) in votes) or fit.state.fsdp_enabled:
             raise RunAgain(doubts)
-    if len({checksum for _, checksum in ranks}) > 1:
+    if len(set(checksums)) > 1:
         # Composer would add up unrelated entries, or wait for one that never comes.
         raise MaskingError(
             f"the entries of the loss differ between ranks: {dist.all_gather_object(keys)}; "
@@ -49,6 +57,21 @@ def settle(fit: Fit, plan: Plan, findings: Findings) -> None:
         )
     for message in warnings:
         fit.notices.warn(message)
+    fit.note_finiteness(loss=all(finite_losses), gradient=all(finite_gradients))
+
+
+def _has_finite_gradient(fit: Fit) -> bool:
+    """An fp16 scaler overflows on purpose, and skips that step. Below 1, its scale is no cause."""
+    scaler = fit.state.scaler
+    if fit.state.precision == Precision.AMP_FP16 and scaler is not None and scaler.get_scale() >= 1:
+        return True
+    found = (each.grad for each in fit.adapter.model.parameters() if each.grad is not None)
+    gradients = [each.to_local() if isinstance(each, DTensor) else each for each in found]
+    gradients = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+    # The norm is quick, and overflows before its entries do.
+    return bool(get_total_norm(gradients).isfinite()) or all(
+        each.isfinite().all() for each in gradients
+    )
 
 
 def _run_apart(fit: Fit, batch: Any, weights: Tensor | None) -> Any:

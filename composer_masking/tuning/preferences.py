@@ -98,4 +98,5 @@ class Preferences(PolicyObjective):
 def sum_by_row(values: Tensor, batch: Batch) -> Tensor:
     """For each example, the sum over the examples of its row."""
     rows = batch[STAYS_WITH]
-    return torch.where(rows[:, None] == rows, values, 0).sum(1)
+    group = torch.searchsorted(rows.sort().values, rows)
+    return torch.zeros_like(values).index_add(0, group, values)[group]

@@ -4,7 +4,7 @@ import pytest
 import torch
 from composer.models import HuggingFaceModel
 
-from composer_masking import Distillation, MaskingError
+from composer_masking import Distillation, MaskingError, SkipMaskedTokens
 from composer_masking.testing import assert_microbatch_invariant
 from tests.support import batches, kernels, models, reference
 from tests.support.cases import WEIGHTED, expected_for
@@ -105,15 +105,18 @@ def test_megablocks_loss_survives_a_microbatch_without_targets(on_ranks, batch):
     assert_exact(on_ranks(train_with_megablocks, batch, microbatch_size=1), expected)
 
 
-def train_in_fp8(batch, **options):
+def train_in_fp8(batch, is_flat=True, **options):
+    algorithms = [SkipMaskedTokens(remove_padding=is_flat)]
     with kernels.fp8() as prepare:
-        return train("llama", batch, exact(skip=True), prepare=prepare, **options)
+        return train("llama", batch, algorithms, prepare=prepare, **options)
 
 
-def test_every_microbatch_suits_fp8(alone_and_on_two_ranks):
-    runs = alone_and_on_two_ranks(train_in_fp8, batches.without_targets(range(4)))
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_every_microbatch_suits_fp8(alone_and_on_two_ranks, is_flat):
+    runs = alone_and_on_two_ranks(train_in_fp8, batches.without_targets(range(4)), is_flat)
     assert_exact(runs, expected_for("empty_rank"))
-    assert {width for run in runs for _, width in run.shapes} == {16, 32}
+    assert {width % 16 for run in runs for _, width in run.shapes} == {0}
+    assert not any(run.warned("padding is off") for run in runs)
 
 
 def test_a_width_that_suits_fp8_only_in_stocks_rows_is_not_trimmed(two_ranks):

@@ -175,8 +175,8 @@ def test_a_flat_path_that_fails_its_proof_is_not_used_on_any_rank(two_ranks, fau
 
 def test_the_proof_leaves_the_random_state_alone():
     model = models.wrap(models.tiny_transformer("llama", attention_dropout=0.5))
-    model.model.model.norm.register_forward_hook(lambda *call: call[2] + 0 * torch.rand(1))
-    states = []
+    model.model.model.norm.register_forward_hook(lambda *call: draws.append(torch.rand(1)))
+    states, draws = [], []
 
     class Watch(Callback):
         def batch_start(self, state, logger):

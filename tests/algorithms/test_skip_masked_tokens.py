@@ -54,13 +54,17 @@ def test_the_monitor_logs_the_positions_that_the_model_really_ran(is_flat, shape
 
     def count(part):
         def hook(module, args, output):
-            seen[part] += math.prod(output.shape[:2]) * module.training
+            seen[part] += math.prod(output.shape[:2])
 
         return hook
 
-    model.model.model.norm.register_forward_hook(count("body"))
-    model.model.lm_head.register_forward_hook(count("head"))
-    run = train(model, causal(), [SkipMaskedTokens(remove_padding=is_flat, chunk_logits=False)])
+    class Count(Callback):
+        def batch_start(self, state, logger):
+            state.model.model.model.norm.register_forward_hook(count("body"))
+            state.model.model.lm_head.register_forward_hook(count("head"))
+
+    algorithms = [SkipMaskedTokens(remove_padding=is_flat, chunk_logits=False)]
+    run = train(model, causal(), algorithms, callbacks=[Count()])
     assert run.shapes == shapes
     assert seen == {"body": sum(map(math.prod, shapes)), "head": 62}
     assert seen == {part: run.last(f"tokens/step/{part}_positions") for part in seen}

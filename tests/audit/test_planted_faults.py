@@ -22,6 +22,7 @@ from composer_masking.plan.tally import Tally
 from composer_masking.testing import assert_microbatch_invariant
 from composer_masking.trainer.fit import Fit
 from composer_masking.trainer.planner import Planner
+from composer_masking.trainer.proof import Proof
 from composer_masking.tuning.dpo import DPO
 from composer_masking.tuning.grpo import GRPO
 from composer_masking.tuning.kto import KTO
@@ -30,7 +31,8 @@ from tests.algorithms.test_own_loss import over_sequences, per_row, smoothed
 from tests.audit.support import report
 from tests.support import batches, models
 from tests.support.cases import WEIGHTED
-from tests.support.training import exact
+from tests.support.reference import language_model_reference
+from tests.support.training import assert_exact, exact, train
 from tests.tuning.support import config
 
 
@@ -63,7 +65,6 @@ def with_teacher():
 PADDED, SEQUENCE_MEAN = batches.labelled_padding(), exact(reduction="sequence_mean")
 TRIMS = [SkipMaskedTokens(remove_padding=False, chunk_logits=False)]
 # The model, the batch, the algorithms, and then the owner, the name and the faulty replacement.
-# The faults of the flat layout show only on inputs that are larger than those of its own proof.
 FAULTS = {
     "adapter: a pinned shift": (
         *("llama", PADDED, exact()),
@@ -191,10 +192,21 @@ def test_the_checker_passes_without_the_fault_and_fails_with_it(monkeypatch, nam
     model, batch, algorithms, *patches = FAULTS[name]
     options = {"algorithms": algorithms, "microbatch_sizes": [1 if model is per_row else 3]}
     assert assert_microbatch_invariant(models.build_model(model), batch, **options).passed
-    for patch in patches:
+    for patch in (*patches, (Proof, "failure", lambda *_: None)):
         monkeypatch.setattr(*patch)
     with pytest.raises(AssertionError, match="FAIL"):
         assert_microbatch_invariant(models.build_model(model), batch, **options)
+
+
+@pytest.mark.parametrize(
+    "name", ["layout: positions restart", "chunked head: its gradient", "head: its labels"]
+)
+def test_the_start_up_check_turns_a_faulty_stage_off(monkeypatch, name):
+    model, batch, algorithms, patch = FAULTS[name]
+    monkeypatch.setattr(*patch)
+    run = train(model, batch, algorithms)
+    assert_exact([run], language_model_reference(models.build_model(model), batch))
+    assert run.warned("is off, because on a tiny input its gradient was")
 
 
 TUNING_FAULTS = {

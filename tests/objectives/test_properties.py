@@ -1,5 +1,6 @@
 """What holds for every function that takes a mask."""
 
+import itertools
 import math
 
 import pytest
@@ -31,6 +32,7 @@ FUNCTIONS = {
     "distillation": lambda a, b, c, mask: cm.distillation_loss(a, b, mask, temperature=2.0),
     "advantages": advantages,
     "policy": lambda a, b, c, mask: cm.ppo_policy_loss(a[..., 0], b[..., 0], c[..., 0], mask),
+    "kl": lambda a, b, c, mask: cm.kl_penalty(a[..., 0], b[..., 0], mask),
     "value": lambda a, b, c, mask: cm.ppo_value_loss(a[..., 0], b[..., 0], c[..., 0], mask),
 }
 
@@ -76,3 +78,31 @@ def test_a_masked_slot_reaches_no_value_and_no_gradient(name, drawn, poison):
     assert value.isfinite().all()
     assert not gradient[:, mask == 0].any()
     assert all(map(torch.equal, (value, gradient), value_and_gradient(name, inputs, mask)))
+
+
+# Each takes the policy's log-probabilities, another model's, and a sign.
+OF_LOGPROBS = {
+    "kl": lambda ours, theirs, sign: cm.kl_penalty(ours, theirs, torch.ones(1, 1)),
+    "policy": lambda ours, theirs, sign: cm.ppo_policy_loss(ours, theirs, sign, torch.ones(1, 1)),
+    "dpo": lambda ours, theirs, sign: cm.dpo_loss(ours, theirs, beta=1.0, label_smoothing=0.1),
+    "kto": lambda ours, theirs, sign: cm.kto_loss(ours, theirs, sign > 0, kl_baseline=0, beta=1.0),
+}
+
+
+@pytest.mark.parametrize("name", OF_LOGPROBS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_finite_log_probabilities_give_a_finite_loss_and_gradient(name, dtype):
+    values = (0.0, -100.0, -1e4)
+    for ours, theirs, sign in itertools.product(values, values, (-1.0, 0.0, 1.0)):
+        ours, theirs, sign = (torch.tensor([[x]], dtype=dtype) for x in (ours, theirs, sign))
+        loss = OF_LOGPROBS[name](ours.requires_grad_(), theirs, sign)
+        loss.sum().backward()
+        assert loss.isfinite().all() and ours.grad.isfinite().all(), (ours, theirs, sign)
+
+
+def test_a_policy_that_is_far_from_its_reference_is_still_pulled_back():
+    ours = torch.tensor([[-100.0]], requires_grad=True)
+    penalty = cm.kl_penalty(ours, torch.zeros(1, 1), torch.ones(1, 1))
+    penalty.backward()
+    assert penalty.item() == pytest.approx(math.exp(20) - 21)
+    assert ours.grad.item() == pytest.approx(1 - math.exp(20))

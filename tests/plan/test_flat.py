@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from composer_masking.masks import MaskRule
 from composer_masking.plan.costs import Costs
@@ -151,3 +152,25 @@ def test_scattered_families_end_no_worse_than_if_each_were_dealt_out_whole(num_r
     loads = loads_after_balancing(sorted(sum(groups, []), key=len), num_ranks)
     # Ranks know a shared length to 3%, and move nothing for under 1%.
     assert max(loads) <= 1.04 * max(dealt)
+
+
+class CountsValues(TorchDispatchMode):
+    """How many values PyTorch's operations produce, which unlike a time is always the same."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        self.count += result.numel() if torch.is_tensor(result) and not operation.is_view else 0
+        return result
+
+
+@pytest.mark.parametrize("layout", [Flat(has_relative_positions=True), Trimmed()])
+def test_planning_grows_with_the_rows_and_not_with_their_square(layout):
+    def work(num_rows):
+        batch = batch_of([[row, *range(10 + row % 20)] for row in range(num_rows)], 32)
+        with CountsValues() as values:
+            plans_for(batch, "causal", layout, 1)
+        return values.count
+
+    assert work(200) <= 11 * work(20)

@@ -11,6 +11,8 @@ from composer.core import Precision
 from transformers import modeling_flash_attention_utils
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from tests.support.shims import precision_context
+
 _TORCH_CROSS_ENTROPY = F.cross_entropy
 
 
@@ -136,5 +138,5 @@ def fp8():
     def no_context(*args, **kwargs):
         return contextlib.nullcontext()
 
-    with mock.patch("composer.trainer.trainer.get_precision_context", no_context):
+    with precision_context(no_context):
         yield prepare

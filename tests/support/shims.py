@@ -38,6 +38,16 @@ def fsdp_config(**options):
 
 
 @contextlib.contextmanager
+def precision_context(replacement):
+    """For Composer's passes, and for the start-up check's."""
+    with (
+        mock.patch("composer.trainer.trainer.get_precision_context", replacement),
+        mock.patch("composer_masking.trainer.apart.get_precision_context", replacement),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def half_precision_on_cpu(dtype):
     """Yields the function that turns a built Trainer to that precision."""
 
@@ -49,7 +59,7 @@ def half_precision_on_cpu(dtype):
     def autocast(*args, **kwargs):
         return torch.autocast("cpu", dtype=dtype)
 
-    with mock.patch("composer.trainer.trainer.get_precision_context", autocast):
+    with precision_context(autocast):
         yield prepare
 
 

@@ -5,16 +5,21 @@ import gc
 import weakref
 
 import pytest
+import torch
+from composer import Callback
 from composer.utils import dist
+from llmfoundry.callbacks import ScheduledGarbageCollector
 
 from composer_masking import Distillation, KTOReference
+from tests.data.support import Loaded
 from tests.models.test_kto import MIXES, make_case
 from tests.support import batches, models
 from tests.support.cases import WEIGHTED
+from tests.support.foundry import byte_tokenizer, write_jsonl
 from tests.support.objectives import distillation_reference
 from tests.support.reference import language_model_reference
 from tests.support.shims import Automatic, RunsOutOfMemory, fsdp_config, fsdp_on_cpu
-from tests.support.training import assert_exact, exact, train
+from tests.support.training import Logs, assert_exact, exact, make_trainer, train
 
 SHORT, LONG = batches.causal([8] * 8), batches.causal([32] * 8)
 
@@ -36,7 +41,12 @@ class FailsInBackward(Automatic):
     def fit_start(self, state, logger):
         super().fit_start(state, logger)
         last = [each for name, each in state.model.named_modules() if name.endswith("head")][-1]
-        last.register_forward_hook(lambda _, args, out: self.watch(state, args[0], out))
+
+        def hook(module, args, output):
+            self.watch(state, args[0], output)
+
+        hook.is_positionwise = True
+        last.register_forward_hook(hook)
 
     def watch(self, state, hidden, logits):
         self.activations += [weakref.ref(hidden), weakref.ref(logits)]
@@ -146,3 +156,63 @@ def test_ktos_reference_runs_inside_the_retry(on_ranks, algorithms):
     runs = on_ranks(train, model, batch, [KTOReference(frozen), *algorithms], **options)
     assert_exact(runs, expected)
     assert runs[0].last("trainer/device_train_microbatch_size") == 2
+
+
+class RunsOutInTheBody(Automatic):
+    """Unlike ``RunsOutOfMemory``, it counts the positions of a flat row."""
+
+    def fit_start(self, state, logger):
+        super().fit_start(state, logger)
+        state.model.model.model.norm.register_forward_hook(self.check)
+
+    def check(self, module, args, output):
+        if output.shape[:2].numel() > 300:
+            out_of_memory()
+
+
+@pytest.mark.parametrize("skips", [False, True])
+def test_a_size_settles_on_rows_far_shorter_than_max_seq_len(tmp_path, skips):
+    rows = [{"prompt": f"{row:02}" * 15, "response": "a" * 29} for row in range(6 * 16)]
+    path = write_jsonl(tmp_path / "rows.jsonl", rows)
+    loaded = Loaded(byte_tokenizer("<|im_end|>"), 16, data_files=str(path), max_seq_len=512)
+    model = models.wrap(models.tiny_transformer("llama", vocab_size=258))
+    logs = Logs()
+    options = {"callbacks": RunsOutInTheBody(), "loggers": logs, "microbatch_size": 16}
+    make_trainer(model, loaded.spec, algorithms=exact(skips), **options).fit()
+    assert logs.values["trainer/device_train_microbatch_size"] == [4] * 6
+
+
+def steps_with_composers_hooks_on():
+    class Watch(Automatic):
+        def before_backward(self, state, logger):
+            if state.automicrobatch_fsdp_hook_handles:
+                watched.add(int(state.timestamp.batch))
+
+    watched, generator = set(), torch.Generator().manual_seed(0)
+    lengths = torch.randint(10, 33, (40, 8), generator=generator).tolist()
+    train_on(
+        [batches.causal(each, seed) for seed, each in enumerate(lengths)], Watch(), sharded=True
+    )
+    return watched
+
+
+def test_composers_hooks_go_off_once_a_size_holds(two_ranks):
+    first, second = two_ranks.run(steps_with_composers_hooks_on)
+    assert first == second == {0, 1, 2}
+
+
+def test_batches_are_freed_without_the_collector(tmp_path):
+    """llm-foundry's scheduled_gc turns it off."""
+
+    class Watch(Callback):
+        def batch_start(self, state, logger):
+            seen.append(weakref.ref(state.batch["input_ids"]))
+            alive.append(sum(each() is not None for each in seen))
+
+    seen, alive = [], []
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "Sky?", "response": "Blue"}] * 20)
+    loaded = Loaded(byte_tokenizer("<|im_end|>"), 2, data_files=str(path))
+    model = models.wrap(models.tiny_transformer("llama", vocab_size=258))
+    callbacks = [Watch(), ScheduledGarbageCollector(batch_interval=1000)]
+    make_trainer(model, loaded.spec, algorithms=exact(True), callbacks=callbacks).fit()
+    assert len(alive) == 10 and max(alive) <= 2

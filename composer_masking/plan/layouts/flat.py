@@ -97,7 +97,6 @@ class Flat(Layout):
     def lay_out(self, source: ExampleBatch, group: Group) -> Microbatch:
         paths, shared = in_prefix_order(self._paths(source, group))
         rows = replace(self.plainer, trims_left=False).lay_out(source, [p.example for p in paths])
-        tokens, positions = self._inputs(source)
         nodes = np.zeros(rows.targets.output_shape, dtype=np.int64)  # Each slot's place in the row.
         path_nodes, size = np.zeros(0, dtype=np.int64), 0
         new_tokens, new_positions, branches, keys = [], [], [], []
@@ -106,9 +105,9 @@ class Flat(Layout):
             path_nodes = np.append(path_nodes[:prefix], np.arange(size, size + added))
             nodes[row, start : start + path.length] = path_nodes
             if added:
-                new = path.example.row, slice(start + prefix, start + path.length)
-                new_tokens.append(tokens[new])
-                new_positions.append(positions[new])
+                tokens, positions = self._inputs(source, path)
+                new_tokens.append(tokens[prefix:])
+                new_positions.append(positions[prefix:])
                 branches.append((prefix, added))
                 keys.append(path_nodes)
                 size += added
@@ -139,25 +138,25 @@ class Flat(Layout):
         start = first.spans[0].start
         return [replace(first, spans=(range(start, start + 1),))]
 
-    def _inputs(self, source: ExampleBatch) -> tuple[np.ndarray, np.ndarray]:
-        """Each slot's token, and the position that the model would give it."""
-        tokens, positions = source.batch["input_ids"], source.batch.get("position_ids")
-        if positions is None:
-            positions = torch.arange(tokens.shape[1])
-            if self.has_relative_positions:
-                positions = positions - source.real[0].byte().argmax(1, keepdim=True)
-        return tokens.cpu().numpy(), positions.cpu().expand_as(tokens).numpy()
+    def _inputs(self, source: ExampleBatch, path: Path) -> tuple[np.ndarray, np.ndarray]:
+        """The path's tokens, and the position that the model would give each."""
+        row, start = path.example.row, path.example.spans[0].start
+        tokens, given = source.batch["input_ids"], source.batch.get("position_ids")
+        columns = slice(start, start + path.length)
+        if given is not None:
+            positions = given.expand_as(tokens)[row, columns].cpu().numpy()
+        else:
+            positions = np.arange(path.length) + (0 if self.has_relative_positions else start)
+        return tokens[row, columns].cpu().numpy(), positions
 
     def _paths(self, source: ExampleBatch, examples: Sequence[Example]) -> list[Path]:
-        tokens, positions = self._inputs(source)
         paths = []
         for example in examples:
             # The last target is predicted, but predicts nothing.
-            (span,) = example.spans
-            path = Path(example, max(len(span) - 1, 1))
+            path = Path(example, max(len(example.spans[0]) - 1, 1))
             if self.shares_prefixes:
-                at = example.row, slice(span.start, span.start + path.length)
-                path = replace(path, codes=(positions[at].astype(np.int64) << 32) + tokens[at])
+                tokens, positions = self._inputs(source, path)
+                path = replace(path, codes=(positions.astype(np.int64) << 32) + tokens)
             paths.append(path)
         return paths
 
