@@ -16,8 +16,8 @@ class PreferenceTuning(TuningAlgorithm):
     Args:
         objective: ``dpo`` or ``kto``.
         beta: What a log-ratio to the reference is multiplied by, to give a reward.
-        reference: An llm-foundry model config, or a model. By default it is the model as first
-            built, which with LoRA is the model with its adapters off.
+        reference: An llm-foundry model config, or a model. By default it is the model as the run
+            first started, with whatever ``load_path`` or a pretrained adapter put in it.
         chosen_weight: The weight of the cross-entropy of the chosen or desirable answers.
         label_smoothing: For DPO, the chance that a pair is the wrong way round. The default is 0.
         desirable_weight, undesirable_weight: For KTO, each kind's weight. The default is 1.

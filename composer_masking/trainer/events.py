@@ -8,7 +8,7 @@ from composer import Evaluator, Event, Logger, State
 from composer_masking.adapters.choice import adapter_for
 from composer_masking.trainer.evaluation import Evaluation
 from composer_masking.trainer.fit import Fit
-from composer_masking.trainer.link import Metrics, TrainerLink
+from composer_masking.trainer.link import Metrics, TrainerLink, loading_of
 from composer_masking.trainer.metric_logging import log_groups_by_name
 from composer_masking.trainer.options import StepOptions
 from composer_masking.trainer.planner import Planner
@@ -27,11 +27,17 @@ EVENTS = (
 
 
 def handle_event(event: Event, state: State, logger: Logger, options: StepOptions) -> None:
+    objective = options.policy_objective
+    reference = objective.reference if objective else None
     if event == Event.INIT:
-        if options.policy_objective is not None:
-            options.policy_objective.start(state.model, adapter_for(state.model))
+        if objective is not None:
+            objective.start(state.model, adapter_for(state.model))
+        if reference is not None:
+            reference.remember(state.model, loading_of(state, logger))
         return
     link = TrainerLink.of(state)
+    if reference is not None:
+        reference.settle(state, link.model)
     # A fit that ended in an exception never reached FIT_END.
     if event in (Event.FIT_START, Event.FIT_END):
         link.restore()

@@ -15,10 +15,11 @@ from types import FrameType
 from typing import Any
 
 import composer
-from composer import DataSpec, Evaluator, State, Trainer
+from composer import DataSpec, Evaluator, Logger, State, Trainer
 from composer.core import TrainerMode
 from composer.distributed.shared_utils import generate_oom_hook
 from composer.trainer import trainer as trainer_module
+from composer.utils import load_checkpoint, maybe_create_object_store_from_uri, parse_uri
 from torch import Tensor, nn
 from torchmetrics import Metric
 
@@ -27,6 +28,7 @@ from composer_masking.errors import MaskingError
 from composer_masking.patching import Patches
 from composer_masking.plan.plan import Plan
 from composer_masking.trainer.cues import MICROBATCH, Prompter, Script
+from composer_masking.tuning.origin import Loading
 
 SUPPORTED_COMPOSER = "mosaicml>=0.32.1,<0.33"
 TRAINER_NAMES = (
@@ -206,6 +208,31 @@ def running_trainer(state: State | None = None) -> Trainer | None:
         if state is None or vars(caller).get("state") is state:
             return caller
     return None
+
+
+def loading_of(state: State, logger: Logger) -> Loading:
+    """Call at INIT. The Trainer keeps these arguments nowhere, and autoresume replaces them."""
+    frames = (each.f_locals for each in _trainer_frames() if each.f_code.co_name == "__init__")
+    arguments = next(frames, {})
+    store, excluded = map(arguments.get, ("load_object_store", "load_exclude_algorithms"))
+
+    def load_weights(model: nn.Module, path: str, ignore_keys: Any) -> None:
+        stand_in = copy.copy(state)
+        vars(stand_in).update(model=model, _apply_fsdp=lambda: None)
+        load_checkpoint(
+            parse_uri(path)[2],
+            stand_in,
+            logger,
+            store or maybe_create_object_store_from_uri(path),
+            load_weights_only=True,
+            strict_model_weights=False,
+            progress_bar=False,
+            ignore_keys=ignore_keys,
+            exclude_algorithms=excluded,
+        )
+
+    path, ignore_keys = map(arguments.get, ("load_path", "load_ignore_keys"))
+    return Loading(path, ignore_keys, store is not None, load_weights)
 
 
 def _trainer_frames() -> Iterator[FrameType]:

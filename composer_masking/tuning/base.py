@@ -84,8 +84,6 @@ class PolicyObjective(ABC):
             )
         # With dropout, the policy would differ from its reference before the first update.
         disable_dropout(model)
-        if self.reference is not None:
-            self.reference.remember(model)
 
     def expand(self, batch: Batch, run: Run, means: Means) -> Batch:
         """Turn the loader's batch into the one that callbacks see."""

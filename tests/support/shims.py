@@ -24,6 +24,10 @@ def fsdp_on_cpu(version=1):
         mock.patch.object(FlatParamHandle, "unshard", FlatParamHandle.unshard),
         # A full checkpoint gathers each optimizer state into one buffer, and expects cpu() to copy.
         mock.patch.object(torch.Tensor, "cpu", lambda tensor: tensor.clone()),
+        # sync_module_states expects a GPU, though gloo can broadcast.
+        mock.patch(
+            "torch.distributed.fsdp._init_utils._check_module_states_for_sync_module_states"
+        ),
         # Offloading a full checkpoint frees the device's copy, which on a CPU is the only one.
         mock.patch(
             "torch.distributed.fsdp._flat_param.FlatParamHandle.to_cpu",

@@ -103,13 +103,18 @@ class Result:
     is_frozen_sharded: bool | None
 
 
+@contextlib.contextmanager
+def sharding(fsdp):
+    """Yields the settings for that version of FSDP, or for none."""
+    settings = {None: [], 1: ["fsdp_config={mixed_precision: FULL}"], 2: ["fsdp_config={}"]}
+    with shims.fsdp_on_cpu(fsdp) if fsdp else contextlib.nullcontext():
+        yield settings[fsdp]
+
+
 def run(*arguments, fsdp=None):
     registry.callbacks.register("test_value_head", func=MovedValueHead)
-    sharding = (
-        ["fsdp_config={mixed_precision: FULL}"] if fsdp == 1 else ["fsdp_config={}"] * bool(fsdp)
-    )
-    with shims.fsdp_on_cpu(fsdp) if fsdp else contextlib.nullcontext():
-        trainer, logs, recorder = train_yaml(*arguments, *sharding, "callbacks.test_value_head={}")
+    with sharding(fsdp) as settings:
+        trainer, logs, recorder = train_yaml(*arguments, *settings, "callbacks.test_value_head={}")
         weights = flatten(trainer.state.model)
     objective = objective_of(trainer.state)
     head = getattr(getattr(objective, "values", None), "parameter", None)

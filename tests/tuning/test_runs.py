@@ -18,8 +18,7 @@ from tests.tuning.support import PROMPTS, ROWS, config, key_of, run
 
 LEARNING = ["optimizer.lr=0.01", "scheduler.t_warmup=0ba", "global_train_batch_size=2"]
 LORA = (
-    "model.peft_config={peft_type: lora, task_type: CAUSAL_LM, target_modules: [q_proj, lm_head], "
-    "init_lora_weights: false}"
+    "model.peft_config={peft_type: lora, task_type: CAUSAL_LM, target_modules: [q_proj, lm_head]}"
 )
 MPT = [
     "model={name: mpt_causal_lm, d_model: 16, n_heads: 2, n_layers: 2, vocab_size: 258, "
@@ -124,16 +123,18 @@ def test_the_export_and_the_checkpoint_hold_the_model_alone(tiny_hub, tmp_path, 
 @pytest.mark.parametrize(
     ("objective", "fsdp"), [("dpo", None), pytest.param("grpo", 1, marks=pytest.mark.slow)]
 )
-def test_with_lora_the_reference_is_the_model_without_it(
+def test_with_new_lora_the_reference_is_the_model_without_it(
     tiny_hub, tmp_path, two_ranks, objective, fsdp
 ):
     named = [f"{key_of(objective)}.reference.pretrained_model_name_or_path={tiny_hub / 'llama'}"]
-    given, _ = two_ranks.run(run, *config(tiny_hub, tmp_path, objective), *named, LORA, fsdp=fsdp)
+    settings = [LORA, *LEARNING, "max_duration=2ba"]
+    arguments = config(tiny_hub, tmp_path, objective)
+    given, _ = two_ranks.run(run, *arguments, *named, *settings, fsdp=fsdp)
     arguments = config(tiny_hub, tmp_path, objective, has_reference=False)
-    default, _ = two_ranks.run(run, *arguments, LORA, fsdp=fsdp)
+    default, _ = two_ranks.run(run, *arguments, *settings, fsdp=fsdp)
     assert default.is_frozen_sharded is None
-    assert relative_error(default.gradients[0], given.gradients[0]) <= 1e-5
-    assert abs(default.logs["preference/margin" if objective == "dpo" else "policy/kl"][0]) > 1e-3
+    assert relative_error(default.gradients[1], given.gradients[1]) <= 1e-5
+    assert abs(default.logs["preference/margin" if objective == "dpo" else "policy/kl"][1]) > 1e-4
 
 
 @pytest.mark.parametrize("skips", [True, False])
@@ -296,7 +297,7 @@ def test_a_misspelt_argument_gets_the_nearest_name(key, wrong, right):
         (lambda: PreferenceTuning(), "missing a required argument: 'objective'"),
         (lambda: PolicyOptimization("grpo", len, samples_per_prompt=1), "whole number from 2"),
         (lambda: PolicyOptimization("ppo", "no_such:reward"), "cannot import the reward"),
-        (lambda: PreferenceTuning("dpo").load_state_dict({"format_version": 2}), "upgrade"),
+        (lambda: PreferenceTuning("dpo").load_state_dict({"format_version": 3}), "upgrade"),
     ],
 )
 def test_a_bad_argument(build, words):

@@ -1,7 +1,10 @@
 """Change a config so that it can be checked here, and say what that leaves out."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
+
+from composer.utils import partial_format
 
 from composer_masking.audit.check import shrinking
 from composer_masking.audit.foundry.config import TRAIN_LOADER
@@ -43,9 +46,12 @@ def adapt(
 ) -> Changes:
     """Change ``config`` in place."""
     changes = Changes()
+    is_the_reference = _has_default_reference(config)
+    loads = is_the_reference and not shrink and _can_load(config, world_size)
+    weights = "the weights of load_path" + ", which are the reference" * is_the_reference
     left_out = {
         "tp_config": "tensor parallelism",
-        "load_path": "the weights of load_path",
+        **({} if loads else {"load_path": weights}),
         **({} if keeps_compile else {"compile_config": "torch.compile, which --compile keeps"}),
         **({"fsdp_config": "FSDP, which needs --world-size 2"} if world_size == 1 else {}),
     }
@@ -53,8 +59,10 @@ def adapt(
         if config.pop(key, None) is not None:
             changes.replaced.append(f"{key}: left out")
             changes.not_covered.append(what)
-    if config.get("fsdp_config") is not None:
-        changes.replaced += _adapt_sharding(config["fsdp_config"], on_gpu)
+    if (sharding := config.get("fsdp_config")) is not None:
+        changes.replaced += _adapt_sharding(sharding, on_gpu)
+        if loads and Path(config["load_path"]).is_dir():
+            sharding["state_dict_type"] = "sharded"
 
     precision = str(config.get("precision", "amp_bf16")).lower()
     # fp16 needs a loss scale that takes many steps to settle, and fp8 a history of its own.
@@ -99,6 +107,19 @@ def shorten(config: dict[str, Any], tokenizer: Any) -> list[str]:
         return []
     dataset["max_seq_len"] = tokenizer.model_max_length = SHRUNK_SEQ_LEN
     return [f"max_seq_len: {width} -> {SHRUNK_SEQ_LEN}; give it as an override to choose another"]
+
+
+def _has_default_reference(config: dict[str, Any]) -> bool:
+    listed = config.get("algorithms") or {}
+    tuners = listed.keys() & {"preference_tuning", "policy_optimization"}
+    return any((listed[name] or {}).get("reference") is None for name in tuners)
+
+
+def _can_load(config: dict[str, Any], world_size: int) -> bool:
+    """Only a local checkpoint is read, and a sharded one only under FSDP."""
+    path = Path(partial_format(str(config.get("load_path") or ""), rank=0))
+    is_sharded = world_size > 1 and config.get("fsdp_config") is not None
+    return bool(config.get("load_path")) and (path.is_file() or (is_sharded and path.is_dir()))
 
 
 def _adapt_sharding(sharding: dict[str, Any], on_gpu: bool) -> list[str]:

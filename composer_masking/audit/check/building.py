@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from collections.abc import Generator, Iterator
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -53,7 +54,8 @@ def build_and_check(request: CheckRequest, config: dict[str, Any], scratch: Path
     algorithms = build_algorithms(config)
     reproducibility.seed_all(config.get("seed", 17))
     specs = _build_loaders(request, config, tokenizer, rows, scratch, changes)
-    fixed = _fix_batches(specs[TRAIN_LOADER], request)
+    batches = _read_batches(specs[TRAIN_LOADER], request)
+    fixed = _fix_batches(specs[TRAIN_LOADER], batches, request)
     model = _build_model(config, None if request.shrink else tokenizer, changes)
     _require_trainable(config, model, algorithms, specs)
 
@@ -61,6 +63,13 @@ def build_and_check(request: CheckRequest, config: dict[str, Any], scratch: Path
     sizes = {*(request.microbatch_sizes or (1, 2, rows if request.shrink else 1))}
     sizes |= set() if own == "auto" else {int(own)}
     options = {key: config.get(key) for key in ("precision", "compile_config")}
+    if config.get("load_path"):
+        # Composer is strict about the weights only where it loads nothing else.
+        is_strict = config.get("load_weights_only") and config.get(
+            "load_strict_model_weights", True
+        )
+        options |= {key: config.get(key) for key in ("load_path", "load_ignore_keys")}
+        options |= {"load_weights_only": True, "load_strict_model_weights": bool(is_strict)}
     sharding = config.get("fsdp_config")
     options["parallelism_config"] = None if sharding is None else {"fsdp": sharding}
     with fsdp_on_cpu() if sharding is not None and not on_gpu else nullcontext():
@@ -73,12 +82,13 @@ def build_and_check(request: CheckRequest, config: dict[str, Any], scratch: Path
             accumulate_train_batch_on_tokens=config.get("accumulate_train_batch_on_tokens", True),
             **options,
         )
-        with closing(checker.replayer):
+        with closing(checker.replayer), closing(batches):
             try:
                 report = checker.check(
                     list(fixed.dataloader),
                     sorted({min(size, rows) for size in sizes}),
                     with_weights=request.with_weights,
+                    further_batches=batches,
                 )
             except Exception as error:
                 if changes.shrunk_type is None:
@@ -125,15 +135,19 @@ def _build_loaders(
     return specs
 
 
-def _fix_batches(spec: DataSpec, request: CheckRequest) -> DataSpec:
+def _read_batches(spec: DataSpec, request: CheckRequest) -> Generator[Any, None, None]:
     with blaming(TRAIN_LOADER):
-        batches = list(map(spec.batch_transforms, itertools.islice(spec.dataloader, request.steps)))
+        for batch in map(spec.batch_transforms, spec.dataloader):
+            yield shrinking.fold_tokens(batch) if request.shrink else batch
+
+
+def _fix_batches(spec: DataSpec, source: Iterator[Any], request: CheckRequest) -> DataSpec:
+    batches = list(itertools.islice(source, request.steps))
     batches = batches[: min(dist.all_gather_object(len(batches)))]
     if not batches:
         raise MaskingError("the train loader gave no batch; give it more data, or set --rows")
     contents, fixed = contents_of(spec.dataloader), copy.copy(spec)
     if request.shrink:
-        batches = list(map(shrinking.fold_tokens, batches))
         contents = contents and replace(
             contents, pad_token=contents.pad_token % shrinking.VOCABULARY
         )

@@ -148,6 +148,14 @@ def not_finite(has_weighting: bool) -> Cause:
     return Cause("not_finite", explanation, "Add the algorithm:", ADD_WEIGHTING)
 
 
+def wrong_reference() -> Cause:
+    return Cause(
+        "wrong_reference",
+        "Wrong reference: the run does not measure the policy against the model that it should.",
+        "List any algorithm that changes the model first, or name the model under `reference`.",
+    )
+
+
 def unexplained(has_weighting: bool) -> Cause:
     if not has_weighting:
         return Cause("unknown", "No known cause fits.", "Add the algorithm:", ADD_WEIGHTING)

@@ -2,8 +2,10 @@
 
 import copy
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, cast
 
 import torch
 from composer import Algorithm, DataSpec
@@ -15,18 +17,20 @@ from composer_masking.adapters.choice import adapter_for
 from composer_masking.algorithms.base import StepAlgorithm
 from composer_masking.algorithms.distillation import Distillation
 from composer_masking.algorithms.loss_token_weighting import LossTokenWeighting
+from composer_masking.audit.check import telling_rows
 from composer_masking.audit.check.explaining import WEIGHTING_ARGUMENTS, Explainer, Failure
+from composer_masking.audit.check.randomness import draws_numbers, fixed_randomness
 from composer_masking.audit.check.reference.gradient import Measurement, Reference
 from composer_masking.audit.check.reference.rows import one_document_to_a_row, pick_rows
 from composer_masking.audit.check.reference.subject import Declared, Subject
 from composer_masking.audit.check.reference.tuning import TuningReference
 from composer_masking.audit.check.replay import Replayer
 from composer_masking.audit.check.report import CheckReport
-from composer_masking.audit.check.staging import Staging
+from composer_masking.audit.check.staging import Staging, set_training_mode
 from composer_masking.audit.check.tolerance import compare, rounding_noise, tolerance_for
 from composer_masking.batches import TargetKey, by_name
 from composer_masking.errors import MaskingError
-from composer_masking.masks import get_labels
+from composer_masking.masks import get_labels, has_row_labels
 from composer_masking.plan.contents import max_seq_len_of
 from composer_masking.plan.documents import has_packed_rows
 from composer_masking.trainer.link import counts_one_token_type
@@ -73,14 +77,16 @@ class Checker:
         self.not_covered = ["dropout", *(type(each).__name__ for each in left_out)]
         self.has_weighting = any(isinstance(each, StepAlgorithm) for each in algorithms)
         is_wrapped = any(trainer_options.get(key) is not None for key in _WRAPPING_OPTIONS)
+        self._is_compiled = trainer_options.get("compile_config") is not None
         self.staging = Staging(algorithms, needs_a_twin=is_wrapped)
         self.replayer = Replayer(model, [*algorithms, self.staging], data_spec, **trainer_options)
-        self.replayer.probe.evaluates = self.staging.has_batch_norm
         self.model, self.declared = self.staging.model, declared
         self.state = self.replayer.trainer.state
         self._explainer = Explainer(self.replayer, declared, self.has_weighting, self._transformed)
         self._subject: Subject | None = None
         self._given_tolerance: float | None = None
+        #: Whether rows with targets were cut in two ways, and into microbatches that were unalike.
+        self._was_cut = self._was_uneven = False
         dtypes = {parameter.dtype for parameter in self.model.parameters()}
         self.is_half = self.state.precision.value != "fp32" or bool(
             dtypes & {torch.float16, torch.bfloat16}
@@ -93,50 +99,79 @@ class Checker:
         *,
         tolerance: float | None = None,
         with_weights: bool = False,
+        further_batches: Iterable[Any] = (),
     ) -> CheckReport:
-        rows = [sum(dist.all_gather_object(self._num_rows(batch))) for batch in batches]
+        """``further_batches`` are searched for rows that can show a fault that these cannot."""
         self._given_tolerance = tolerance
-        self._make_repeatable(batches[0])
         report = CheckReport(
             passed=True,
             world_size=dist.get_world_size(),
             precision=self.state.precision.value,
             rounding_noise=math.nan,
             tolerance=math.nan,
-            rows=rows,
+            rows=[],
             targets=[],
             comparisons=[],
             causes=[],
             cut_dependent=self.staging.cut_dependent,
             not_covered=self.not_covered,
         )
-        was_cut = False
-        for step, batch in enumerate(batches, start=1):
-            reference, has_two_cuts = self._check_step(step, batch, microbatch_sizes, report)
-            was_cut |= has_two_cuts and reference.shares.num_targets > 0
-            if with_weights and step == 1:
-                report.weights = self._explainer.stock_and_exact(
-                    batch, min(microbatch_sizes), reference
-                )
+        with self._fixed_randomness(batches[0], report):
+            for batch in batches:
+                reference = self._check_step(batch, microbatch_sizes, report)
+                if with_weights and report.weights is None:
+                    size = min(microbatch_sizes)
+                    report.weights = self._explainer.stock_and_exact(batch, size, reference)
+            if report.passed and self.staging.tuner is None:
+                self._check_telling_rows(batches, further_batches, microbatch_sizes, report)
         if not any(report.targets):
             raise MaskingError("these rows have no targets, so they prove nothing; see `inspect`")
-        if report.passed and not was_cut:
+        if report.passed and not self._was_cut:
             raise MaskingError(
                 "no two microbatch sizes cut these rows differently, so they prove nothing; give "
                 "each rank two rows with targets, or more"
             )
         report.notes += self._notes(batches, reference)
+        width = max(get_labels(by_name(b, self.declared.target_key)).shape[-1] for b in batches)
+        report.cut_dependent += filter(None, [adapter_for(self.model).dependence_on_width(width)])
         report.ran = sorted(set().union(*dist.all_gather_object(self.replayer.probe.stages)))
         return report
 
-    def _check_step(
-        self, step: int, batch: Any, sizes: Sequence[int], report: CheckReport
-    ) -> tuple[Any, bool]:
-        """Returns the reference, and whether at least two different cuts were compared."""
-        reference: Any = None
+    def _check_telling_rows(
+        self,
+        batches: Sequence[Any],
+        further: Iterable[Any],
+        sizes: Sequence[int],
+        report: CheckReport,
+    ) -> None:
+        assert self._subject is not None
+        reading = self._subject.rule, self.declared.target_key
+        seen = set().union(*(telling_rows.traits_of(batch, *reading) for batch in batches))
+        for batch, traits in telling_rows.search(further, seen, *reading):
+            self._check_step(batch, sizes, report)
+            found = " and with ".join(sorted(traits))
+            report.notes.append(f"step {len(report.rows)} is the first batch of rows with {found}")
+            if not report.passed:
+                return
+        is_a_classifier = has_row_labels(by_name(batches[0], self.declared.target_key))
+        if self._was_uneven or is_a_classifier or not self._was_cut:
+            return
+        self._check_step(telling_rows.with_uneven_targets(batches[0], *reading), sizes, report)
+        report.notes.append(f"step {len(report.rows)} is step 1 with some of its targets hidden")
+        if not (report.passed and self._was_uneven):
+            raise MaskingError(
+                "no verdict: all rows that were read have about equally many targets, so they "
+                "cannot show a wrong weighting, and the check fails once some targets are hidden; "
+                "check rows of unequal lengths, or add loss_token_weighting"
+            )
+
+    def _check_step(self, batch: Any, sizes: Sequence[int], report: CheckReport) -> Any:
+        """Add a step to the report, and return its reference."""
+        report.rows.append(sum(dist.all_gather_object(self._num_rows(batch))))
+        step, reference = len(report.rows), cast(Any, None)
         cuts: set[Any] = set()
         first = failure = None
-        depends_on_the_cut = False
+        depends_on_the_cut = needs_single_rows = False
         # Different sizes may give the same cut, and skipping may put short rows together at any.
         further = [
             (size, True) for size in (1, self._num_rows(batch, most=True)) if size not in sizes
@@ -144,9 +179,10 @@ class Checker:
         for number, (size, skips) in enumerate(
             [*((each, True) for each in sizes), *further, (1, False)]
         ):
-            if number >= len(sizes) and len(cuts) > 1:
+            if number >= len(sizes) and len(cuts) > 1 and not (needs_single_rows and size == 1):
                 break
             replay = self.replayer.run(batch, size, skips=skips)
+            needs_single_rows &= size != 1
             if number >= len(sizes) and replay.cut in cuts:
                 continue
             cuts.add(replay.cut)
@@ -154,6 +190,9 @@ class Checker:
                 # From the replay's batch, as algorithms may add to it before it is cut.
                 reference, first = self._reference(replay.batch), replay.measurement
                 expected = self._measure(reference, report)
+                is_uneven = partial(telling_rows.is_uneven, reference.shares.scored.sum(1))
+                self._was_uneven |= is_uneven(1)
+                needs_single_rows = is_uneven(1) and not any(map(is_uneven, sizes))
             assert first is not None
             comparison = compare(step, size, replay.measurement, expected, report.tolerance)
             comparison.microbatches, comparison.skips = max(map(len, replay.cut)), skips
@@ -166,7 +205,8 @@ class Checker:
         if failure is not None and report.passed:
             report.passed, report.depends_on_the_cut = False, depends_on_the_cut
             report.causes = self._explainer.causes(failure, report)
-        return reference, len(cuts) > 1
+        self._was_cut |= len(cuts) > 1 and reference.shares.num_targets > 0
+        return reference
 
     def _measure(self, reference: Any, report: CheckReport) -> Measurement:
         expected = reference.measure()
@@ -212,23 +252,13 @@ class Checker:
         batch = one_document_to_a_row(copy.deepcopy(batch), self.declared)
         return self.replayer.data_spec.microbatch_transforms(batch)
 
-    def _make_repeatable(self, batch: Any) -> None:
-        """Fall back to evaluation mode if the model still draws random numbers."""
-        row = pick_rows(batch, [0], self._num_rows(batch))
-        self.model.train(not self.replayer.probe.evaluates)
-        states = _random_states()
-        try:
-            with torch.no_grad():
-                self.model(self.state.device.batch_to_device(row))
-        except Exception:
-            pass  # The model may need what an algorithm adds. The replay shows any real error.
-        drew = not all(map(torch.equal, states, _random_states()))
-        self.replayer.probe.evaluates |= any(dist.all_gather_object(drew))
-        self.model.train(not self.replayer.probe.evaluates)
-
-
-def _random_states() -> list[torch.Tensor]:
-    return [
-        torch.get_rng_state(),
-        *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []),
-    ]
+    def _fixed_randomness(self, batch: Any, report: CheckReport) -> AbstractContextManager[None]:
+        """The model stays in training mode, as its loss may be another one outside it."""
+        num_rows = self._num_rows(batch)
+        rows = pick_rows(batch, list(range(min(2, num_rows))), num_rows)
+        set_training_mode(self.model)
+        if not draws_numbers(self.model, self.state.device.batch_to_device(rows)):
+            return nullcontext()
+        if self._is_compiled:
+            report.not_covered.append("torch.compile, which cannot hold random numbers fixed")
+        return fixed_randomness({self.model, self.replayer.probe.model}, report)

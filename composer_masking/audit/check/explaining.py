@@ -51,6 +51,12 @@ class Explainer:
     def causes(self, failure: Failure, report: CheckReport) -> list[Cause]:
         batch, comparison, reference = failure.batch, failure.comparison, failure.reference
         if isinstance(reference, TuningReference):
+            self.replayer.run(batch, comparison.microbatch_size)
+            used = sum(dist.all_gather_object(self.replayer.probe.reference_logprob))
+            if used and not math.isclose(
+                used, reference.reference_logprob, rel_tol=report.tolerance
+            ):
+                return [diagnosis.wrong_reference()]
             return [diagnosis.unexplained(has_weighting=True)]
 
         def passes_with(terms: Mapping[str, str]) -> bool:

@@ -16,6 +16,7 @@ from composer_masking.algorithms.skip_masked_tokens import SkipMaskedTokens
 from composer_masking.algorithms.tuning import TuningAlgorithm
 from composer_masking.audit.check.reference.gradient import Measurement, read_gradient
 from composer_masking.audit.check.reference.subject import logits_in
+from composer_masking.audit.check.staging import set_training_mode
 from composer_masking.heads.lazy_outputs import LazyOutputs
 from composer_masking.loss.graph import tensors_in
 from composer_masking.plan.contents import FixedBatches, contents_of
@@ -35,21 +36,26 @@ class Replay:
 @dataclass(eq=False)
 class _Probe(Callback):
     model: torch.nn.Module
-    evaluates: bool = False
+    tunes: bool
     watches_logits: bool = False
     batch: Any = None
     gradient: Tensor | None = None
     weights: list[Tensor] = field(default_factory=list)
     cut: list[int] = field(default_factory=list)
     stages: set[str] = field(default_factory=set)
+    reference_logprob: float = 0.0
 
     def before_train_batch(self, state: State, logger: Logger) -> None:
         self.batch, self.weights, self.cut = copy.deepcopy(state.batch), [], []
-        self.model.train(not self.evaluates)
+        self.reference_logprob = 0.0
+        set_training_mode(self.model)
 
     def before_forward(self, state: State, logger: Logger) -> None:
         tensors = tensors_in(state.batch)
         self.cut.append(max(len(each) for each in tensors if each.ndim))
+        if self.tunes and "reference_logprobs" in state.batch:
+            scored = state.batch["reference_logprobs"][state.batch["loss_mask"] != 0]
+            self.reference_logprob += float(scored.double().sum())
 
     def after_forward(self, state: State, logger: Logger) -> None:
         if isinstance(state.outputs, LazyOutputs):
@@ -101,7 +107,8 @@ class Replayer:
     ) -> None:
         self.algorithms = list(algorithms)
         self.data_spec = data_spec
-        self.probe = _Probe(model)
+        tuners = [each for each in algorithms if isinstance(each, TuningAlgorithm)]
+        self.probe = _Probe(model, tunes=bool(tuners))
         self.trainer = Trainer(
             model=model,
             algorithms=self.algorithms,
@@ -114,7 +121,6 @@ class Replayer:
             seed=0,
             **trainer_options,
         )
-        tuners = [each for each in algorithms if isinstance(each, TuningAlgorithm)]
         self._first_states = [(each, each.state_dict()) for each in tuners]
         # Composer turns TF32 on, whose rounding is that of half precision.
         backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]

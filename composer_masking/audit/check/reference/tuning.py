@@ -3,8 +3,7 @@
 The samples and their rewards are the trainer's. All else is worked out again.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -23,9 +22,10 @@ from composer_masking.audit.check.reference.subject import Subject, logits_of
 class Tuning:
     objective: str
     arguments: Mapping[str, Any]
-    #: The reference model; None is the policy with its adapters off.
+    #: The reference model, if one was given.
     frozen: Any
-    has_reference: bool
+    #: Otherwise, each trained parameter with the value that it had when the run started.
+    start: Sequence[tuple[Tensor, Tensor]]
     value_head: Tensor | None
     max_seq_len: int
 
@@ -55,6 +55,8 @@ class TuningReference:
         self.subject, self.tuning, self.shares = subject, tuning, Shares(batch, subject)
         self.shift = int(subject.rule.shift_labels)
         self._batch = batch
+        #: The sum of the reference model's log-probabilities on all ranks, once measured.
+        self.reference_logprob = 0.0
 
     def measure(self, *, unpadded: bool = False) -> Measurement:
         mine = list(self._examples())
@@ -64,6 +66,7 @@ class TuningReference:
                 each.frozen = self._run_frozen(each.prompt, each.answer, each.weights)
         ranks = dist.all_gather_object(mine)
         mine, everything = ranks[dist.get_global_rank()], [e for rank in ranks for e in rank]
+        self.reference_logprob = sum(float(each.frozen.sum()) for each in everything)
         for each in everything:
             each.logprobs.requires_grad_()
             each.values.requires_grad_()
@@ -122,10 +125,15 @@ class TuningReference:
         return logprobs, hidden.double().cpu() @ head_weights[:-1] + head_weights[-1]
 
     def _run_frozen(self, prompt: list[int], answer: list[int], weights: Tensor) -> Tensor:
-        frozen, policy = self.tuning.frozen, self.subject.model
-        has_adapters = frozen is None and self.tuning.has_reference
-        with policy.model.disable_adapter() if has_adapters else nullcontext():
-            return self._run(prompt, answer, weights, frozen or policy)[0]
+        def swap() -> None:
+            for parameter, other in self.tuning.start:
+                parameter.data, other.data = other.data, parameter.data
+
+        swap()
+        try:
+            return self._run(prompt, answer, weights, self.tuning.frozen or self.subject.model)[0]
+        finally:
+            swap()
 
     def _preferences(self, examples: list[_Example], mine: list[_Example]) -> dict[str, Tensor]:
         settings, name = self.tuning.arguments, self.tuning.objective
