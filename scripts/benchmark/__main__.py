@@ -18,6 +18,7 @@ from contenders import Foundry, Trl, race, random_model, save_reference_gradient
 from llmfoundry.utils.builders import build_tokenizer
 from planning import Planning
 from report import OURS
+from transformers import AutoConfig
 
 STOCK = "llm-foundry, defaults"
 DENSE = "dense pretraining"
@@ -85,8 +86,13 @@ def main() -> None:
     add("--precision", choices=["fp32", "amp_bf16"], default="fp32")
     add("--rounds", type=int, default=3, help="timed steps per contender")
     add("--quick", action="store_true", help="with no float64 gradient or dense rows")
+    add("--planning", action="store_true", help="time only the planner, on random rows")
     add("--plot", type=Path, default=Path("benchmark.png"))
     args = parser.parse_args()
+    if args.planning:
+        planning = Planning(AutoConfig.from_pretrained(args.model), args.microbatch_size)
+        report.print_scaling(planning, args.rows, args.width)
+        return
     if bool(args.files) == bool(args.synthetic) or (args.synthetic and args.trl):
         parser.error("give either files or --synthetic, and --trl only with files")
     if (args.synthetic or 0) % 256:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from stopwatch import peak_resident_size, restart_peak_resident_size
 from workloads import Batch, unpadded
 
 from composer_masking.masks import MaskRule
@@ -43,6 +44,13 @@ class Planning:
 
     def seconds(self, batch: Batch) -> float:
         return _median_seconds(lambda: self.plan(batch))
+
+    def bytes_added(self, batch: Batch) -> int:
+        """How far the process's peak resident size rises."""
+        restart_peak_resident_size()
+        before = peak_resident_size()
+        self.plan(batch)
+        return peak_resident_size() - before
 
     def positions_per_prefix(self, batches: list[Batch]) -> float:
         positions = sum(self.plan(batch).body_positions for batch in batches)

@@ -52,10 +52,13 @@ def print_planning(
 
 def print_scaling(planning: Planning, size: int, width: int) -> None:
     rows = []
-    for shape in [(size * a, width * b) for a in (1, 10) for b in (1, 10)]:
+    for shape in [(size, width), (200, width), (2000, width), (256, 4 * width)]:
         (batch,) = workloads.synthetic_batches(1, *shape)
-        rows.append([*shape, f"{1000 * planning.seconds(batch):.1f} ms"])
-    _print(["Rows", "Width", "Planning"], rows)
+        memory = f"{planning.bytes_added(batch) / 2**20:.0f} MiB"
+        rows.append(
+            [*map("{:,}".format, shape), f"{1000 * planning.seconds(batch):.0f} ms", memory]
+        )
+    _print(["Rows", "Width", "Planning", "Memory added"], rows)
     rows = []
     for ranks in (8, 64, 1024):
         balance = planning.balance(workloads.synthetic_batches(ranks, size, width))

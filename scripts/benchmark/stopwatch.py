@@ -28,18 +28,13 @@ class Stopwatch:
         if torch.cuda.is_available():
             torch.cuda.reset_peak_memory_stats()
         else:
-            # Hand back what earlier steps freed, then restart Linux's high-water mark.
-            ctypes.CDLL("libc.so.6").malloc_trim(0)
-            Path("/proc/self/clear_refs").write_text("5")
+            restart_peak_resident_size()
         self.step.seconds -= _now()
 
     def stop(self) -> None:
         self.step.seconds += _now()
-        if torch.cuda.is_available():
-            peak = torch.cuda.max_memory_allocated()
-        else:
-            status = Path("/proc/self/status").read_text()
-            peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
+        on_gpu = torch.cuda.is_available()
+        peak = torch.cuda.max_memory_allocated() if on_gpu else peak_resident_size()
         self.step.peak_bytes = max(self.step.peak_bytes, peak)
 
     def save_gradient(self) -> None:
@@ -54,6 +49,17 @@ class Stopwatch:
             self.stop()
             self.step.gradient_error = _relative_error(self.model, torch.load(self.reference))
             self.start()
+
+
+def restart_peak_resident_size() -> None:
+    """Hand back what earlier work freed, then restart Linux's high-water mark."""
+    ctypes.CDLL("libc.so.6").malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_resident_size() -> int:
+    status = Path("/proc/self/status").read_text()
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
 
 
 def _relative_error(model: torch.nn.Module, reference: dict[str, torch.Tensor]) -> float:
