@@ -132,6 +132,8 @@ class TrainerLink:
         self.planner: Any = None
         self.fit: Any = None
         self.evaluation: Any = None
+        #: Set by one whose models stay the same from fit to fit, to keep their start-up checks.
+        self.proofs: dict[Any, dict[str, str | None]] | None = None
 
     @property
     def model(self) -> nn.Module:

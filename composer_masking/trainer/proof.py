@@ -38,7 +38,7 @@ _ROWS = [
     [11, 13, 4, 18, 10, 23, 26],
     [16, 20, 15, 3, 27],
 ]
-# Every row is padded, and fp8 layers take each number of positions that results.
+# Every row is padded.
 _WIDTH = 16
 # Rows past a real window would take thousands of tokens, so the window is narrowed to this.
 _WINDOW = 4

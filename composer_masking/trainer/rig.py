@@ -21,6 +21,7 @@ from composer_masking.plan.layouts.trimmed import Trimmed
 from composer_masking.plan.microbatch import Microbatch
 from composer_masking.plan.shapes import Rounding
 from composer_masking.trainer.hooks import HookWatch
+from composer_masking.trainer.link import TrainerLink
 from composer_masking.trainer.options import StepOptions
 from composer_masking.trainer.proof import Proof
 
@@ -50,7 +51,7 @@ class Rig:
         if self.skips:
             self.hooks.watch_new_hooks()
             if not adapter.has_own_loss and adapter.output_embedding is not None:
-                self._prove(Proof(state, adapter, is_trained=is_trained), options)
+                self._prove_once(state, options, is_trained)
             self.look_for_modifications()
 
     @cached_property
@@ -105,6 +106,13 @@ class Rig:
         for name in {"sparse_head", "chunked_head"} & vars(self).keys():
             getattr(self, name).remove_hooks()
         self.hooks.close()
+
+    def _prove_once(self, state: State, options: StepOptions, is_trained: bool) -> None:
+        kept, key = TrainerLink.of(state).proofs, (self.adapter.model, is_trained)
+        if kept is not None:
+            self._failures = kept.setdefault(key, {})
+        if not self._failures:
+            self._prove(Proof(state, self.adapter, is_trained=is_trained), options)
 
     def _prove(self, proof: Proof, options: StepOptions) -> None:
         adapter, failures = self.adapter, self._failures

@@ -71,13 +71,13 @@ class Reference:
 
     def settle(self, state: State, policy: nn.Module) -> None:
         """Fix the default reference, before the first step or evaluation. All ranks must call."""
-        model, self._copy = self._copy, None
-        if model is None:
+        if (model := self._copy) is None:
             return
         if self.origin is None:
             self.origin = self._start(model, state, policy)
         elif not self.origin.adapters_off:
             self.origin = self._rebuild(model, self.origin, state, policy)
+        self._copy = None  # Only now, so that a fit after a refusal is refused too.
 
     def load(self, state: State, policy: Adapter) -> FrozenModel | None:
         """None means the policy with its adapters off. All ranks must call."""
@@ -98,7 +98,7 @@ class Reference:
         path = state.load_path and self._loading.resolve(state.load_path, state.run_name)
         is_as_asked = str(state.load_path) == str(self._loading.path)
         keys = self._loading.ignore_keys if is_as_asked else None
-        self.frozen = FrozenModel(model, ROLES[1], state, policy, is_ours=True)
+        self.frozen = self.frozen or FrozenModel(model, ROLES[1], state, policy, is_ours=True)
         if not _copy_weights(policy, model) and path:
             self._loading.load_weights(model, path, keys)
         listed = list(keys) if keys and not callable(keys) else None
@@ -111,7 +111,7 @@ class Reference:
         # With this setting only the first rank reads a checkpoint, and sharding then spreads it.
         if path and state.load_monolith_rank0_only:
             self._loading.load_weights(model, path, keys)
-        self.frozen = FrozenModel(model, ROLES[1], state, policy, is_ours=True)
+        self.frozen = self.frozen or FrozenModel(model, ROLES[1], state, policy, is_ours=True)
         if path and not state.load_monolith_rank0_only:
             self._loading.load_weights(model, path, keys)
         for parameter in () if self.frozen.is_sharded else model.parameters():

@@ -126,8 +126,11 @@ def megablocks(model):
 def fp8():
     """Yields the function that makes a built Trainer's layers as strict as Transformer Engine's."""
 
+    now = types.SimpleNamespace(is_on=True)
+
     def require_multiple(module, inputs):
-        assert inputs[0].shape[:-1].numel() % 16 == 0, f"fp8 cannot run {inputs[0].shape}"
+        shape = inputs[0].shape
+        assert not now.is_on or shape[:-1].numel() % 16 == 0, f"fp8 cannot run {shape}"
 
     def prepare(trainer):
         trainer.state.precision = Precision.AMP_FP8
@@ -135,8 +138,8 @@ def fp8():
             if isinstance(module, torch.nn.Linear):
                 module.register_forward_hook(lambda *call: require_multiple(*call[:2]))
 
-    def no_context(*args, **kwargs):
-        return contextlib.nullcontext()
+    def switch(precision, config=None, fp8_autocast_enabled=True):
+        return mock.patch.object(now, "is_on", fp8_autocast_enabled)
 
-    with precision_context(no_context):
+    with precision_context(switch):
         yield prepare

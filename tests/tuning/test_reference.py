@@ -11,10 +11,13 @@ import transformers
 
 from composer_masking import MaskingError, PreferenceTuning
 from composer_masking.tuning import reference
+from composer_masking.tuning.origin import Origin
 from tests.audit.support import report
+from tests.support.batches import causal
 from tests.support.foundry import ROOT, example, train_yaml
 from tests.support.models import build_model
 from tests.support.reference import relative_error
+from tests.support.training import make_trainer
 from tests.tuning.support import config, key_of, run, sharding
 
 LEARNING = ["optimizer.lr=0.01", "scheduler.t_warmup=0ba", "eval_loader=null"]
@@ -127,6 +130,15 @@ def test_a_model_that_is_built_differently_on_resuming_is_refused(tiny_hub, tmp_
     run(*arguments)
     with pytest.raises(MaskingError, match="the model as built, which is no longer"):
         run(*arguments, f"variables.model={tiny_hub / 'teacher'}", "max_duration=2ba")
+
+
+def test_a_second_fit_after_a_refusal_is_refused_too():
+    algorithm = PreferenceTuning("dpo")
+    trainer = make_trainer(build_model("llama"), [causal()], algorithms=algorithm)
+    algorithm.objective.reference.resume(Origin(checksum=1))
+    for _ in range(2):
+        with pytest.raises(MaskingError, match="no longer what the run started from"):
+            trainer.fit()
 
 
 def test_another_objective_starts_afresh(tiny_hub, tmp_path):

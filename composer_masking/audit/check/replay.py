@@ -45,6 +45,9 @@ class _Probe(Callback):
     stages: set[str] = field(default_factory=set)
     reference_logprob: float = 0.0
 
+    def after_load(self, state: State, logger: Logger) -> None:
+        TrainerLink.of(state).proofs = {}  # Each replay is a fit.
+
     def before_train_batch(self, state: State, logger: Logger) -> None:
         self.batch, self.weights, self.cut = copy.deepcopy(state.batch), [], []
         self.reference_logprob = 0.0
