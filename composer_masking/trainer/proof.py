@@ -76,6 +76,17 @@ class Proof:
         )
         self._own: Tensor | None = None
 
+    def failures(
+        self, layout: Layout | None, head: Head | None, plainer_head: Head
+    ) -> tuple[str | None, str | None]:
+        """Why each cannot be trusted. They are tried apart only if they fail together."""
+        if layout and head and self.failure(layout, head) is None:
+            return None, None
+        return (
+            self.failure(layout, plainer_head) if layout else None,
+            self.failure(Padded(), head) if head else None,
+        )
+
     def failure(self, layout: Layout, head: Head) -> str | None:
         """Why the two cannot be trusted together, if they failed on any rank."""
         reason, gap, size = None, 0.0, 0.0

@@ -11,12 +11,13 @@ from composer_masking.adapters.base import Adapter
 from composer_masking.adapters.modifications import Modification
 from composer_masking.adapters.output_layer import shape_of
 from composer_masking.heads import products
+from composer_masking.heads.base import Head
 from composer_masking.heads.chunked import ChunkedHead
 from composer_masking.heads.dense import DenseHead
 from composer_masking.heads.sparse import SparseHead
 from composer_masking.loss.frozen import FrozenModel
 from composer_masking.plan.costs import Costs
-from composer_masking.plan.layouts.padded import Padded
+from composer_masking.plan.layouts.base import Layout
 from composer_masking.plan.layouts.trimmed import Trimmed
 from composer_masking.plan.microbatch import Microbatch
 from composer_masking.plan.shapes import Rounding
@@ -116,20 +117,28 @@ class Rig:
 
     def _prove(self, proof: Proof, options: StepOptions) -> None:
         adapter, failures = self.adapter, self._failures
-        shifts, layout = bool(adapter.wrapped_shift), adapter.layout_without_padding
+        shifts, flat = bool(adapter.wrapped_shift), adapter.layout_without_padding
         trims = options.trim_padding and not any(adapter.trimming_obstacles(shifts=shifts))
         # A router's loss, which only training adds, rules trimming out for training alone.
         trims &= not (proof.takes_gradients and any(adapter.recutting_obstacles()))
-        if trims:
-            failures["trim_padding"] = proof.failure(_IN_ONE_MICROBATCH, DenseHead())
-        if not options.sparse_logits or any(adapter.gathering_obstacles()):
+        layout: Layout | None = _IN_ONE_MICROBATCH if trims else None
+        gathers = options.sparse_logits and not any(adapter.gathering_obstacles())
+        head: Head | None = self.sparse_head if gathers else None
+        failures["trim_padding"], failures["sparse_logits"] = proof.failures(
+            layout, head, DenseHead()
+        )
+        if not gathers:
             return
-        failures["sparse_logits"] = proof.failure(Padded(), self.sparse_head)
-        if trims and options.remove_padding and layout and not any(adapter.rearranging_obstacles()):
-            failures["remove_padding"] = proof.failure(layout(), self.sparse_head)
-        if options.chunk_logits and not any(adapter.chunking_obstacles()):
-            failures["chunk_logits"] = proof.failure(Padded(), self.chunked_head)
-            self.forget_weights()
+        rearranges = trims and options.remove_padding and not any(adapter.rearranging_obstacles())
+        chunks = options.chunk_logits and not any(adapter.chunking_obstacles())
+        layout, head = (
+            flat() if flat and rearranges else None,
+            self.chunked_head if chunks else None,
+        )
+        of_layout, of_head = proof.failures(layout, head, self.sparse_head)
+        failures.update({"remove_padding": of_layout} if layout else {})
+        failures.update({"chunk_logits": of_head} if head else {})
+        self.forget_weights()
 
 
 def _around_the_logits(adapter: Adapter) -> list[nn.Module]:

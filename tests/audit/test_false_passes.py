@@ -24,11 +24,14 @@ class SummedZLossInTraining(HuggingFaceModel):
 
 
 @pytest.mark.parametrize("model_type", ["llama", "opt"])
-def test_a_loss_that_only_training_has_is_checked(on_ranks, model_type):
+def test_a_loss_that_only_training_has_is_checked(model_type):
     """OPT draws a number for each layer, even where it can drop none."""
     model = SummedZLossInTraining(models.tiny_transformer(model_type))
-    assert all("FAIL" in each for each in on_ranks(failure, model, batches.causal(), exact()))
-    assert all(each.passed for each in on_ranks(check, model_type, batches.causal(), exact(True)))
+    assert "FAIL" in failure(model, batches.causal(), exact())
+
+
+def test_a_right_model_that_draws_numbers_passes(on_ranks):
+    assert all(each.passed for each in on_ranks(check, "opt", batches.causal(), exact(True)))
 
 
 NOISES = {

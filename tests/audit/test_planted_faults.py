@@ -185,13 +185,16 @@ FAULTS = {
         ),
     ),
 }
+PASSED = set()
 
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_the_checker_passes_without_the_fault_and_fails_with_it(monkeypatch, name):
     model, batch, algorithms, *patches = FAULTS[name]
     options = {"algorithms": algorithms, "microbatch_sizes": [1 if model is per_row else 3]}
-    assert assert_microbatch_invariant(models.build_model(model), batch, **options).passed
+    if (case := repr((model, id(batch), algorithms))) not in PASSED:  # Many faults share one.
+        assert assert_microbatch_invariant(models.build_model(model), batch, **options).passed
+        PASSED.add(case)
     for patch in (*patches, (Proof, "failure", lambda *_: None)):
         monkeypatch.setattr(*patch)
     with pytest.raises(AssertionError, match="FAIL"):

@@ -182,22 +182,23 @@ def test_a_size_settles_on_rows_far_shorter_than_max_seq_len(tmp_path, skips):
     assert logs.values["trainer/device_train_microbatch_size"] == [4] * 6
 
 
-def steps_with_composers_hooks_on():
+def steps_with_composers_hooks_on(num_steps):
     class Watch(Automatic):
         def before_backward(self, state, logger):
             if state.automicrobatch_fsdp_hook_handles:
                 watched.add(int(state.timestamp.batch))
 
     watched, generator = set(), torch.Generator().manual_seed(0)
-    lengths = torch.randint(10, 33, (40, 8), generator=generator).tolist()
+    lengths = torch.randint(10, 33, (num_steps, 8), generator=generator).tolist()
     train_on(
         [batches.causal(each, seed) for seed, each in enumerate(lengths)], Watch(), sharded=True
     )
     return watched
 
 
-def test_composers_hooks_go_off_once_a_size_holds(two_ranks):
-    first, second = two_ranks.run(steps_with_composers_hooks_on)
+@pytest.mark.parametrize("num_steps", [12, pytest.param(40, marks=pytest.mark.slow)])
+def test_composers_hooks_go_off_once_a_size_holds(two_ranks, num_steps):
+    first, second = two_ranks.run(steps_with_composers_hooks_on, num_steps)
     assert first == second == {0, 1, 2}
 
 

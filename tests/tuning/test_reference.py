@@ -63,14 +63,22 @@ def starts(tiny_hub, tmp_path_factory):
     }
 
 
-WAYS = ["pretrained adapter", "whole", "weights only", "whole adapter", "adapter's weights only"]
+def ways(*quick, slow):
+    slow = (pytest.param(way, marks=pytest.mark.slow) for way in slow)
+    return pytest.mark.parametrize("way", [*quick, *slow])
 
 
 def saving(folder):
     return [f"save_folder={folder}/dpo", "save_interval=1ba", "run_name=a", "autoresume=true"]
 
 
-@pytest.mark.parametrize("way", [*WAYS, "new adapter"])
+@ways(
+    "pretrained adapter",
+    "whole",
+    "weights only",
+    "new adapter",
+    slow=["whole adapter", "adapter's weights only"],
+)
 def test_the_first_loss_is_ln_2_and_a_resume_changes_nothing(tiny_hub, tmp_path, starts, way):
     arguments = [*dpo(tiny_hub, tmp_path), *starts[way]]
     unbroken = run(*arguments, "max_duration=5ba")
@@ -84,19 +92,15 @@ def test_the_first_loss_is_ln_2_and_a_resume_changes_nothing(tiny_hub, tmp_path,
     assert len(resumed.gradients) == 1 and torch.equal(resumed.weights, unbroken.weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fsdp", "setting"),
     [
+        (None, "seed=17"),
+        (1, "fsdp_config.state_dict_type=full"),
         (1, "fsdp_config.state_dict_type=sharded"),
-        *(
-            pytest.param(*each, marks=pytest.mark.slow)
-            for each in [
-                (None, "seed=17"),
-                (1, "fsdp_config.state_dict_type=full"),
-                (1, "fsdp_config={load_monolith_rank0_only: true, sync_module_states: true}"),
-                (2, "fsdp_config.state_dict_type=sharded"),
-            ]
-        ),
+        (1, "fsdp_config={load_monolith_rank0_only: true, sync_module_states: true}"),
+        (2, "fsdp_config.state_dict_type=sharded"),
     ],
 )
 def test_on_two_ranks(tiny_hub, tmp_path, two_ranks, fsdp, setting):
@@ -188,7 +192,7 @@ def test_a_state_of_format_version_2_still_opens():
     assert vars(algorithm.objective.reference.origin) == origin and origin["checksum"]
 
 
-@pytest.mark.parametrize("way", ["pretrained adapter", "weights only", "whole adapter"])
+@ways("weights only", slow=["pretrained adapter", "whole adapter"])
 def test_check_verifies_the_reference(tiny_hub, tmp_path, starts, monkeypatch, way):
     settings = [*dpo(tiny_hub, tmp_path)[1:], *starts[way], "--steps", 1]
     found = report("check", tiny_hub, "dpo", *settings)
