@@ -2,6 +2,8 @@
 
 import glob
 import hashlib
+import json
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -98,6 +100,11 @@ def _open(
     if is_csv and not options.keys() & {"converters", "features"}:
         options = {**options, "converters": _CELLS_AS_TEXT}
     dataset = datasets.load_dataset(name, split=split, **options)
+    if is_csv and (separator := re.search("[;\t]", dataset.column_names[0])):
+        raise MaskingError(
+            f"{shown} has {separator[0]!r} between its columns; save it with commas, or set "
+            f"hf_kwargs: {{sep: {json.dumps(separator[0])}}}"
+        )
     if is_csv and "__index_level_0__" in dataset.column_names and "index_col" not in options:
         raise MaskingError(
             f"{shown} has a row with more cells than its header, which would shift the columns; "

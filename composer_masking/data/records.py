@@ -122,6 +122,8 @@ class Table:
             where = f"{self.name}, row {number}"
             if self.is_csv:  # It has no other way to leave a key out.
                 values = {key: cell for key, cell in values.items() if cell != ""}
+                if not values:  # A spreadsheet's blank line.
+                    continue
             yield Record(
                 where, require_sound(where, _without_nulls(values)), is_from_csv=self.is_csv
             )

@@ -5,6 +5,7 @@ import json
 
 import datasets
 import pytest
+import yaml
 
 from composer_masking import MaskingError
 from composer_masking.data.welcome import require_usable
@@ -410,3 +411,13 @@ def test_csv_cells_stay_text(tmp_path):
     path.write_text("prompt,response\nWell, then,b\n")
     with pytest.raises(MaskingError, match="more cells than its header"):
         Loaded(data_files=str(path))
+
+
+@pytest.mark.parametrize("separator", [";", "\t"])
+def test_a_spreadsheets_separator_is_named_and_its_blank_rows_are_skipped(tmp_path, separator):
+    path = tmp_path / "rows.csv"
+    path.write_text("prompt|response\nTea, or not?|No\n|\n".replace("|", separator))
+    with pytest.raises(MaskingError, match="between its columns") as raised:
+        Loaded(data_files=str(path))
+    cure = yaml.safe_load(str(raised.value).partition("or set ")[2])
+    assert Loaded(data_files=str(path), **cure).trained == [[("No<|im_end|>", 1)]]
