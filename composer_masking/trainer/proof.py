@@ -57,7 +57,7 @@ class Proof:
         self._state, self._adapter = state, adapter
         tokens = torch.tensor([row + [0] * (_WIDTH - len(row)) for row in _ROWS])
         real = tokens != 0
-        tokens %= adapter.transformer.config.vocab_size
+        tokens %= getattr(adapter.transformer.config, "vocab_size", int(tokens.max()) + 1)
         batch = {
             "input_ids": tokens,
             "attention_mask": real.long(),
