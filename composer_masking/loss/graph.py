@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 Node = Any
 Edge = tuple[Node, int]  # A node, and which of its forward outputs.
@@ -101,3 +102,8 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 def _pass_on_zeros(gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
     return tuple(None if each is None else torch.zeros_like(each) for each in gradients)
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """This rank's shard of a tensor that FSDP2 or tensor parallelism has split."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

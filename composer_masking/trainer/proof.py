@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from composer import State
 from composer.core import Precision
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from composer_masking.adapters.base import Adapter
 from composer_masking.adapters.dropout import without_dropout
@@ -21,6 +20,7 @@ from composer_masking.errors import describe_error
 from composer_masking.heads.base import Head, LossRecipe
 from composer_masking.heads.dense import DenseHead
 from composer_masking.heads.model_pass import ModelPass
+from composer_masking.loss.graph import local_part
 from composer_masking.masks import IGNORE_INDEX
 from composer_masking.patching import patched
 from composer_masking.plan.examples import read_examples
@@ -175,7 +175,7 @@ def _folded(gradient: Tensor | None, device: torch.device) -> Tensor:
     """A second copy of a whole gradient might not fit. Its sums show a difference as well."""
     if gradient is None:
         return torch.zeros(_FOLD, device=device)
-    values = (gradient.to_local() if isinstance(gradient, DTensor) else gradient).flatten()
+    values = local_part(gradient).flatten()
     whole, rest = values.tensor_split([len(values) - len(values) % _FOLD])
     sums = whole.view(-1, _FOLD).sum(0, dtype=torch.float32) + F.pad(rest, (0, _FOLD - len(rest)))
     return sums.to(device)

@@ -131,13 +131,13 @@ class Rig:
             return
         rearranges = trims and options.remove_padding and not any(adapter.rearranging_obstacles())
         chunks = options.chunk_logits and not any(adapter.chunking_obstacles())
-        layout, head = (
-            flat() if flat and rearranges else None,
-            self.chunked_head if chunks else None,
-        )
+        layout = flat() if flat and rearranges else None
+        head = self.chunked_head if chunks else None
         of_layout, of_head = proof.failures(layout, head, self.sparse_head)
-        failures.update({"remove_padding": of_layout} if layout else {})
-        failures.update({"chunk_logits": of_head} if head else {})
+        if layout:
+            failures["remove_padding"] = of_layout
+        if head:
+            failures["chunk_logits"] = of_head
         self.forget_weights()
 
 

@@ -9,11 +9,11 @@ from typing import Any
 from composer.core import Precision
 from composer.utils import dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from torch.nn.utils import get_total_norm
 
 from composer_masking.errors import MaskingError
 from composer_masking.loss.findings import Doubt, Findings
+from composer_masking.loss.graph import local_part
 from composer_masking.loss.handover import offer_weights
 from composer_masking.plan.plan import Plan
 from composer_masking.trainer.apart import leaving_no_trace
@@ -66,7 +66,7 @@ def _has_finite_gradient(fit: Fit) -> bool:
     if fit.state.precision == Precision.AMP_FP16 and scaler is not None and scaler.get_scale() >= 1:
         return True
     found = (each.grad for each in fit.adapter.model.parameters() if each.grad is not None)
-    gradients = [each.to_local() if isinstance(each, DTensor) else each for each in found]
+    gradients = list(map(local_part, found))
     gradients = [each.coalesce().values() if each.is_sparse else each for each in gradients]
     # The norm is quick, and overflows before its entries do.
     return bool(get_total_norm(gradients).isfinite()) or all(

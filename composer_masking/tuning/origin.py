@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from composer.utils import dist, parse_uri, partial_format
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch import nn
+
+from composer_masking.loss.graph import local_part
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,3 @@ def checksum(model: nn.Module) -> int:
         if "lora_A" not in name
     )
     return sum(set(dist.all_gather_object(total)))  # Replicas have equal totals, and count once.
-
-
-def local_part(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

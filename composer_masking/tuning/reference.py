@@ -16,9 +16,10 @@ from composer_masking.adapters.base import Adapter
 from composer_masking.adapters.pinned import inherits
 from composer_masking.errors import MaskingError
 from composer_masking.loss.frozen import FrozenModel, ModelOrConfig
+from composer_masking.loss.graph import local_part
 from composer_masking.loss.vocabulary import shared_vocabulary
 from composer_masking.patching import patched
-from composer_masking.tuning.origin import Loading, Origin, checksum, local_part
+from composer_masking.tuning.origin import Loading, Origin, checksum
 
 ROLES = ("policy", "reference")
 _SWITCHABLE = (
