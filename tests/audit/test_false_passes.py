@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from composer.models import HuggingFaceModel
 
 from composer_masking import MaskingError
+from composer_masking.audit.check import telling_rows
+from composer_masking.masks import MaskRule
 from tests.audit.support import report, run
 from tests.audit.test_engine import check, failure
 from tests.support import batches, models
@@ -106,6 +108,23 @@ def test_rows_that_can_show_a_fault_are_looked_for(tiny_hub, tmp_path):
     assert [cause["kind"] for cause in found["causes"]] == ["weighted_by_rows"]
     found = report("check", tiny_hub, "quickstart", *data)
     assert "step 3 is the first batch of rows with unequal numbers of targets" in found["notes"]
+
+
+@pytest.mark.parametrize(
+    ("batch", "trait"),
+    [
+        (batches.without_targets([2]), "no targets"),
+        (batches.with_loss_mask(batches.causal()), "unequal weights"),
+        (batches.labelled_padding(), "labels that are no targets"),
+        (batches.left_padded(), "padding on the left"),
+        (batches.packed(), "several documents"),
+    ],
+)
+def test_the_search_stops_once_at_each_kind_of_row(batch, trait):
+    plain = batches.causal()
+    seen = telling_rows.traits_of(plain, MaskRule(), None)
+    ((found, traits),) = telling_rows.search([plain, batch, batch], seen, MaskRule(), None)
+    assert found is batch and trait in traits
 
 
 def test_rows_that_are_all_alike_pass_only_what_does_not_rely_on_that(tiny_hub, tmp_path):
