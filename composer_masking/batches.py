@@ -10,7 +10,7 @@ Batch = Mapping[str, Any]
 TargetKey = str | int | tuple[Callable[[Any], Any], Callable[[Any, Any], Any]] | None
 
 
-def require_target_key(target_key: Any) -> None:
+def require_target_key(target_key: Any) -> TargetKey:
     is_pair = isinstance(target_key, tuple | list) and len(target_key) == 2
     is_key = isinstance(target_key, str | int | None) and not isinstance(target_key, bool)
     if not (is_key or (is_pair and all(map(callable, target_key)))):
@@ -18,6 +18,7 @@ def require_target_key(target_key: Any) -> None:
             f"target_key is {target_key!r}; give the labels' key in a mapping, their index in a "
             "tuple, or a pair of functions that get and set them"
         )
+    return target_key
 
 
 def by_name(batch: Any, target_key: TargetKey = None) -> Batch:
@@ -53,7 +54,7 @@ def with_values(batch: Any, values: Batch, target_key: TargetKey = None) -> Any:
 
 
 def like(sequence: Sequence[Any], items: list[Any]) -> Sequence[Any]:
-    """``items`` as a list or a tuple, whichever ``sequence`` is."""
+    """Return ``items`` as a list or a tuple, whichever ``sequence`` is."""
     return items if isinstance(sequence, list) else tuple(items)
 
 
@@ -78,7 +79,7 @@ def _find_labels(batch: Any, target_key: TargetKey) -> Any:
 
 
 def _copy_containers(value: Any) -> Any:
-    """A user's setter may write in place, and the batch that it came from must not change."""
+    # A user's setter may write in place, and the batch that it came from must not change.
     if isinstance(value, Mapping):
         return {key: _copy_containers(inner) for key, inner in value.items()}
     if isinstance(value, tuple | list):

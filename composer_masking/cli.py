@@ -10,17 +10,13 @@ from typing import Annotated
 import typer
 from rich.progress import Progress
 
-from composer_masking.audit.as_json import to_json
 from composer_masking.audit.check.command import run_check
-from composer_masking.audit.check.render import print_check
-from composer_masking.audit.check.report import CheckRequest
-from composer_masking.audit.foundry.config import read_config
-from composer_masking.audit.foundry.glance import glance_early
-from composer_masking.audit.foundry.quiet import quietly
+from composer_masking.audit.check.report import CheckRequest, print_check
+from composer_masking.audit.foundry.config import precheck_before_imports, read_config
 from composer_masking.audit.inspect.render import print_inspection
 from composer_masking.audit.plots import plot_tokens, plot_weights, require_plottable
 from composer_masking.errors import describe_error
-from composer_masking.terminal import make_console, printable
+from composer_masking.terminal import make_console, printable, quietly, to_json
 
 FAILED = 1
 BAD_INPUT = 2
@@ -129,7 +125,7 @@ def inspect(
         bar = Progress(console=console, transient=True, disable=not console.is_terminal)
         with bar, quietly():
             settings = read_config(config, overrides or [])
-            glance_early(settings)
+            precheck_before_imports(settings)
             task = bar.add_task("Reading the data", total=None)
             from composer_masking.audit.inspect.command import InspectRequest, run_inspection
 
@@ -149,7 +145,7 @@ def inspect(
 
 @contextmanager
 def _errors_as_status(traceback: bool) -> Iterator[None]:
-    """Any error is status 2, so that 1 always means a wrong gradient, or a finding."""
+    # Any error is status 2, so that 1 always means a wrong gradient, or a finding.
     try:
         yield
     except Exception as error:

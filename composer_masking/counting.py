@@ -1,19 +1,16 @@
 """Token counts under the mask rule."""
 
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from composer_masking.batches import Batch, TargetKey, by_name
+from composer_masking.config import IGNORE_INDEX, CustomMask, MeanOver, Unit
 from composer_masking.errors import MaskingError, choose
-from composer_masking.masks import (
-    IGNORE_INDEX,
-    MaskRule,
-    get_labels,
-    has_row_labels,
-    real_positions,
-)
+from composer_masking.masks import MaskRule, get_labels, has_row_labels, real_positions
 
 TOKEN_TYPES = ("total", "loss_generating", "padding")
 
@@ -38,12 +35,7 @@ def get_token_counts(
     ... })
     {'total': 3, 'loss_generating': 1, 'padding': 1}
     """
-    rule = MaskRule(
-        shift_labels=shift_labels,
-        ignore_index=ignore_index,
-        mask_document_boundaries=mask_document_boundaries,
-        is_encoder_decoder=is_encoder_decoder,
-    )
+    rule = MaskRule(shift_labels, ignore_index, mask_document_boundaries, is_encoder_decoder)
     return {kind: _count(by_name(batch, target_key), kind, rule) for kind in TOKEN_TYPES}
 
 
@@ -71,12 +63,7 @@ def get_num_tokens_in_batch(
     [3, 1, 1]
     """
     token_type = choose("token_type", token_type, TOKEN_TYPES)
-    rule = MaskRule(
-        shift_labels=shift_labels,
-        ignore_index=ignore_index,
-        mask_document_boundaries=mask_document_boundaries,
-        is_encoder_decoder=is_encoder_decoder,
-    )
+    rule = MaskRule(shift_labels, ignore_index, mask_document_boundaries, is_encoder_decoder)
     return _count(by_name(batch, target_key), token_type, rule)
 
 
@@ -117,3 +104,49 @@ def real_tokens(batch: Batch, rule: MaskRule) -> list[Tensor]:
             "give every key one entry per row"
         )
     return [inputs, decoder]
+
+
+@dataclass(frozen=True)
+class Counts:
+    """The tokens, targets and weights of some rows."""
+
+    tokens: float = 0.0
+    padding: float = 0.0
+    targets: float = 0.0
+    sequences: float = 0.0  # Only those with a target, and likewise for the rows.
+    rows: float = 0.0
+    weight: float = 0.0
+    weight_squared: float = 0.0
+    masks: Mapping[CustomMask, float] = field(default_factory=dict)
+
+    @classmethod
+    def total(cls, parts: Iterable["Counts"]) -> "Counts":
+        parts = list(parts)
+        masks = list(parts[0].masks) if parts else []
+        columns = zip(*(part.as_numbers(masks) for part in parts), strict=True)
+        return cls.from_numbers([sum(column) for column in columns], masks)
+
+    @classmethod
+    def from_numbers(cls, numbers: list[float], masks: list[CustomMask]) -> "Counts":
+        split = len(numbers) - len(masks)
+        own = dict(zip(masks, numbers[split:], strict=True))
+        return cls(*numbers[:split], masks=own)  # type: ignore[misc, arg-type]
+
+    def as_numbers(self, masks: list[CustomMask]) -> list[float]:
+        *plain, _ = vars(self).values()
+        return [*plain, *map(self.of, masks)]
+
+    def of(self, over: MeanOver) -> float:
+        if isinstance(over, CustomMask):
+            return self.masks.get(over, 0.0)
+        return {
+            Unit.TARGETS: self.weight,
+            Unit.TOKENS: self.tokens,
+            Unit.SEQUENCES: self.sequences,
+            Unit.ROWS: self.rows,
+            Unit.STEP: 1.0,
+        }[over]
+
+    @property
+    def effective_targets(self) -> float:
+        return self.weight**2 / self.weight_squared if self.weight_squared else 0.0

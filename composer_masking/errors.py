@@ -20,11 +20,11 @@ class MaskingError(ValueError):
 
 
 class BadArgument(MaskingError, TypeError):
-    """Also the error that Python would have raised."""
+    """A wrong argument. It is also the TypeError that Python would have raised."""
 
 
 def quote(value: object) -> str:
-    """A value from a user's data, shortened, and with any control character spelt out."""
+    """Return a value from a user's data, shortened, and with any control character spelt out."""
     return _SHORT.repr(value)
 
 
@@ -110,7 +110,7 @@ def counted(count: int, singular: str, plural: str | None = None) -> str:
 
 
 def describe_error(error: BaseException) -> str:
-    """A few lines for a person: ours as they are, others with their type and their cause."""
+    """Return a few lines for a person: ours as they are, others with their type and their cause."""
     if isinstance(error, MaskingError):
         return str(error)
     lines = f"{type(error).__name__}: {error}".strip().splitlines()[:6]

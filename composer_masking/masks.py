@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from composer_masking.batches import Batch, TargetKey, by_name
+from composer_masking.config import IGNORE_INDEX, WeightingOptions
 from composer_masking.errors import MaskingError, require_bool
 
-IGNORE_INDEX = -100
 DECODER_KEYS = ("decoder_attention_mask", "decoder_input_ids", "decoder_inputs_embeds")
 
 
@@ -74,7 +74,7 @@ def build_loss_mask(
     return (weights.flatten() if labels.ndim == 1 else weights) * scored
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class MaskRule:
     """The arguments of :func:`build_loss_mask`, fixed for a run. It reads :func:`by_name`."""
 
@@ -85,9 +85,20 @@ class MaskRule:
 
     def __post_init__(self) -> None:
         require_bool("shift_labels", self.shift_labels)
-        require_bool("mask_document_boundaries", self.mask_document_boundaries)
-        if isinstance(self.ignore_index, bool) or not isinstance(self.ignore_index, int):
-            raise MaskingError(f"ignore_index is {self.ignore_index!r}; use an integer, as in -100")
+        WeightingOptions(  # It checks the other two.
+            ignore_index=self.ignore_index, mask_document_boundaries=self.mask_document_boundaries
+        )
+
+    @classmethod
+    def of(
+        cls, options: WeightingOptions, *, shifts: bool, has_decoder: bool | None = None
+    ) -> "MaskRule":
+        return cls(
+            shift_labels=shifts,
+            ignore_index=options.ignore_index,
+            mask_document_boundaries=options.mask_document_boundaries or options.isolate_documents,
+            is_encoder_decoder=has_decoder,
+        )
 
     def weights(self, batch: Batch) -> Tensor:
         return build_loss_mask(batch, **vars(self))
@@ -104,7 +115,7 @@ class MaskRule:
 
 
 def has_decoder(batch: Batch, *, shift_labels: bool) -> bool:
-    """Whether the batch is for an encoder-decoder model, as far as the batch can tell.
+    """Return whether the batch is for an encoder-decoder model, as far as the batch can tell.
 
     It is if it has a decoder key, or unshifted labels of another width than its ``input_ids``.
     """
@@ -117,7 +128,7 @@ def has_decoder(batch: Batch, *, shift_labels: bool) -> bool:
 
 
 def has_row_labels(batch: Batch) -> bool:
-    """Whether each row has one label, as for a classifier."""
+    """Return whether each row has one label, as for a classifier."""
     labels = batch.get("labels")
     return isinstance(labels, Tensor) and labels.ndim == 1
 
@@ -138,7 +149,7 @@ def get_labels(batch: Batch) -> Tensor:
 
 
 def get_token_labels(batch: Batch) -> Tensor:
-    """As :func:`get_labels`, for what only a language model can do."""
+    """Return the batch's labels, checked to have the shape (rows, positions)."""
     if has_row_labels(batch):
         raise MaskingError(f"labels is {_describe(batch['labels'])}; give (rows, positions)")
     return get_labels(batch)

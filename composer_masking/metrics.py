@@ -9,8 +9,8 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from composer_masking.batches import Batch
+from composer_masking.config import IGNORE_INDEX
 from composer_masking.errors import MaskingError
-from composer_masking.masks import IGNORE_INDEX
 from composer_masking.reductions import apply_mask
 
 # With sparse logits, the batch key that says which row each position of the logits came from.

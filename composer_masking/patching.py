@@ -1,4 +1,4 @@
-"""Set attributes on objects that are not ours, for a while."""
+"""Work with objects of other packages: patch them for a while, and tell them apart by name."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -8,7 +8,7 @@ _ABSENT = object()
 
 
 class Patches:
-    """They last until ``close``."""
+    """Attributes that have been set on other objects, and that ``close`` puts back."""
 
     def __init__(self) -> None:
         self._undo: list[tuple[Any, str, Any, Any]] = []
@@ -35,3 +35,15 @@ def patched(owner: Any, **values: Any) -> Iterator[None]:
         for name, value in values.items():
             patches.set(owner, name, value)
         yield
+
+
+def full_name(value: Any) -> str:
+    """Return the module and name of a class or a function, which tell it from a namesake."""
+    while hasattr(value, "_torchdynamo_orig_callable"):
+        value = value._torchdynamo_orig_callable
+    return f"{getattr(value, '__module__', None)}.{getattr(value, '__qualname__', None)}"
+
+
+def inherits(value: object, name: str) -> bool:
+    """Return ``isinstance`` by a class's full name, for a package that need not be installed."""
+    return name in map(full_name, type(value).__mro__)

@@ -8,10 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from composer_masking.config import REDUCTIONS
 from composer_masking.errors import MaskingError, choose
 from composer_masking.masks import as_weights
-
-REDUCTIONS = ("token_mean", "sequence_mean", "sequence_sum")
 
 
 class SequenceMark:
@@ -130,7 +129,7 @@ def apply_mask(mask: Tensor, **tensors: Tensor) -> tuple[Tensor, ...]:
     name, first = next(iter(tensors.items()))
     dtype = widest_float(mask, *tensors.values())
     weights = expand_mask(mask, first.shape, name).to(first.device, dtype)
-    return weights, *(torch.where(weights != 0, each.to(dtype), 0) for each in tensors.values())
+    return weights, *(torch.where(weights != 0, tensor.to(dtype), 0) for tensor in tensors.values())
 
 
 def expand_mask(mask: Tensor, shape: torch.Size, name: str) -> Tensor:

@@ -1,11 +1,28 @@
-"""Print to a terminal. Nothing here reads markup, so text from data stays text."""
+"""What the commands print. Nothing here reads markup, so text from data stays text."""
 
+import contextlib
 import io
+import json
+import logging
+import math
+import os
+import sys
 import unicodedata
+import warnings
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
+
+_ENVIRONMENT = {
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    # On MosaicML's platform, the Trainer would otherwise add a logger that reports to the run.
+    "MOSAICML_PLATFORM": "false",
+}
+REPORT_VERSION = 1
 
 
 def make_console(
@@ -23,10 +40,11 @@ def printable(text: str, *, keep: str = "") -> str:
     a\x1b[2J\u202e\n
     """
     return "".join(
-        each.encode("unicode_escape").decode()
-        if unicodedata.category(each) in ("Cc", "Cf", "Cs", "Zl", "Zp") and each not in keep
-        else each
-        for each in text
+        character.encode("unicode_escape").decode()
+        if unicodedata.category(character) in ("Cc", "Cf", "Cs", "Zl", "Zp")
+        and character not in keep
+        else character
+        for character in text
     )
 
 
@@ -42,3 +60,33 @@ def print_list(console: Console, title: str, items: list[str]) -> None:
         console.print(f"{title}:", style="bold")
         for item in items:
             console.print(f"  - {printable(item)}")
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[list[warnings.WarningMessage]]:
+    """Collect warnings, drop log lines, and keep standard output free for the report."""
+    saved = {key: os.environ.get(key) for key in _ENVIRONMENT}
+    os.environ.update(_ENVIRONMENT)
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(record=True) as caught, contextlib.redirect_stdout(sys.stderr):
+            warnings.simplefilter("always", UserWarning)
+            yield caught
+    finally:
+        logging.disable(logging.NOTSET)
+        for key, value in saved.items():
+            os.environ.pop(key) if value is None else os.environ.update({key: value})
+
+
+def to_json(command: str, report: Any) -> str:
+    fields = {"format_version": REPORT_VERSION, "command": command, **asdict(report)}
+    return json.dumps(_without_nan(fields), indent=2, allow_nan=False)
+
+
+def _without_nan(value: Any) -> Any:
+    """Return the value with None for NaN and infinity, which JSON lacks."""
+    if isinstance(value, dict):
+        return {key: _without_nan(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_without_nan(inner) for inner in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

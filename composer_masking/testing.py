@@ -7,9 +7,8 @@ from typing import Any
 from composer import Algorithm, DataSpec
 from torch import nn
 
-from composer_masking.audit.check.engine import Checker, read_declarations
-from composer_masking.audit.check.render import check_as_text
-from composer_masking.audit.check.report import CheckReport
+from composer_masking.audit.check.checker import Checker, read_declarations
+from composer_masking.audit.check.report import CheckReport, check_as_text
 from composer_masking.batches import TargetKey, by_name
 from composer_masking.errors import MaskingError
 from composer_masking.masks import get_labels

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from composer_masking import Distillation
-from composer_masking.adapters.pinned import RUNS_FLAT
 from tests.algorithms.test_flat_rows import QUIRKS, TREE, assert_flat
 from tests.support import kernels, models
 from tests.support.cases import CASES, expected_for
@@ -17,7 +16,7 @@ pytestmark = pytest.mark.parametrize(
     "device",
     [pytest.param("gpu", marks=pytest.mark.gpu), pytest.param("cpu", marks=pytest.mark.slow)],
 )
-each_type = pytest.mark.parametrize("model_type", sorted(RUNS_FLAT))
+each_type = pytest.mark.parametrize("model_type", sorted(models.RUNS_FLAT))
 
 
 def with_fusable_heads(model_type, attention="sdpa"):

@@ -13,25 +13,25 @@ import typer
 
 import composer_masking
 from composer_masking.cli import app
-from composer_masking.trainer.link import TRAINER_NAMES
+from composer_masking.hosts.composer.link import TRAINER_NAMES
 from tests.support.foundry import ROOT, example
 
 SOURCES = sorted(
     (ROOT / "composer_masking").rglob("*.py")
 )  # __init__.pyi imports nothing when it runs.
 LAYERS = [
-    {"errors", "patching", "terminal", "batches", "masks", "counting", "reductions", "metrics"},
-    {"objectives"},
+    {"errors", "patching", "terminal", "batches", "config", "distributed"},
+    {"masks", "counting", "reductions", "metrics"},
     {"plan"},
-    {"data_spec", "adapters"},
-    {"heads"},
+    {"families"},
+    {"attention"},
     {"loss"},
-    {"tuning"},
-    {"trainer"},
+    {"heads"},
+    {"objectives"},
+    {"engine"},
     {"data"},
-    {"models"},
-    {"algorithms"},
-    {"callbacks"},
+    {"hosts"},
+    {"legacy"},
     {"audit"},
     {"testing", "cli", "__main__", "__init__"},
 ]
@@ -108,17 +108,15 @@ def test_imports_point_one_way(name):
     for package, *inner in (module.split(".") for module in IMPORTS[name]):
         if package == "composer_masking":
             assert layer_of(inner[0]) <= layer_of(part)
-        elif package == "composer":
-            assert layer_of(part) > layer_of("plan")
-        elif package == "llmfoundry":
-            assert part in ("audit", "data") or name == "composer_masking.loss.frozen"
+        elif package in ("composer", "llmfoundry", "streaming"):
+            assert layer_of(part) > layer_of("engine")
 
 
 def test_no_import_cycle_even_inside_a_folder():
     assert MODULES.keys() <= set(graphlib.TopologicalSorter(IMPORTS).static_order())
     back = set(imports_of("def late():\n    from composer_masking.plan import plan"))
     with pytest.raises(graphlib.CycleError):
-        graphlib.TopologicalSorter({**IMPORTS, "composer_masking.plan.counts": back}).prepare()
+        graphlib.TopologicalSorter({**IMPORTS, "composer_masking.counting": back}).prepare()
 
 
 def test_the_checkers_reference_shares_only_the_mask_rule():
@@ -126,7 +124,7 @@ def test_the_checkers_reference_shares_only_the_mask_rule():
     imported = {each for name in IMPORTS if name.startswith(reference) for each in IMPORTS[name]}
     ours = {each for each in imported if each.startswith("composer_masking.")}
     shared = {each.partition(".")[2] for each in ours if not each.startswith(reference)}
-    assert shared == {"batches", "counting", "errors", "masks"}
+    assert shared == {"batches", "config", "counting", "errors", "masks"}
 
 
 def test_one_file_touches_the_trainers_private_names():

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from composer_masking.audit.inspect.report import LoaderReport
+from composer_masking.audit.inspect.findings import LoaderReport
 from composer_masking.errors import MaskingError
 
 _BLUE, _RED, _GREY = "#1b6ca8", "#c8553d", "#b5b5b5"
@@ -55,7 +55,7 @@ def plot_tokens(report: LoaderReport, path: Path) -> None:
     }
     bars = slots.barh(list(parts), list(parts.values()), color=[_GREY, _GREY, _BLUE])
     slots.bar_label(
-        bars, [f"{each / (totals['slots'] or 1):.0%}" for each in parts.values()], padding=3
+        bars, [f"{count / (totals['slots'] or 1):.0%}" for count in parts.values()], padding=3
     )
     slots.margins(x=0.12)
     slots.set(title="Where the slots go", xlabel="Slots in an epoch")

@@ -1,15 +1,16 @@
 """From a chat's turns to as few examples as give each answer the tokens that inference would."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
+from composer_masking.data.messages import ASSISTANT, plain_message
 from composer_masking.data.notes import Note
 from composer_masking.data.rows import Chat, Tokens
 from composer_masking.data.settings import Reading
-from composer_masking.data.templates import Template
+from composer_masking.data.templates import ANOTHER_TEMPLATE, MARK, Template, holds
 from composer_masking.data.turns import Turn, TurnFinder
 from composer_masking.errors import MaskingError
 
@@ -33,13 +34,15 @@ class _Example:
 
 
 class ChatTokenizer:
+    """Tokenizes chats with one template, and weighs each answer's tokens."""
+
     def __init__(self, tokenizer: Any, template_arguments: Mapping[str, Any]) -> None:
         self.template = Template(tokenizer, template_arguments)
         self._tokenizer, self._finder = tokenizer, TurnFinder(self.template)
         self._added = {at: token.content for at, token in tokenizer.added_tokens_decoder.items()}
 
     def prompt(self, chat: Chat, notes: list[Note]) -> str:
-        """For a chat whose answer is yet to be sampled."""
+        """Tokenize a chat whose answer is yet to be sampled."""
         text = self.template.render(chat, as_prompt=True)
         self._note_context(chat, {len(chat.messages): text}, notes)
         return text
@@ -59,11 +62,11 @@ class ChatTokenizer:
         return self._seq2seq(chat, turns)
 
     def _note_context(self, chat: Chat, prompts: Mapping[int, str], notes: list[Note]) -> None:
-        notes += [("context_dropped", "") for _ in self._finder.left_out(chat, prompts)][:1]
+        notes += [("context_dropped", "") for _ in self._left_out(chat, prompts)][:1]
         notes += [("template_borrowed", "")] if self.template.is_borrowed else []
         for at, message in enumerate(chat.messages):
             for key in sorted(message.unknown_keys):
-                kind = self._finder.effect_of_key(chat, at, key)
+                kind = self._effect_of_key(chat, at, key)
                 if kind and (note := (kind, f"{key}, in a message")) not in notes:
                     notes.append(note)
 
@@ -81,7 +84,7 @@ class ChatTokenizer:
         return [example for example in examples if example.input_ids and example.labels]
 
     def _causal(self, chat: Chat, turns: dict[int, Turn], shortest_prompt: float) -> list[Tokens]:
-        """Prompts of ``shortest_prompt`` tokens or more are trained too."""
+        # Prompts of ``shortest_prompt`` tokens or more are trained too.
         tokenized, trains_prompts = self._tokenize_turns(turns), shortest_prompt < float("inf")
         examples, hosts = [], {}
         if not chat.messages[-1].is_answer:
@@ -89,7 +92,9 @@ class ChatTokenizer:
             examples.append(_Example(whole, [0.0] * len(whole), text, None))
         # A turn joins a later turn's example only if that begins with its very tokens.
         for at, (tokens, _, trailer) in reversed(tokenized.items()):
-            host = next((each for each in examples if each.tokens[: len(tokens)] == tokens), None)
+            host = next(
+                (example for example in examples if example.tokens[: len(tokens)] == tokens), None
+            )
             if host is None:
                 tokens = tokens + trailer
                 examples.append(host := _Example(tokens, [0.0] * len(tokens), turns[at].prompt, at))
@@ -111,10 +116,13 @@ class ChatTokenizer:
                 host = next((hosts[later] for later in turns if later > at), examples[0])
                 host.weigh(*self._locate(chat, at, host), message.weight or 0.0)
         trained = [example for example in reversed(examples) if any(example.weights)]
-        return [Tokens(each.tokens, each.tokens, each.weights) for each in trained or examples[:1]]
+        return [
+            Tokens(example.tokens, example.tokens, example.weights)
+            for example in trained or examples[:1]
+        ]
 
     def _tokenize_turns(self, turns: dict[int, Turn]) -> dict[int, _TurnTokens]:
-        """Each prompt is tokenized without its answer, as it is at inference."""
+        # Each prompt is tokenized without its answer, as it is at inference.
         tokenized: dict[int, _TurnTokens] = {}
         # No token reaches across an added one, so what precedes that is tokenized only once.
         known_text, anchor = "", ""
@@ -137,7 +145,7 @@ class ChatTokenizer:
         return tokenized
 
     def _encode_after(self, before: str, tokens: list[int], text: str) -> list[int]:
-        """The tokens of ``text``, to follow ``tokens``, which spell ``before``."""
+        """Return the tokens of ``text``, to follow ``tokens``, which spell ``before``."""
         joined = self._encode(before + text)
         if joined[: len(tokens)] == tokens:
             return joined[len(tokens) :]
@@ -149,12 +157,66 @@ class ChatTokenizer:
                 return apart
         return self._encode(text)
 
+    def _left_out(self, chat: Chat, prompts: Mapping[int, str]) -> Iterator[str]:
+        """Yield the fields that the next answer's prompt lacks. ``prompts`` is by answer."""
+        for at, message in enumerate(chat.messages):
+            answer = next((later for later in prompts if later > at), None)
+            if message.is_answer or answer is None:
+                continue
+            if message.values["content"].strip() not in prompts[answer]:
+                marked = chat.with_values(at, content=MARK)
+                if MARK not in self.template.render(marked, answer, as_prompt=True):
+                    yield message.field
+        names = [tool["function"]["name"] for tool in chat.tools or ()]
+        if not all(name in prompts[max(prompts)] for name in names):
+            yield "tools"
+
+    def _find_content(self, chat: Chat, at: int, text: str, answer: int | None) -> tuple[int, int]:
+        """Return the span in ``text`` of a message's content and its end-of-turn token.
+
+        ``text`` is the prompt of that ``answer``, or with None the whole chat.
+        """
+        message = chat.messages[at]
+        stand_in = message.with_values(content=MARK)
+        stand_in = plain_message("", ASSISTANT, MARK) if message.is_answer else stand_in
+        marked = chat.with_message(at, stand_in)
+        rendered = self.template.render(marked, answer, as_prompt=answer is not None)
+        before, found, after = rendered.partition(MARK)
+        start, end = len(before), len(text) - len(after)
+        is_whole = holds(text[start:end], message.values["content"])
+        is_placed = text.startswith(before) and text.endswith(after)
+        if not found or not (message.is_answer or (is_whole and is_placed)):
+            raise MaskingError(
+                f"the chat template drops all or part of {message.field}.content, which has a "
+                f"weight; {ANOTHER_TEMPLATE}, or take the weight away"
+            )
+        ending = self.template.ending(has_tools=bool(chat.tools))
+        is_closed = after.startswith(ending.closing) and (message.is_answer or not ending.missing)
+        return start, end + len(ending.closing) * is_closed
+
+    def _effect_of_key(self, chat: Chat, at: int, key: str) -> str | None:
+        """Return the note for a key of a message that the loader does not know, if it needs one."""
+        message = chat.messages[at]
+        values = {name: value for name, value in message.values.items() if name != key}
+        without = chat.with_message(at, replace(message, values=values))
+        is_trained = message.is_answer and message.weight
+        try:
+            if (
+                is_trained
+                and self._finder.turn(without, at).answer != self._finder.turn(chat, at).answer
+            ):
+                return "unknown_key_trained"
+            is_ignored = self.template.render(without) == self.template.render(chat)
+        except MaskingError:
+            return None  # The template needs it.
+        return "column_ignored" if is_ignored else None
+
     def _locate(self, chat: Chat, at: int, host: _Example) -> tuple[int, int]:
-        """The first token that overlaps a message's content, and the one after the last."""
-        start, end = self._finder.locate(chat, at, host.text, host.answer)
+        """Return the first token that overlaps a message's content, and the one after the last."""
+        start, end = self._find_content(chat, at, host.text, host.answer)
         if not self._tokenizer.is_fast:
             before, through = self._encode(host.text[:start]), self._encode(host.text[:end])
-            first, stop = (len(commonprefix([host.tokens, each])) for each in (before, through))
+            first, stop = (len(commonprefix([host.tokens, text])) for text in (before, through))
             return first, stop + (stop < len(through))
         offsets = self._tokenizer(
             host.text, add_special_tokens=False, verbose=False, return_offsets_mapping=True

@@ -6,19 +6,24 @@ from typing import Any
 
 import torch
 
-from composer_masking.masks import IGNORE_INDEX
-from composer_masking.plan.contents import NUM_SAMPLES, Contents, Kind
-from composer_masking.plan.padding import pad_examples
+from composer_masking.config import IGNORE_INDEX
+from composer_masking.plan.dataset_info import NUM_SAMPLES, DatasetInfo, RowKind
+from composer_masking.plan.rows import pad_examples
 
 
 @dataclass(frozen=True)
 class Collator:
-    contents: Contents
+    """Makes a batch of stored rows."""
+
+    dataset_info: DatasetInfo
     #: Every source that a row can have, in the order of their ids.
     source_weights: Mapping[str, float]
 
     def __call__(self, rows: Sequence[Mapping[str, Any] | None]) -> dict[str, Any]:
-        contents, ids = self.contents, {name: at for at, name in enumerate(self.source_weights)}
+        dataset_info, ids = (
+            self.dataset_info,
+            {name: at for at, name in enumerate(self.source_weights)},
+        )
         present = [row for row in rows if row is not None]
         entries = [(row, at) for row in present for at in range(len(row["examples"]))]
         entries = entries or [(self._nothing(), 0)]
@@ -26,17 +31,17 @@ class Collator:
         batch: dict[str, Any] = pad_examples(
             [row["examples"][at] for row, at in entries],
             weights,
-            pad_token=contents.pad_token,
-            has_decoder=contents.has_decoder,
-            multiple=contents.pad_to_multiple_of,
+            pad_token=dataset_info.pad_token,
+            has_decoder=dataset_info.has_decoder,
+            multiple=dataset_info.pad_to_multiple_of,
         )
         batch["source_id"] = torch.tensor([ids[row["source"]] for row, _ in entries])
         batch[NUM_SAMPLES] = torch.tensor([int(at == 0) for _, at in entries])
         batch[NUM_SAMPLES][0] += len(present) - batch[NUM_SAMPLES].sum()  # Rows without examples.
-        if Kind.ANSWERS in contents.kinds:
+        if RowKind.ANSWERS in dataset_info.kinds:
             return batch
         batch["row_weight"] = torch.tensor(weights)
-        if Kind.PROMPTS in contents.kinds:
+        if RowKind.PROMPTS in dataset_info.kinds:
             texts = {
                 key: [row[key] for row, _ in entries] for key in ("prompt", "columns", "where")
             }
@@ -45,8 +50,12 @@ class Collator:
         return batch
 
     def _nothing(self) -> dict[str, Any]:
-        """For a rank whose last batch is empty, as it still has to run the model."""
-        example = {"input_ids": [self.contents.pad_token], "labels": [IGNORE_INDEX], "weights": [0]}
+        """Return a row without targets, for a rank whose last batch is empty."""
+        example = {
+            "input_ids": [self.dataset_info.pad_token],
+            "labels": [IGNORE_INDEX],
+            "weights": [0],
+        }
         return {
             "examples": [example],
             "weight": 0.0,

@@ -1,4 +1,4 @@
-"""Find a source's files and its split, through ``datasets``, and download remote ones."""
+"""Find what a source names: its files, its split and its ``preprocessing_fn``."""
 
 import glob
 import hashlib
@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,10 @@ from datasets.packaged_modules.csv.csv import Csv
 from datasets.packaged_modules.json.json import Json
 from filelock import FileLock
 
-from composer_masking.data.ranks import from_every_rank
 from composer_masking.data.records import JsonFile, Stretch, Table
 from composer_masking.data.settings import Source, is_remote, names_in
-from composer_masking.errors import MaskingError, describe_error
+from composer_masking.distributed import from_every_rank
+from composer_masking.errors import MaskingError, describe_error, quote
 
 # pandas would read NA as no value, and 007 as 7. It takes converters only by column.
 _CELLS_AS_TEXT = dict.fromkeys(range(4096), str)
@@ -27,7 +28,7 @@ _ONLY_FOR_LOADING = ("num_proc", "keep_in_memory", "verification_mode", "save_in
 
 
 def find_rows(source: Source) -> list[Stretch]:
-    """For a source that is not streamed. All ranks must call, and all get the same rows."""
+    """Return the rows of a source that is not streamed. All ranks must call, and get the same."""
     options, split = dict(source.options["hf_kwargs"]), str(source.options.get("split", "train"))
     files = list(names_in(options.get("data_files")))
     name = str(source.options.get("hf_name") or _builder_for(files))
@@ -83,7 +84,7 @@ def _open(
     builder = datasets.load_dataset_builder(
         name, **{key: options[key] for key in options.keys() - _ONLY_FOR_LOADING}
     )
-    paths = [str(path) for each in (builder.config.data_files or {}).values() for path in each]
+    paths = [str(path) for paths in (builder.config.data_files or {}).values() for path in paths]
     if is_safe:
         _require_safe(shown, map(Path, paths))
     is_local = bool(paths) and all(Path(path).is_file() for path in paths)
@@ -127,7 +128,7 @@ def _require_safe(shown: str, files: Iterable[Path]) -> None:
 
 
 def _download(address: str, split: str, cache: Path) -> tuple[str, str]:
-    """The split's file on this node, and its address. llm-foundry's download hangs if it fails."""
+    """Return the split's local file and its address. llm-foundry's download hangs if it fails."""
     from llmfoundry.data.finetuning.tasks import SUPPORTED_EXTENSIONS
 
     folder = cache / "downloads" / Hasher.hash([address, split, dist.get_node_rank()])
@@ -179,7 +180,7 @@ def _json_stretches(config: Any, split: str, name_of: Callable[[str], str]) -> l
     wanted = [name for name in map(str, config.data_files) if name in split or split == "all"]
     files = {name: list(map(with_length, config.data_files[name])) for name in wanted}
     lengths = dict.fromkeys(map(str, config.data_files), 0)
-    lengths.update({name: sum(length for _, length in each) for name, each in files.items()})
+    lengths.update({name: sum(length for _, length in paths) for name, paths in files.items()})
     instruction = datasets.ReadInstruction.from_spec("+".join(files) if split == "all" else split)
     stretches = []
     for part in instruction.to_absolute(lengths):
@@ -197,9 +198,36 @@ def _builder_for(files: Sequence[str]) -> str:
 
 
 def _escaped(files: Any) -> Any:
-    """``datasets`` takes every name for a pattern, and would not find "rows [1].jsonl"."""
+    # ``datasets`` takes every name for a pattern, and would not find "rows [1].jsonl".
     if isinstance(files, Mapping):
-        return {split: _escaped(each) for split, each in files.items()}
+        return {split: _escaped(paths) for split, paths in files.items()}
     if isinstance(files, list | tuple):
-        return [_escaped(each) for each in files]
+        return [_escaped(file) for file in files]
     return glob.escape(str(files)) if Path(str(files)).is_file() else str(files)
+
+
+def find_preprocessing(source: Source) -> Callable[[dict[str, Any]], Any] | None:
+    from llmfoundry.data.finetuning.tasks import dataset_constructor
+
+    given = source.options.get("preprocessing_fn")
+    if isinstance(given, dict):
+        return _Renaming(given)
+    try:
+        return dataset_constructor.get_preprocessing_fn_from_str(
+            given, source.options.get("hf_name")
+        )
+    except ValueError as error:
+        raise MaskingError(
+            f"cannot import the preprocessing_fn {quote(given)} ({error.__cause__}); give "
+            "module:function"
+        ) from error
+
+
+@dataclass(frozen=True)
+class _Renaming:
+    """Renames columns. Unlike llm-foundry's function for that, it can go to a worker process."""
+
+    columns: dict[str, str]
+
+    def __call__(self, values: dict[str, Any]) -> dict[str, Any]:
+        return {new: values[old] for new, old in self.columns.items()}

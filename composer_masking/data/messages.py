@@ -34,6 +34,8 @@ _PARTIAL_MASK_KEYS = ("train_detail", "training_detail")
 
 @dataclass(frozen=True)
 class Message:
+    """One message of a chat, in the spelling that templates read."""
+
     field: str  # Where it is in the row, such as messages[2].
     values: dict[str, Any]  # What the template gets.
     weight: float | None = None  # None leaves it to the role.
@@ -61,18 +63,18 @@ def plain_message(field: str, role: str, content: str) -> Message:
 
 
 def read_messages(field: str, given: Any, ignored: Collection[str] = ()) -> list[Message]:
-    """``ignored`` are keys of a message to leave unread."""
+    """Read a chat's messages, leaving their ``ignored`` keys unread."""
     given = from_json(field, given)
     if not isinstance(given, list) or not given:
         raise MaskingError(f"{field} is {quote(given)}; give a list of messages")
     numbers = itertools.count(1)
     messages, ignored = [], {*ignored} - {*_KNOWN_KEYS, "from", "value", "weight"}
-    for at, each in enumerate(given):
-        if not isinstance(each, dict):
+    for at, item in enumerate(given):
+        if not isinstance(item, dict):
             raise MaskingError(
-                f"{field}[{at}] is {quote(each)}; give an object with role and content"
+                f"{field}[{at}] is {quote(item)}; give an object with role and content"
             )
-        values = {key: each[key] for key in each if each[key] is not None and key not in ignored}
+        values = {key: item[key] for key in item if item[key] is not None and key not in ignored}
         messages += _read_with_responses(f"{field}[{at}]", values, numbers)
     # ShareGPT has no ids. Results come in the order of the calls.
     unanswered: list[str] = []
@@ -86,21 +88,21 @@ def read_messages(field: str, given: Any, ignored: Collection[str] = ()) -> list
 
 def read_tools(given: Any) -> list[dict[str, Any]] | None:
     tools = from_json("tools", given or [])
-    if not (isinstance(tools, list) and all(isinstance(each, dict) for each in tools)):
+    if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise MaskingError(f"tools is {quote(given)}; give a list of objects")
-    functions = [each.get("function", each) for each in tools]
+    functions = [tool.get("function", tool) for tool in tools]
     for at, function in enumerate(functions):
         _require_name(f"tools[{at}]", function)
-    return [{"type": "function", "function": each} for each in functions] or None
+    return [{"type": "function", "function": function} for function in functions] or None
 
 
 def read_text(field: str, given: Any) -> str:
-    """Text, or a list of text parts."""
+    """Return the text of a string, or of a list of text parts."""
     if isinstance(given, str):
         return given
     if not isinstance(given, list):
         raise MaskingError(f"{field} is {quote(given)}; give text, in quotes")
-    texts = [each.get("text") if isinstance(each, dict) else each for each in given]
+    texts = [item.get("text") if isinstance(item, dict) else item for item in given]
     for at, text in enumerate(texts):
         if not isinstance(text, str):
             raise MaskingError(f"{field}[{at}] is {quote(given[at])}; only text parts are read")
@@ -108,7 +110,7 @@ def read_text(field: str, given: Any) -> str:
 
 
 def with_tool_responses(messages: list[Message]) -> list[dict[str, Any]]:
-    """For a template that reads ``tool_responses``, put those results back beside their calls."""
+    """Put the results of tool calls back beside those, for a template that reads them there."""
     listed: list[dict[str, Any]] = []
     for message in messages:
         if message.response is None or not (listed and "tool_calls" in listed[-1]):
@@ -125,13 +127,13 @@ def with_tool_responses(messages: list[Message]) -> list[dict[str, Any]]:
 def _read_with_responses(
     field: str, values: dict[str, Any], numbers: Iterator[int]
 ) -> list[Message]:
-    """Gemma keeps the calls, their results and the answer that follows them in one message."""
+    # Gemma keeps the calls, their results and the answer that follows them in one message.
     responses = from_json(f"{field}.tool_responses", values.pop("tool_responses", None) or [])
     if not responses:
         return [_read_message(field, values, numbers)]
     if not (
         isinstance(responses, list)
-        and all(isinstance(each, dict) and "response" in each for each in responses)
+        and all(isinstance(response, dict) and "response" in response for response in responses)
     ):
         raise MaskingError(
             f"{field}.tool_responses is {quote(responses)}; give objects with name and response"
@@ -180,7 +182,7 @@ def _read_message(field: str, values: dict[str, Any], numbers: Iterator[int]) ->
 
 
 def _pop_weight(field: str, values: dict[str, Any]) -> float | None:
-    """The product of all that the message says about its weight, or None if it says nothing."""
+    """Return the product of a message's weight keys, or None if it has none."""
     for key in _PARTIAL_MASK_KEYS:
         if values.get(key):
             raise MaskingError(
@@ -228,12 +230,12 @@ def _require_name(field: str, function: Any) -> None:
 
 def _is_text(content: Any) -> bool:
     parts = content if isinstance(content, list) else ()
-    has_parts = parts and all(isinstance(each, dict) and "text" in each for each in parts)
+    has_parts = parts and all(isinstance(part, dict) and "text" in part for part in parts)
     return isinstance(content, str) or bool(has_parts)
 
 
 def from_json(field: str, value: Any) -> Any:
-    """Many data sets keep an object as its JSON text."""
+    """Return the object that a JSON text spells, as many data sets store objects that way."""
     if not isinstance(value, str):
         return value
     try:

@@ -21,11 +21,11 @@ from filelock import FileLock
 from torch.utils.data import Dataset, DistributedSampler
 
 from composer_masking.data.finding import cache_folder, find_rows
-from composer_masking.data.ranks import from_every_rank
 from composer_masking.data.records import Stretch
 from composer_masking.data.settings import Settings, Source
 from composer_masking.data.summary import Summary
 from composer_masking.data.tokenizing import RowTokenizer
+from composer_masking.distributed import from_every_rank
 from composer_masking.patching import patched
 
 # Written last, with the size of every other file of the cache.
@@ -66,7 +66,7 @@ class Mixture(Dataset[Any]):
 
 
 class OnceEach(DistributedSampler[Any]):
-    """Where PyTorch would repeat a row so that every rank has a last one, this gives None."""
+    """A sampler that gives None where PyTorch's would repeat a row to fill the last batch."""
 
     def __init__(self, rows: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(rows, *args, **kwargs)
@@ -83,7 +83,7 @@ class OnceEach(DistributedSampler[Any]):
 
 
 def _prepare(tokenize: RowTokenizer) -> tuple[Any, Summary]:
-    """All ranks must call. The first to come does the work, and the others wait on its lock."""
+    """Tokenize a source into the cache. The first rank to come does it, and the others wait."""
     stretches = find_rows(tokenize.source)
     # If preprocessing draws random numbers, the ranks still share one result.
     preprocessed = from_every_rank(lambda: _digest_of_preprocessed(tokenize, stretches))[0]
@@ -103,11 +103,14 @@ def _prepare(tokenize: RowTokenizer) -> tuple[Any, Summary]:
 
 
 def _cache_key(tokenize: RowTokenizer, stretches: Sequence[Stretch], preprocessed: str) -> str:
-    """All that decides the tokens, or the places that warnings name."""
+    """Return all that decides the tokens, or the places that warnings name."""
     return Hasher.hash(
         [
             repr(
-                [(each.file.name, each.file.version, each.start, each.stop) for each in stretches]
+                [
+                    (stretch.file.name, stretch.file.version, stretch.start, stretch.stop)
+                    for stretch in stretches
+                ]
             ),
             preprocessed,
             repr((tokenize.reading, tokenize.source.name)),
@@ -120,7 +123,7 @@ def _cache_key(tokenize: RowTokenizer, stretches: Sequence[Stretch], preprocesse
 
 
 def _digest_of_preprocessed(tokenize: RowTokenizer, stretches: Sequence[Stretch]) -> str:
-    """Only its results show all that a function depends on: arguments, helpers and other files."""
+    # Only its results show all that a function depends on: arguments, helpers and other files.
     digest = hashlib.sha256()
     for record in itertools.chain.from_iterable(stretches if tokenize.preprocess else ()):
         with record.named_in_errors():
@@ -151,9 +154,11 @@ def _build(tokenize: RowTokenizer, stretches: Sequence[Stretch], folder: Path) -
 def _write(tokenize: RowTokenizer, stretches: Sequence[Stretch], folder: Path) -> Summary:
     from llmfoundry.data.finetuning.tasks import _get_num_processes
 
-    num_rows = sum(each.stop - each.start for each in stretches)
+    num_rows = sum(stretch.stop - stretch.start for stretch in stretches)
     processes = min(_get_num_processes(), math.ceil(num_rows / _ROWS_WORTH_A_PROCESS))
-    parts = [part for each in stretches for part in each.split(math.ceil(num_rows / processes))]
+    parts = [
+        part for stretch in stretches for part in stretch.split(math.ceil(num_rows / processes))
+    ]
     paths = [folder / f"{number:06}.arrow" for number in range(len(parts))]
     arguments = itertools.repeat(tokenize), parts, paths
     if processes == 1:
@@ -169,7 +174,7 @@ def _write(tokenize: RowTokenizer, stretches: Sequence[Stretch], folder: Path) -
 
 
 def _end_with_the_parent() -> None:
-    """A worker has inherited the cache's lock, and would hold it for good after a SIGKILL."""
+    # A worker has inherited the cache's lock, and would hold it for good after a SIGKILL.
 
     def wait_and_exit(parent: Any) -> None:
         parent.join()
@@ -190,7 +195,7 @@ def _write_part(tokenize: RowTokenizer, stretch: Stretch, path: Path) -> Summary
 
 
 def _resample(rows: Any, source: Source, seed: int) -> list[Any]:
-    """Whole copies, then a seeded choice for the rest, which is the same in every epoch."""
+    """Return whole copies of the rows, then a seeded choice that is the same in every epoch."""
     count = source.options.get("choose", round(source.options.get("repeat", 1) * len(rows)))
     copies, rest = divmod(count, len(rows))
     if not rest:

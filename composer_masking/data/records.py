@@ -27,17 +27,19 @@ _TOO_DEEP = f"is nested deeper than the limit of {MAX_NESTING} levels; flatten i
 
 
 class PastLimit(MaskingError):
-    """A row that other readers would take long over, or crash on."""
+    """The error for a row that other readers would take long over, or crash on."""
 
 
 class Record(NamedTuple):
+    """One row as it is stored, and the place that an error should name."""
+
     where: str
     values: dict[str, Any]
     is_from_mds: bool = False
     is_from_csv: bool = False
 
     def as_value(self, cell: Any) -> Any:
-        """For a column of numbers or truth values, which a CSV file can only spell."""
+        """Return a column as a number or a truth value, which a CSV file can only spell."""
         if self.is_from_csv and isinstance(cell, str):
             with suppress(ValueError):
                 text = cell.strip().lower()
@@ -54,7 +56,7 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True)
 class JsonFile:
-    """One object to a line, or one array of them."""
+    """A file with one JSON object to a line, or with one array of them."""
 
     name: str  # Its path, or the address that it was downloaded from.
     path: str
@@ -157,11 +159,11 @@ def require_sound(where: str, values: Any) -> dict[str, Any]:
             if not value.isascii():
                 _require_text(where, field, value)
         elif isinstance(value, dict):
-            pending += [(field or key, each, depth + 1) for key, each in value.items()]
+            pending += [(field or key, inner, depth + 1) for key, inner in value.items()]
             pending += [(field, key, depth) for key in value]
         elif isinstance(value, list):
             size += len(value)
-            pending += [(field, each, depth + 1) for each in value if type(each) is not int]
+            pending += [(field, inner, depth + 1) for inner in value if type(inner) is not int]
     if size > MAX_ROW_CHARACTERS:
         raise PastLimit(f"{where} {_TOO_LARGE}")
     if not isinstance(values, dict):
@@ -208,7 +210,7 @@ def _with_distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _within_nesting(events: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    """ijson names each event by its whole path, which takes the square of the depth."""
+    # ijson names each event by its whole path, which takes the square of the depth.
     depth = 0
     for event in events:
         depth += event[0].startswith("start_") - event[0].startswith("end_")
@@ -218,7 +220,7 @@ def _within_nesting(events: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, An
 
 
 def _without_nulls(value: Any) -> Any:
-    """A table gives each row every key that any row has."""
+    # A table gives each row every key that any row has.
     if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from composer_masking.config import IGNORE_INDEX
 from composer_masking.data.messages import (
     ASSISTANT,
     Message,
@@ -19,8 +20,7 @@ from composer_masking.data.messages import (
 from composer_masking.data.records import Record
 from composer_masking.data.settings import MAX_WEIGHT, Reading, require_source_name
 from composer_masking.errors import MaskingError, quote, require_number
-from composer_masking.masks import IGNORE_INDEX
-from composer_masking.plan.contents import Kind
+from composer_masking.plan.dataset_info import RowKind
 
 _CONTEXT = ("system", "history", "tools")
 _INSTRUCTION = ("instruction", "input")
@@ -59,6 +59,12 @@ class Chat:
     messages: list[Message]
     tools: list[dict[str, Any]] | None
 
+    def with_message(self, at: int, message: Message) -> "Chat":
+        return replace(self, messages=[*self.messages[:at], message, *self.messages[at + 1 :]])
+
+    def with_values(self, at: int, **values: Any) -> "Chat":
+        return self.with_message(at, self.messages[at].with_values(**values))
+
 
 @dataclass(frozen=True)
 class Tokens:
@@ -79,7 +85,9 @@ Body = Text | Chat | Tokens | Turns
 
 @dataclass(frozen=True)
 class Row:
-    kind: Kind
+    """A record whose layout has been told and checked, and which is not yet tokenized."""
+
+    kind: RowKind
     #: One, or a pair's two. Each comes with whether it is desirable, if the row says.
     bodies: list[tuple[Body, bool | None]]
     weight: float
@@ -99,7 +107,7 @@ def read_row(record: Record, reading: Reading) -> Row:
     used: set[str]
     if layout is None:
         key = next(key for key in ("prompt", "messages", "conversations") if key in values)
-        kind, bodies, used = Kind.PROMPTS, [(_prompt(key, values, reading), None)], {key}
+        kind, bodies, used = RowKind.PROMPTS, [(_prompt(key, values, reading), None)], {key}
     else:
         used = {layout, *_LAYOUTS[layout], "weight", "source"}
         if layout == "chosen" and "prompt" not in values and "instruction" in values:
@@ -127,7 +135,7 @@ def _refuse_unread(values: dict[str, Any], used: set[str], layout: str) -> None:
 
 
 def _layout_of(values: dict[str, Any], reading: Reading) -> str | None:
-    """None is a prompt alone."""
+    # None is a prompt alone.
     if reading.prompts_only:
         if not {"prompt", "messages", "conversations"} & values.keys():
             raise MaskingError(f"it has only {quote(list(values))}; give it a prompt")
@@ -151,16 +159,16 @@ def _layout_of(values: dict[str, Any], reading: Reading) -> str | None:
 
 def _bodies(
     layout: str, values: dict[str, Any], reading: Reading, record: Record
-) -> tuple[Kind, list[tuple[Body, bool | None]]]:
+) -> tuple[RowKind, list[tuple[Body, bool | None]]]:
     if layout == "chosen":
-        return Kind.PAIRS, list(zip(_pair(values, reading), (True, False), strict=True))
+        return RowKind.PAIRS, list(zip(_pair(values, reading), (True, False), strict=True))
     if layout == "input_ids":
-        return Kind.ANSWERS, [(_tokens(values, reading, record.is_from_mds), None)]
+        return RowKind.ANSWERS, [(_tokens(values, reading, record.is_from_mds), None)]
     if layout == "turns":
         turns = values["turns"]
         if not (isinstance(turns, list) and turns and all(isinstance(t, dict) for t in turns)):
             raise MaskingError(f"turns is {quote(turns)}; give objects with input_ids and labels")
-        return Kind.ANSWERS, [(Turns([_turn(turn, reading) for turn in turns]), None)]
+        return RowKind.ANSWERS, [(Turns([_turn(turn, reading) for turn in turns]), None)]
 
     key = next((key for key in _LABELS if key in values), None)
     label = None if key is None else _label(key, record.as_value(values[key]))
@@ -176,11 +184,11 @@ def _bodies(
         last = max(at for at, message in enumerate(messages) if message.is_answer)
         messages = [*_untrained(messages[:last]), messages[last]] if key else messages
         body = _chat(messages, values)
-    return Kind.ANSWERS if key is None else Kind.LABELLED, [(body, label)]
+    return RowKind.ANSWERS if key is None else RowKind.LABELLED, [(body, label)]
 
 
 def _instruction(values: dict[str, Any]) -> str:
-    """Alpaca's prompt, after any system text and earlier exchanges."""
+    """Return alpaca's prompt, after any system text and earlier exchanges."""
 
     def ask(instruction: str, details: str = "") -> str:
         parts = {"Instruction": instruction, "Input": details}
@@ -195,7 +203,8 @@ def _instruction(values: dict[str, Any]) -> str:
 def _history(values: dict[str, Any]) -> list[tuple[str, str]]:
     history = from_json("history", values.get("history") or [])
     if not (
-        isinstance(history, list) and all(isinstance(e, list) and len(e) == 2 for e in history)
+        isinstance(history, list)
+        and all(isinstance(pair, list) and len(pair) == 2 for pair in history)
     ):
         raise MaskingError(
             f"history is {quote(history)}; give a list of [question, answer] pairs, or list "
@@ -219,7 +228,7 @@ def _plain_prompt(prompt: Any, values: dict[str, Any]) -> str:
 
 
 def _chat(messages: list[Message], values: dict[str, Any]) -> Chat:
-    """With the row's ``system``, ``history`` and ``tools``."""
+    """Return the messages as a chat, with the row's ``system``, ``history`` and ``tools``."""
     earlier = [
         plain_message(f"history[{at}]", role, text)
         for at, exchange in enumerate(_history(values))
@@ -274,14 +283,16 @@ def _answered(
     first = next(at for at, message in enumerate(answer) if message.is_answer)
     asked = _merged(_as_messages("prompt", "user", prompt, reading), answer[:first], field)
     asked = [
-        replace(each, weight=0.0) if is_judged or (each.is_answer and not each.weight) else each
-        for each in asked
+        replace(message, weight=0.0)
+        if is_judged or (message.is_answer and not message.weight)
+        else message
+        for message in asked
     ]
     return _chat(asked + answer[first:], values)
 
 
 def _merged(prompt: list[Message], lead: list[Message], field: str) -> list[Message]:
-    """The messages before an answer. ``lead`` is from its own field, and may repeat the prompt."""
+    """Return the messages before an answer. Its own field's ``lead`` may repeat the prompt."""
     ours, theirs = (
         [(message.values["role"], message.values["content"].strip()) for message in messages]
         for messages in (prompt, lead)
@@ -325,7 +336,7 @@ def _pair(values: dict[str, Any], reading: Reading) -> list[Body]:
         asked_in_chat = _merged(given, asked_in_chat, "chosen")
     for key, messages in chats.items():
         _require_an_answer(key, messages[length:])
-    return [_chat(_untrained(asked_in_chat) + each[length:], values) for each in chats.values()]
+    return [_chat(_untrained(asked_in_chat) + chat[length:], values) for chat in chats.values()]
 
 
 def _label(key: str, label: Any) -> bool:
@@ -359,12 +370,14 @@ def _tokens(values: dict[str, Any], reading: Reading, is_from_mds: bool) -> Body
             found = f"has {len(given)} values" if isinstance(given, list) else f"is {quote(given)}"
             raise MaskingError(f"{name} {found} but {other} has {len(wanted)}; give one per token")
     weights = [
-        require_number(f"loss_mask[{at}]", int(each) if type(each) is bool else each, 0, MAX_WEIGHT)
-        for at, each in enumerate(mask)
+        require_number(
+            f"loss_mask[{at}]", int(weight) if type(weight) is bool else weight, 0, MAX_WEIGHT
+        )
+        for at, weight in enumerate(mask)
     ]
 
     def unpadded(column: list[Any]) -> list[Any]:
-        return [each for each, is_real in zip(column, real, strict=True) if is_real]
+        return [value for value, is_real in zip(column, real, strict=True) if is_real]
 
     if not reading.decoder_only_format:
         return Tokens(unpadded(inputs), labels, weights)

@@ -40,7 +40,7 @@ _IDLE_KEYS = (
 
 @dataclass(frozen=True)
 class Source:
-    """Without a ``name``, each row's ``source`` gives one."""
+    """One source of rows. Without a ``name``, each row's ``source`` gives one."""
 
     name: str | None
     options: Mapping[str, Any]
@@ -57,7 +57,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Reading:
-    """All that decides which tokens and weights a row gives."""
+    """The settings that decide which tokens and weights a row gives."""
 
     max_seq_len: int
     decoder_only_format: bool = True
@@ -78,6 +78,8 @@ class Reading:
 
 @dataclass(frozen=True)
 class Settings:
+    """The ``dataset`` section of the loader's config, checked."""
+
     sources: tuple[Source, ...]
     reading: Reading
     shuffle: bool
@@ -95,7 +97,10 @@ class Settings:
 
 def read_settings(dataset: Any, where: str = "dataset") -> Settings:
     given = _mapping(where, dataset)
-    own = {each.name for each in (*fields(Settings), *fields(Reading))} - {"reading", "streaming"}
+    own = {option.name for option in (*fields(Settings), *fields(Reading))} - {
+        "reading",
+        "streaming",
+    }
     known = {*own, *_FILE_KEYS, *_STREAMING_KEYS, *_IDLE_KEYS, "streams", "remote", "local"}
     for key in sorted(given.keys() - known, key=str):
         # `finetuning` passes over unknown keys, and its configs have to work here.
@@ -128,16 +133,16 @@ def is_remote(place: Any) -> bool:
 
 
 def names_in(data_files: Any) -> Iterator[str]:
-    """It may be one name, a list, or a mapping from splits to either."""
+    """Yield each name in ``data_files``: one name, a list, or a mapping from splits to either."""
     if isinstance(data_files, Mapping | list | tuple):
-        for each in data_files.values() if isinstance(data_files, Mapping) else data_files:
-            yield from names_in(each)
+        for inner in data_files.values() if isinstance(data_files, Mapping) else data_files:
+            yield from names_in(inner)
     elif data_files is not None:
         yield str(data_files)
 
 
 def require_source_name(what: str, name: Any) -> str:
-    """It becomes part of log keys, which loggers print."""
+    """Refuse a source's name that cannot be part of a log key, which loggers print."""
     is_text = isinstance(name, str | int) and not isinstance(name, bool)
     if not (is_text and 0 < len(str(name)) <= 200 and str(name).isprintable()):
         raise MaskingError(
@@ -157,7 +162,7 @@ def _read_reading(given: dict[str, Any], where: str) -> Reading:
         raise MaskingError(f"{key_of_prompts} is {prompts!r}; use 'none', 'all' or 'length>=N'")
     key_of_ignored, ignored = option("ignore_columns")
     ignored = [ignored] if isinstance(ignored, str) else ignored
-    if not (isinstance(ignored, list | tuple) and all(isinstance(each, str) for each in ignored)):
+    if not (isinstance(ignored, list | tuple) and all(isinstance(name, str) for name in ignored)):
         raise MaskingError(f"{key_of_ignored} is {ignored!r}; give a list of names")
     reading = Reading(
         max_seq_len=require_count(key, int(length) if is_whole else length),
@@ -222,7 +227,7 @@ def _read_source(name: str | None, options: dict[str, Any], where: str) -> Sourc
 
 
 def _mapping(where: str, value: Any) -> dict[str, Any]:
-    """A key that is set to null counts as left out."""
+    # A key that is set to null counts as left out.
     if not isinstance(value, Mapping | None):
         raise MaskingError(f"{where} is {value!r}; write `name: value` lines under it")
-    return {key: each for key, each in (value or {}).items() if each is not None}
+    return {key: inner for key, inner in (value or {}).items() if inner is not None}

@@ -9,19 +9,18 @@ import numpy as np
 from composer.utils import dist
 from streaming import Stream, StreamingDataset
 
-from composer_masking.data.ranks import from_every_rank
 from composer_masking.data.records import Record, require_sound
 from composer_masking.data.settings import Settings, is_remote
 from composer_masking.data.summary import Summary
-from composer_masking.data.token_rows import TokenRow
-from composer_masking.data.tokenizing import RowTokenizer
+from composer_masking.data.tokenizing import RowTokenizer, TokenRow
+from composer_masking.distributed import from_every_rank
 
 # Without a whole pass, this many rows of each stream say what it holds.
 _SAMPLED_ROWS = 256
 
 
 class Streams(StreamingDataset):
-    """All ranks must build it together."""
+    """The MDS shards of a config's sources. All ranks must build it together."""
 
     def __init__(self, settings: Settings, tokenizer: Any, batch_size: int) -> None:
         seed = {} if settings.shuffle_seed is None else {"shuffle_seed": settings.shuffle_seed}
@@ -36,7 +35,7 @@ class Streams(StreamingDataset):
         )
         from_every_rank(open_the_indexes)
         self.tokenizers = [RowTokenizer(tokenizer, settings.reading, s) for s in settings.sources]
-        is_local = not any(is_remote(each.remote) for each in self.streams)
+        is_local = not any(is_remote(stream.remote) for stream in self.streams)
         self.is_checked = is_local if settings.check_rows is None else settings.check_rows
         self.summary = self._summarise()
         self._warned = set(self.summary.notes)
@@ -85,7 +84,9 @@ class Streams(StreamingDataset):
             row.source = None
         found = Summary(kinds=dict(self.summary.kinds))
         found.add(row)
-        found.notes = {note: each for note, each in found.notes.items() if note not in self._warned}
+        found.notes = {
+            note: places for note, places in found.notes.items() if note not in self._warned
+        }
         self._warned.update(found.notes)
         for message in found.warnings():
             warnings.warn(message, stacklevel=2)
@@ -96,7 +97,7 @@ class Streams(StreamingDataset):
         in_time = sample_ids.transpose(3, 2, 4, 0, 1)
         order = in_time.flatten()
         streams = np.searchsorted(self.sample_offset_per_stream, order, side="right") - 1
-        allowed = np.ceil([float(each.repeat) for each in self.streams])[streams]
+        allowed = np.ceil([float(stream.repeat) for stream in self.streams])[streams]
         # Counting from the end, a resumed epoch marks the same places as an unbroken one.
         by_id = np.argsort(order, kind="stable")
         later = np.empty_like(order)
@@ -113,7 +114,7 @@ class Streams(StreamingDataset):
 
 
 def read_record(dataset: StreamingDataset, index: int) -> tuple[int, Record]:
-    """The number of a sample's stream, and the sample as it is stored."""
+    """Return the number of a sample's stream, and the sample as it is stored."""
     number = int(dataset.stream_per_shard[dataset.spanner[index][0]])
     stream = dataset.streams[number]
     place = "/".join(filter(None, [stream.remote or stream.local, stream.split]))

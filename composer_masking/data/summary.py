@@ -6,15 +6,17 @@ from dataclasses import asdict, dataclass, field
 
 from composer_masking.data.notes import ABOUT_COLUMNS, LIST_THEM, WARNINGS
 from composer_masking.data.settings import MAX_SOURCES
-from composer_masking.data.token_rows import TokenRow
+from composer_masking.data.tokenizing import TokenRow
 from composer_masking.errors import MaskingError, counted, quote
-from composer_masking.plan.contents import UNNAMED, Kind
+from composer_masking.plan.dataset_info import UNNAMED, RowKind
 
 _MAX_NOTES = 256
 
 
 @dataclass
 class Summary:
+    """The counts and the notes of some rows, from which the loader's warnings are made."""
+
     rows: int = 0  # Those that are kept.
     tokens: int = 0
     #: These two hold where each was first seen.
@@ -46,7 +48,7 @@ class Summary:
             self.weighted.setdefault("row", row.where)
         if any(not set(example.weights) <= {0, 1} for example in row.examples):
             self.weighted.setdefault("target", row.where)
-        if row.kind == Kind.PROMPTS:
+        if row.kind == RowKind.PROMPTS:
             self.columns.update(dict.fromkeys(json.loads(row.columns)))
             self.end_token = self.end_token if row.end_token is None else row.end_token
 
@@ -84,7 +86,7 @@ class Summary:
 
     def _kind(self, kind: str, where: str) -> None:
         self.kinds.setdefault(kind, where)
-        judged = {Kind.PAIRS.value, Kind.LABELLED.value}
+        judged = {RowKind.PAIRS.value, RowKind.LABELLED.value}
         for other, first in self.kinds.items():
             if other != kind and not {kind, other} <= judged:
                 raise MaskingError(

@@ -40,6 +40,8 @@ class _CallFormat(NamedTuple):
 
 
 class Template:
+    """A tokenizer's chat template, and what probe chats have shown about its habits."""
+
     def __init__(self, tokenizer: Any, arguments: Mapping[str, Any]) -> None:
         self._tokenizer = tokenizer
         self._now = datetime.now()  # Or midnight could fall between two renderings of one chat.
@@ -54,7 +56,7 @@ class Template:
         self._source = str([tokenizer.chat_template, self._arguments.get("chat_template")])
 
     def render(self, chat: Chat, stop: int | None = None, *, as_prompt: bool = False) -> str:
-        """The chat's first ``stop`` messages, with the generation prompt if ``as_prompt``."""
+        """Render the first ``stop`` messages, with the generation prompt if ``as_prompt``."""
         messages = chat.messages[:stop]
         has_calls = any("tool_calls" in message.values for message in messages)
         call_format = self._call_format if has_calls else _CallFormat()
@@ -73,14 +75,14 @@ class Template:
             ) from None
 
     def ending(self, *, has_tools: bool = False, is_call: bool = False) -> Ending:
-        """A tokenizer may have a second template for chats with tools."""
+        # A tokenizer may have a second template for chats with tools.
         if (has_tools, is_call) not in self._endings:
             find = self._call_ending if is_call else self._answer_ending
             self._endings[has_tools, is_call] = find(has_tools)
         return self._endings[has_tools, is_call]
 
     def reasoning_switches(self) -> Iterator[tuple[str, bool, "Template"]]:
-        """Each name in the template that may turn reasoning on or off, a value, and the result."""
+        """Yield each variable that may switch reasoning, a value, and the template with it."""
         names = {*re.findall(r"\b\w*(?:think|reason)\w*", self._source.replace("\\n", " "))}
         names_first = sorted(names, key=lambda name: (name != "enable_thinking", name))
         for name, value in itertools.product(names_first, (False, True)):
@@ -88,7 +90,7 @@ class Template:
 
     @property
     def samples(self) -> list[str]:
-        """They change when a date that the template writes does."""
+        # They change when a date that the template writes does.
         system = plain_message("", "system", MARK)
         probes = [_probe(2), _probe(2, has_tools=True)]
         probes += [Chat([system, *probe.messages], probe.tools) for probe in probes]
@@ -136,7 +138,7 @@ class Template:
         return _ending(next_token, call + following, tail)
 
     def _tokens_in(self, text: str) -> list[str]:
-        """Its special tokens in order or, if it has none, its other added tokens."""
+        """Return its special tokens in order or, if it has none, its other added tokens."""
         found = re.findall("|".join(map(re.escape, self.added_tokens)) or "(?!)", text)
         added = self._tokenizer.added_tokens_decoder.values()
         special = {token.content for token in added if token.special}
@@ -144,7 +146,7 @@ class Template:
 
     @cached_property
     def _call_format(self) -> _CallFormat | None:
-        """The first in which the template writes a call, or at least does not fail."""
+        # The first in which the template writes a call, or at least does not fail.
         formats = [_CallFormat(*flags) for flags in itertools.product((False, True), repeat=3)]
         probe = _call_probe(has_tools=True)
         probe = Chat(probe.messages[:2], probe.tools)
@@ -154,7 +156,7 @@ class Template:
 
     @cached_property
     def _no_tools(self) -> list[Any] | None:
-        """A template for tool use may loop over the tools, whether there are any or not."""
+        # A template for tool use may loop over the tools, whether there are any or not.
         no_tools: list[Any] | None
         for no_tools in (None, []):
             try:
@@ -167,7 +169,7 @@ class Template:
     def _try(
         self, chat: Chat, call_format: _CallFormat | None = None, *, as_prompt: bool = False
     ) -> str:
-        """The chat's text, or an empty one if the template fails on it."""
+        """Return the chat's text, or an empty one if the template fails on it."""
         try:
             return self._render(chat.messages, chat.tools, as_prompt, call_format or _CallFormat())
         except Exception:
@@ -177,7 +179,9 @@ class Template:
         self, messages: list[Message], tools: Any, as_prompt: bool, call_format: _CallFormat
     ) -> str:
         embeds = "tool_responses" in self._source
-        listed = with_tool_responses(messages) if embeds else [each.values for each in messages]
+        listed = (
+            with_tool_responses(messages) if embeds else [message.values for message in messages]
+        )
         formatted = [_in_format(values, call_format) for values in listed]
         return self._apply(formatted, tools or self._no_tools, as_prompt)
 
@@ -193,7 +197,7 @@ class Template:
 
 
 def _ending(token: str | None, text: str, tail: str) -> Ending:
-    """``token`` is in ``text``. ``tail`` is what follows an answer at the end of a chat."""
+    """Return the Ending with ``token``, which is in ``text``. ``tail`` follows a last answer."""
     closing = text[: text.index(token) + len(token)] if token else tail.rstrip() or tail
     written = len(commonprefix([closing, tail]))
     return Ending(token, closing, tail[written:], closing[written:])
@@ -224,7 +228,7 @@ def _in_format(message: dict[str, Any], call_format: _CallFormat) -> dict[str, A
 
 
 def _probe(length: int, *, has_tools: bool = False) -> Chat:
-    """Message n of a probe holds the mark and n."""
+    # Message n of a probe holds the mark and n.
     roles = ["user", ASSISTANT, "user"][:length]
     properties = {"text": {"type": "string", "description": "Any text."}}
     parameters = {"type": "object", "properties": properties, "required": ["text"]}
@@ -243,3 +247,11 @@ def _call_probe(*, has_tools: bool) -> Chat:
     answer = answer.with_values(content="", tool_calls=[call])
     result = result.with_values(role="tool", tool_call_id="call_1", name="look_up")
     return Chat([question, answer, result], probe.tools)
+
+
+def holds(written: str, text: str) -> bool:
+    """Return whether a template has written ``text``, perhaps trimmed, indented or as JSON."""
+    if text.strip() in written:
+        return True
+    forms = (text, json.dumps(text, ensure_ascii=False)[1:-1])
+    return any("".join(form.split()) in "".join(written.split()) for form in forms)

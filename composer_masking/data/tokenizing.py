@@ -1,25 +1,99 @@
-"""From a record to its examples: tokens, labels and a weight for each label."""
+"""From a record to its examples, fitted to ``max_seq_len``: tokens, labels and their weights."""
 
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from os.path import commonprefix
 from typing import Any
 
+from composer_masking.config import IGNORE_INDEX
 from composer_masking.data.chats import ChatTokenizer
+from composer_masking.data.finding import find_preprocessing
 from composer_masking.data.notes import Note
-from composer_masking.data.preprocessing import find_preprocessing
 from composer_masking.data.records import Record, require_sound
 from composer_masking.data.rows import Body, Chat, Row, Text, Tokens, Turns, read_row
 from composer_masking.data.settings import Reading, Source
-from composer_masking.data.token_rows import TokenRow, fit
 from composer_masking.errors import MaskingError, describe_error
-from composer_masking.masks import IGNORE_INDEX
-from composer_masking.plan.contents import WEIGHT_COLUMNS, Kind
+from composer_masking.plan.dataset_info import UNNAMED, WEIGHT_COLUMNS, RowKind
+
+
+@dataclass
+class TokenRow:
+    """A row's examples, or none if it was dropped. Their weights are the messages' alone."""
+
+    where: str
+    kind: RowKind
+    source: str | None
+    weight: float
+    examples: list[Tokens] = field(default_factory=list)
+    desirable: list[bool] = field(default_factory=list)
+    #: For a reward: the prompt's text, and the row's other columns as JSON.
+    prompt: str = ""
+    columns: str = "{}"
+    end_token: int | None = None  # What ends an answer to it, if it is a chat.
+    notes: list[Note] = field(default_factory=list)
+    #: The least ``max_seq_len`` that would keep all its targets.
+    needed_length: int = 0
+
+    def as_stored(self) -> dict[str, Any]:
+        is_prompt = self.kind == RowKind.PROMPTS
+        return {
+            "kind": self.kind.value,
+            "source": UNNAMED if self.source is None else self.source,
+            "weight": self.weight,
+            "examples": [vars(example) for example in self.examples],
+            "desirable": self.desirable,
+            "where": self.where if is_prompt else "",
+            "prompt": self.prompt,
+            "columns": self.columns,
+        }
+
+
+def fit(row: TokenRow, reading: Reading, ending: list[int]) -> TokenRow:
+    """Cut or drop the row, as ``too_long`` says. A cut encoder input keeps its ``ending``."""
+    limit, is_causal = reading.max_seq_len, reading.decoder_only_format
+
+    def last_target(example: Tokens) -> int:
+        places = range(len(example.labels) - 1, -1, -1)
+        scored = (at for at in places if example.weights[at] and example.labels[at] >= 0)
+        return next(scored, -1)
+
+    def needed(example: Tokens) -> int:
+        if row.kind == RowKind.PROMPTS:
+            return len(example.input_ids) + is_causal  # Room for one sampled token.
+        return max(last_target(example) + 1, 0 if is_causal else len(example.input_ids))
+
+    def cut(example: Tokens) -> Tokens:
+        inputs = example.input_ids
+        if not is_causal and len(inputs) > limit and inputs[-len(ending) :] == ending:
+            inputs = inputs[: max(limit - len(ending), 0)] + ending
+        return Tokens(inputs[:limit], example.labels[:limit], example.weights[:limit])
+
+    whole = row.examples
+    row = replace(row, needed_length=max(map(needed, whole)), notes=list(row.notes))
+    row.examples = [cut(example) for example in whole]
+    if row.needed_length <= limit:
+        return row
+    if reading.too_long == "error":
+        raise MaskingError(
+            f"{row.where}: it needs {row.needed_length:,} tokens, and max_seq_len is {limit:,}; "
+            "raise that, or set too_long to truncate or drop"
+        )
+    kept = [example for example in row.examples if last_target(example) >= is_causal]
+    is_lost = not kept or (row.kind == RowKind.PAIRS and len(kept) < 2)
+    if reading.too_long == "drop" or is_lost:
+        row.examples, kind = [], "rows_too_long"
+    else:
+        is_answer_cut = any(last_target(example) >= limit for example in whole)
+        row.examples, kind = kept, "answers_cut" if is_answer_cut else "prompts_cut"
+    row.notes.append((kind, ""))
+    return row
 
 
 class RowTokenizer:
+    """Turns the records of one source into examples."""
+
     def __init__(self, tokenizer: Any, reading: Reading, source: Source) -> None:
         self.tokenizer, self.reading, self.source = tokenizer, reading, source
         self.chats = ChatTokenizer(tokenizer, reading.chat_template_kwargs)
@@ -29,7 +103,9 @@ class RowTokenizer:
         #: What the tokenizer puts around a text of its own accord.
         self._opening, self._ending = dressed[:at], dressed[at + len(bare) :]
         self._eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        special = [each.content for each in tokenizer.added_tokens_decoder.values() if each.special]
+        special = [
+            token.content for token in tokenizer.added_tokens_decoder.values() if token.special
+        ]
         spellings = {*special, *tokenizer.all_special_tokens}
         self._special = re.compile("|".join(map(re.escape, sorted(spellings))) or "(?!)")
 
@@ -37,7 +113,7 @@ class RowTokenizer:
         return self.fitted(self.whole(record)[1])
 
     def whole(self, record: Record) -> tuple[Row, TokenRow]:
-        """Whatever its length."""
+        """Tokenize a record, whatever its length."""
         with record.named_in_errors():
             row, dropped_columns = self.read(record)
             return row, self._tokenize(record.where, row, dropped_columns)
@@ -46,7 +122,7 @@ class RowTokenizer:
         return fit(row, self.reading, self._ending) if row.examples else row
 
     def read(self, record: Record) -> tuple[Row, list[str]]:
-        """Also returns the columns of weights that the preprocessing function has dropped."""
+        """Return a record's row, and the weight columns that the preprocessing function dropped."""
         values = self.preprocessed(record)
         dropped = [key for key in WEIGHT_COLUMNS if key in record.values and key not in values]
         dropped = [key for key in dropped if key not in self.reading.ignore_columns]
@@ -70,7 +146,7 @@ class RowTokenizer:
         notes = result.notes
         if any(self._special.search(text) for body, _ in row.bodies for text in _texts(body)):
             notes.append(("special_token_in_text", ""))
-        if row.kind == Kind.PROMPTS:
+        if row.kind == RowKind.PROMPTS:
             result.columns = json.dumps(row.other_columns, default=str)
             result.prompt, example = self._prompt(row.bodies[0][0], notes)
             groups = [[example] if example.input_ids else []]
@@ -80,9 +156,9 @@ class RowTokenizer:
             notes += [("column_ignored", key) for key in (*row.other_columns, *dropped_columns)]
             bodies = self._split_between_tokens([body for body, _ in row.bodies])
             groups = [self._examples(body, row.kind, notes) for body in bodies]
-        if row.kind == Kind.PAIRS:
+        if row.kind == RowKind.PAIRS:
             notes[:] = dict.fromkeys(notes)  # Both sides may have made each.
-        if row.kind != Kind.ANSWERS and max(map(len, groups)) > 1:
+        if row.kind != RowKind.ANSWERS and max(map(len, groups)) > 1:
             raise MaskingError(
                 "its answer has several turns, which cannot be scored as one sequence with this "
                 "template or model; keep the last turn as the answer, and the rest as the prompt"
@@ -91,7 +167,9 @@ class RowTokenizer:
             notes.append(("rows_empty", ""))
             return result
         result.examples = [example for group in groups for example in group]
-        result.desirable = [each for _, each in row.bodies if each is not None]
+        result.desirable = [
+            is_desirable for _, is_desirable in row.bodies if is_desirable is not None
+        ]
         return result
 
     def _prompt(self, body: Body, notes: list[Note]) -> tuple[str, Tokens]:
@@ -105,15 +183,15 @@ class RowTokenizer:
         return text, Tokens(tokens, [IGNORE_INDEX] * width, [0.0] * width)
 
     def _as_prompt(self, tokens: list[int]) -> list[int]:
-        """With what the tokenizer adds, but no second BOS, and no EOS before a causal answer."""
+        """Tokenize a prompt, without a second BOS and without an EOS before a causal answer."""
         opening, ending = self._opening, self._ending
         tokens = tokens if tokens[: len(opening)] == opening else opening + tokens
         if self.reading.decoder_only_format:
-            return tokens + [each for each in ending if each not in self._eos]
+            return tokens + [token for token in ending if token not in self._eos]
         return tokens if tokens[len(tokens) - len(ending) :] == ending else tokens + ending
 
     def _split_between_tokens(self, bodies: list[Body]) -> list[Body]:
-        """Two sides without a prompt share some text, which may end inside a token."""
+        # Two sides without a prompt share some text, which may end inside a token.
         texts = [body for body in bodies if isinstance(body, Text) and body.is_one_text]
         if not texts:
             return bodies
@@ -122,9 +200,9 @@ class RowTokenizer:
         prompt = self._as_prompt(sides[0][:length])
         return [Turns([(prompt, self._with_eos(side[length:]))]) for side in sides]
 
-    def _examples(self, body: Body, kind: Kind, notes: list[Note]) -> list[Tokens]:
+    def _examples(self, body: Body, kind: RowKind, notes: list[Note]) -> list[Tokens]:
         reading = self.reading
-        if kind != Kind.ANSWERS:
+        if kind != RowKind.ANSWERS:
             reading = replace(reading, target_prompts="none", target_responses="all")
         if isinstance(body, Tokens):
             return [body] if body.input_ids and body.labels else []
@@ -138,7 +216,7 @@ class RowTokenizer:
             if self._opening and answer[: len(self._opening)] == self._opening:
                 answer = answer[len(self._opening) :]
             # As in `finetuning`, an empty answer is kept only if the tokenizer ends it.
-            is_kept = answer or self._ending or kind != Kind.ANSWERS
+            is_kept = answer or self._ending or kind != RowKind.ANSWERS
             body = Turns([(self._as_prompt(prompt), self._with_eos(answer) if is_kept else [])])
         if not all(prompt and answer for prompt, answer in body.pairs):
             return []

@@ -5,16 +5,14 @@ template adds once it has one more message, through the token that stops generat
 the row is searched for: a text is found by rendering the chat again with a mark in its place.
 """
 
-import json
 import re
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from os.path import commonprefix
 from typing import Any
 
 from composer_masking.data.messages import ASSISTANT, REASONING_KEYS, Message, plain_message
 from composer_masking.data.rows import Chat
-from composer_masking.data.templates import ANOTHER_TEMPLATE, MARK, Template
+from composer_masking.data.templates import ANOTHER_TEMPLATE, MARK, Template, holds
 from composer_masking.errors import MaskingError
 
 # Markup that a tokenizer may not hold as one token, such as <think>.
@@ -27,6 +25,8 @@ _END_OF_HISTORY, _OWN_TEXT = "zq7history", "zq7own"
 
 @dataclass(frozen=True)
 class Turn:
+    """An answer, and the prompt that inference would give for it."""
+
     prompt: str
     answer: str
     #: What the template writes after the answer, at the end of a chat. It is not trained.
@@ -36,6 +36,8 @@ class Turn:
 
 
 class TurnFinder:
+    """Splits chats into turns, under one template."""
+
     def __init__(self, template: Template) -> None:
         self.template = template
         self._markup = re.compile("|".join([*map(re.escape, template.added_tokens), _TAG]))
@@ -43,7 +45,7 @@ class TurnFinder:
         self._cures: dict[str, str] = {}
 
     def turns(self, chat: Chat) -> dict[int, Turn]:
-        """By each answer's place in the chat. Every answer has been given its weight."""
+        """Return each answer's turn, by its index. Every answer must have its weight."""
         try:
             return self._verified_turns(chat)
         except MaskingError as error:
@@ -53,68 +55,17 @@ class TurnFinder:
             raise
 
     def cure_for(self, chat: Chat, fault: str) -> str:
-        """A change that was tried on the first chat with this fault; empty if none helped."""
+        """Return a change that cured the first chat with this fault, or an empty text."""
         if fault not in self._cures:
             self._cures[fault] = self._find_cure(chat)
         return self._cures[fault]
-
-    def left_out(self, chat: Chat, prompts: Mapping[int, str]) -> Iterator[str]:
-        """The fields that the next answer's prompt does not hold. ``prompts`` is by answer."""
-        for at, message in enumerate(chat.messages):
-            answer = next((later for later in prompts if later > at), None)
-            if message.is_answer or answer is None:
-                continue
-            if message.values["content"].strip() not in prompts[answer]:
-                marked = _with_values(chat, at, content=MARK)
-                if MARK not in self.template.render(marked, answer, as_prompt=True):
-                    yield message.field
-        names = [tool["function"]["name"] for tool in chat.tools or ()]
-        if not all(name in prompts[max(prompts)] for name in names):
-            yield "tools"
-
-    def locate(self, chat: Chat, at: int, text: str, answer: int | None) -> tuple[int, int]:
-        """Where a message's content is in ``text``, with the end-of-turn token that follows it.
-
-        ``text`` is the prompt of that ``answer``, or with None the whole chat.
-        """
-        message = chat.messages[at]
-        stand_in = message.with_values(content=MARK)
-        stand_in = plain_message("", ASSISTANT, MARK) if message.is_answer else stand_in
-        marked = _with_message(chat, at, stand_in)
-        rendered = self.template.render(marked, answer, as_prompt=answer is not None)
-        before, found, after = rendered.partition(MARK)
-        start, end = len(before), len(text) - len(after)
-        is_whole = _holds(text[start:end], message.values["content"])
-        is_placed = text.startswith(before) and text.endswith(after)
-        if not found or not (message.is_answer or (is_whole and is_placed)):
-            raise MaskingError(
-                f"the chat template drops all or part of {message.field}.content, which has a "
-                f"weight; {ANOTHER_TEMPLATE}, or take the weight away"
-            )
-        ending = self.template.ending(has_tools=bool(chat.tools))
-        is_closed = after.startswith(ending.closing) and (message.is_answer or not ending.missing)
-        return start, end + len(ending.closing) * is_closed
-
-    def effect_of_key(self, chat: Chat, at: int, key: str) -> str | None:
-        """The note for a key of a message that the loader does not know, if it needs one."""
-        message = chat.messages[at]
-        values = {name: value for name, value in message.values.items() if name != key}
-        without = _with_message(chat, at, replace(message, values=values))
-        is_trained = message.is_answer and message.weight
-        try:
-            if is_trained and self._turn(without, at).answer != self._turn(chat, at).answer:
-                return "unknown_key_trained"
-            is_ignored = self.template.render(without) == self.template.render(chat)
-        except MaskingError:
-            return None  # The template needs it.
-        return "column_ignored" if is_ignored else None
 
     def _verified_turns(self, chat: Chat) -> dict[int, Turn]:
         turns: dict[int, Turn] = {}
         for at, message in enumerate(chat.messages):
             if not message.is_answer:
                 continue
-            turn = self._turn(chat, at)
+            turn = self.turn(chat, at)
             if "tool_calls" in message.values:
                 turn = self._with_calls_verified(chat, at, turn)
             if message.weight:
@@ -122,7 +73,7 @@ class TurnFinder:
             turns[at] = turn if message.weight else replace(turn, faults=())
         return turns
 
-    def _turn(self, chat: Chat, at: int) -> Turn:
+    def turn(self, chat: Chat, at: int) -> Turn:
         prompt, text = self._prompt(chat, at), self.template.render(chat, at + 1)
         if text.startswith(prompt):
             turn = Turn(prompt, text[len(prompt) :])
@@ -145,11 +96,11 @@ class TurnFinder:
         if at:
             return self.template.render(chat, at, as_prompt=True)
         # No template gives a prompt for no messages, so take what it writes before an answer.
-        marked = _with_message(chat, 0, plain_message("", ASSISTANT, MARK))
+        marked = chat.with_message(0, plain_message("", ASSISTANT, MARK))
         return self.template.render(marked, 1).partition(MARK)[0]
 
     def _align(self, chat: Chat, at: int, prompt: str, text: str) -> Turn:
-        """For a finished chat's ``text`` that does not begin with the prompt of its last answer."""
+        """Find a turn whose finished chat, ``text``, does not begin with its prompt."""
         asked, written = self._after_the_history(chat, at, prompt, text)
         if (answer := _without_prefix(written, asked)) is not None:
             return Turn(prompt, answer)
@@ -157,7 +108,7 @@ class TurnFinder:
         message = chat.messages[at]
         if not _has_reasoning(message):
             # The prompt may open a reasoning block, which the template closes only if it is filled.
-            filled = _with_values(chat, at, **dict.fromkeys(REASONING_KEYS, MARK))
+            filled = chat.with_values(at, **dict.fromkeys(REASONING_KEYS, MARK))
             try:
                 reasoned = self.template.render(filled, at + 1)
             except MaskingError:
@@ -165,7 +116,7 @@ class TurnFinder:
             if reasoned.startswith(prompt + MARK):
                 return Turn(prompt, reasoned[len(prompt + MARK) :])
 
-        marked = self.template.render(_with_message(chat, at, _marked(message)), at + 1)
+        marked = self.template.render(chat.with_message(at, _marked(message)), at + 1)
         own_words = len(commonprefix([text, marked.partition(_OWN_TEXT)[0]]))
         lead = written[: max(own_words - (len(text) - len(written)), 0)]
         return self._join(chat, at, prompt, asked, written, lead)
@@ -196,11 +147,11 @@ class TurnFinder:
         return Turn(prompt, answer, faults=() if is_closed else ("prompt_left_open",))
 
     def _after_the_history(self, chat: Chat, at: int, prompt: str, text: str) -> tuple[str, str]:
-        """What follows the message before ``at`` in each text. All earlier ones may differ."""
+        """Return what follows message ``at - 1`` in each text. Earlier ones may differ."""
         if not at:
             return prompt, text
         content = chat.messages[at - 1].values["content"]
-        marked = _with_values(chat, at - 1, content=content + _END_OF_HISTORY)
+        marked = chat.with_values(at - 1, content=content + _END_OF_HISTORY)
         asked = self.template.render(marked, at, as_prompt=True).rpartition(_END_OF_HISTORY)
         written = self.template.render(marked, at + 1).rpartition(_END_OF_HISTORY)
         if asked[1] and written[1] and prompt.endswith(asked[2]) and text.endswith(written[2]):
@@ -211,9 +162,9 @@ class TurnFinder:
         )
 
     def _with_calls_verified(self, chat: Chat, at: int, turn: Turn) -> Turn:
-        """Templates write a call in their own ways, so only marks show that it is all there."""
+        # Templates write a call in their own ways, so only marks show that it is all there.
         message = chat.messages[at]
-        marked = self._turn(_with_message(chat, at, _marked(message)), at).answer
+        marked = self.turn(chat.with_message(at, _marked(message)), at).answer
         for number in range(len(message.values["tool_calls"])):
             field = f"{message.field}.tool_calls[{number}]"
             _require_once(field, min(marked.count(_mark(f"name{number}")), 1))
@@ -226,16 +177,16 @@ class TurnFinder:
         return replace(turn, faults=(*turn.faults, "end_token_inside")) if stops_early else turn
 
     def _require_own_texts(self, chat: Chat, at: int, turn: Turn, since: int) -> None:
-        """The answer holds its message's texts, and none of the messages that it answers."""
+        """Refuse an answer that lacks its message's texts, or holds a message that it answers."""
         message, written = chat.messages[at], turn.prompt[-_LONGEST_OVERLAP:] + turn.answer
         for key, text in message.texts.items():
-            _require_once(f"{message.field}.{key}", int(_holds(written, text)))
+            _require_once(f"{message.field}.{key}", int(holds(written, text)))
         for before in dict.fromkeys([0, *range(since, at)] if at else []):
             other = chat.messages[before]
-            if other.values["content"].strip() and _holds(turn.answer, other.values["content"]):
+            if other.values["content"].strip() and holds(turn.answer, other.values["content"]):
                 # An answer may quote it, and then does not change with it.
-                marked = _with_values(chat, before, content=other.values["content"] + MARK)
-                if MARK in self._turn(marked, at).answer:
+                marked = chat.with_values(before, content=other.values["content"] + MARK)
+                if MARK in self.turn(marked, at).answer:
                     raise MaskingError(
                         f"the chat template writes {other.field} inside the turn of "
                         f"{message.field}, where it would be trained; {ANOTHER_TEMPLATE}"
@@ -271,7 +222,7 @@ def _mark(name: str) -> str:
 
 
 def _marked(message: Message) -> Message:
-    """With another mark in place of each text, and of each call's name and arguments."""
+    """Return the message with a mark in place of each text, and of each call's name and value."""
     values: dict[str, Any] = {
         key: _mark(key) for key, text in message.texts.items() if text.strip()
     }
@@ -287,35 +238,21 @@ def _has_reasoning(message: Message) -> bool:
 
 def _with_reasoning_under(key: str, message: Message) -> Message:
     values = {
-        key if name in REASONING_KEYS else name: each for name, each in message.values.items()
+        key if name in REASONING_KEYS else name: value for name, value in message.values.items()
     }
     return replace(message, values=values)
 
 
-def _with_message(chat: Chat, at: int, message: Message) -> Chat:
-    return replace(chat, messages=[*chat.messages[:at], message, *chat.messages[at + 1 :]])
-
-
-def _with_values(chat: Chat, at: int, **values: Any) -> Chat:
-    return _with_message(chat, at, chat.messages[at].with_values(**values))
-
-
 def _without_prefix(text: str, prefix: str) -> str | None:
-    r"""None if ``text`` does not begin with ``prefix``, white space aside.
+    r"""Return ``text`` without ``prefix``, white space aside, or None if it does not begin so.
 
     >>> _without_prefix("<think></think>Hi", "<think>\n")
     '</think>Hi'
     """
-    found = re.match("".join(rf"\s*{re.escape(each)}" for each in "".join(prefix.split())), text)
+    found = re.match(
+        "".join(rf"\s*{re.escape(character)}" for character in "".join(prefix.split())), text
+    )
     if found is None:
         return None
     rest = text[found.end() :]
     return rest.removeprefix(commonprefix([rest, prefix[len(prefix.rstrip()) :]]))
-
-
-def _holds(written: str, text: str) -> bool:
-    """Templates trim, indent, and write text as JSON."""
-    if text.strip() in written:
-        return True
-    forms = (text, json.dumps(text, ensure_ascii=False)[1:-1])
-    return any("".join(form.split()) in "".join(written.split()) for form in forms)

@@ -1,18 +1,74 @@
-"""What every head does, and the one result that they all give."""
+"""The LM head's interface, the dense head, and what is read from a model's logits."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
+from composer_masking.config import Unit
 from composer_masking.errors import MaskingError
-from composer_masking.heads.scores import Scores
-from composer_masking.plan.microbatch import Microbatch, Targets
+from composer_masking.loss import CROSS_ENTROPY, Term
+from composer_masking.plan.layout import Microbatch, Targets
 from composer_masking.reductions import widest_float
+
+
+@dataclass(frozen=True)
+class TargetScores:
+    """All that the standard metrics need of a microbatch, without its logits."""
+
+    microbatch: Microbatch
+    losses: Tensor  # Each target's cross-entropy.
+    hits: Tensor  # Whether its label has the highest logit.
+
+
+def log_softmax(logits: Tensor, temperature: float) -> Tensor:
+    dtype = widest_float(logits)
+    return (logits if temperature == 1 else logits.to(dtype) / temperature).log_softmax(1, dtype)
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """Each target's log-probability and entropy. Only ``values`` has a gradient."""
+
+    values: Tensor
+    entropies: Tensor
+
+    @classmethod
+    def of(cls, logits: Tensor, labels: Tensor, spec: "LossSpec") -> "Logprobs":
+        logs = log_softmax(logits, spec.temperature)
+        chosen = logs.gather(1, labels.to(logits.device, non_blocking=True)[:, None])[:, 0]
+        if not spec.wants_entropies:
+            return cls(chosen, torch.zeros_like(chosen))
+        return cls(chosen, torch.special.entr(logs.detach().exp()).sum(1))
+
+
+@dataclass(frozen=True)
+class TeacherLoss:
+    """A loss beside the model's own, such as one against a teacher."""
+
+    name: str
+    coefficient: float
+    #: From the logits of a span of the targets, and that span, to one loss per target.
+    losses: Callable[[Tensor, slice], Tensor]
+
+
+@dataclass(frozen=True)
+class LossSpec:
+    """What the logits will be trained on, for a head that takes their gradient at once."""
+
+    #: None if an objective takes the place of the model's own loss, and asks for `logprobs`.
+    own_coefficient: float | None = 1.0
+    teacher_losses: list[TeacherLoss] = field(default_factory=list)
+    #: Roughly what the loss will be multiplied by, so that float16 has the range that it would.
+    gradient_scale: Tensor | float = 1.0
+    temperature: float = 1.0
+    #: They take two more passes over the logits, so they are 0 unless something logs them.
+    wants_entropies: bool = False
 
 
 @dataclass(frozen=True)
@@ -22,19 +78,42 @@ class Predictions:
     logits: Tensor
     shape: tuple[int, ...]  # Their leading dimensions, which number the positions.
     positions: Tensor
-    targets: Targets
+    microbatch: Microbatch
+
+    @property
+    def targets(self) -> Targets:
+        return self.microbatch.targets
+
+    def cross_entropy_term(self) -> Term:
+        return Term(CROSS_ENTROPY, self._losses(), self.targets.weights, Unit.TARGETS)
+
+    def teacher_terms(self, spec: LossSpec) -> list[Term]:
+        weights, terms = self.targets.weights, []
+        for loss in spec.teacher_losses:
+            values = loss.losses(self.scored_logits(), slice(None)) if len(weights) else weights
+            terms.append(Term(loss.name, values, weights, Unit.TARGETS, loss.coefficient))
+        return terms
+
+    def logprobs(self, spec: LossSpec) -> Logprobs:
+        return Logprobs.of(self.scored_logits(), self.targets.labels.long(), spec)
+
+    def scores(self) -> TargetScores:
+        labels = self.targets.labels.to(self.logits.device, non_blocking=True)
+        return TargetScores(
+            self.microbatch, self._losses(), self.scored_logits().argmax(1) == labels
+        )
 
     @property
     def has_classes(self) -> bool:
         return self.logits.ndim == len(self.shape) + 1
 
     def scored_logits(self) -> Tensor:
-        """A copy of shape (targets, vocabulary)."""
+        """Return a copy of the targets' logits, of shape (targets, vocabulary)."""
         index = self.positions.to(self.logits.device, non_blocking=True)
         return self.logits.flatten(0, len(self.shape) - 1).index_select(0, index)
 
     def cross_entropies(self) -> tuple[Tensor, Tensor] | None:
-        """Each target's cross-entropy and its label's logit; None if the labels are not classes."""
+        """Return each target's cross-entropy and label logit, or None without classes."""
         if self.targets.labels.is_floating_point() or not self.has_classes:
             return None
         logits = self.scored_logits()
@@ -45,66 +124,56 @@ class Predictions:
         return logits.logsumexp(1) - chosen, chosen
 
     def spread(self, per_target: Tensor, elsewhere: float) -> Tensor:
-        """One value per position, on the logits' device and shaped to multiply them."""
+        """Return one value per position, on the logits' device and shaped to multiply them."""
         values = torch.full(self.shape, elsewhere, dtype=widest_float(self.logits))
         values.view(-1)[self.positions] = per_target.to(values)
         trailing = [1] * (self.logits.ndim - len(self.shape))
         return values.view(*self.shape, *trailing).to(self.logits.device, non_blocking=True)
 
-
-def log_shares(logits: Tensor, temperature: float) -> Tensor:
-    dtype = widest_float(logits)
-    return (logits if temperature == 1 else logits.to(dtype) / temperature).log_softmax(1, dtype)
-
-
-@dataclass(frozen=True)
-class Logprobs:
-    """One value per target. Only ``values`` has a gradient."""
-
-    values: Tensor
-    entropies: Tensor
-
-    @classmethod
-    def of(cls, logits: Tensor, labels: Tensor, recipe: "LossRecipe") -> "Logprobs":
-        logs = log_shares(logits, recipe.temperature)
-        chosen = logs.gather(1, labels.to(logits.device, non_blocking=True)[:, None])[:, 0]
-        if not recipe.wants_entropies:
-            return cls(chosen, torch.zeros_like(chosen))
-        return cls(chosen, torch.special.entr(logs.detach().exp()).sum(1))
+    def _losses(self) -> Tensor:
+        found = self.cross_entropies()
+        assert found is not None
+        return found[0]
 
 
 @dataclass(frozen=True)
-class Comparison:
-    """A loss beside the model's own, such as one against a teacher."""
+class ChunkedPredictions:
+    """What a chunked head has computed in place of logits. It is read as Predictions is."""
 
-    name: str
-    coefficient: float
-    #: From the logits of a span of the targets, and that span, to one loss per target.
-    losses: Callable[[Tensor, slice], Tensor]
+    #: The weighted means of the cross-entropy, then of each teacher's loss.
+    means: list[Tensor]
+    target_scores: TargetScores
+    target_logprobs: Logprobs | None
+    #: Computes the logits that a sparse or a dense head would have given.
+    make_logits: Callable[[], Tensor]
+
+    def cross_entropy_term(self) -> Term:
+        return self._term(CROSS_ENTROPY, self.means[0], 1.0)
+
+    def teacher_terms(self, spec: LossSpec) -> list[Term]:
+        pairs = zip(spec.teacher_losses, self.means[1:], strict=True)
+        return [self._term(loss.name, mean, loss.coefficient) for loss, mean in pairs]
+
+    def logprobs(self, spec: LossSpec) -> Logprobs:
+        assert self.target_logprobs is not None
+        return self.target_logprobs
+
+    def scores(self) -> TargetScores:
+        return self.target_scores
+
+    def _term(self, name: str, mean: Tensor, coefficient: float) -> Term:
+        weight = self.target_scores.microbatch.counts.weight
+        return Term(name, mean, weight, Unit.TARGETS, coefficient)
 
 
-@dataclass(frozen=True)
-class LossRecipe:
-    """What the logits will be trained on, for a head that takes their gradient at once."""
-
-    #: None if an objective takes the place of the model's own loss, and asks for `logprobs`.
-    own_coefficient: float | None = 1.0
-    comparisons: list[Comparison] = field(default_factory=list)
-    #: Roughly what the loss will be multiplied by, so that float16 has the range that it would.
-    gradient_scale: Tensor | float = 1.0
-    temperature: float = 1.0
-    #: They take two more passes over the logits, so they are 0 unless something logs them.
-    wants_entropies: bool = False
+HeadOutput = Predictions | ChunkedPredictions
 
 
 class Head(ABC):
-    """A way to run one model's output layer. Its methods come in the order of a microbatch."""
+    """A way to run a model's LM head. Its methods come in the order of a microbatch."""
 
-    #: Whether the loss that the model returns is already the weighted mean.
-    applies_weights = False
-
-    def present(self, batch: Any, microbatch: Microbatch) -> Any:
-        """The batch, with labels that match the logits in the outputs."""
+    def with_labels(self, batch: Any, microbatch: Microbatch) -> Any:
+        """Return the batch with labels that match the logits that this head gives."""
         return batch
 
     def for_the_model(self, batch: Any) -> Any:
@@ -112,51 +181,32 @@ class Head(ABC):
 
     @contextmanager
     def running(self, microbatch: Microbatch, device: torch.device) -> Iterator[None]:
-        """Hold this around the forward pass and :meth:`complete` or :meth:`scored_logits`."""
+        """Hold this around the forward pass, and around :meth:`read` or :meth:`scored_logits`."""
         yield
 
-    def complete(self, outputs: Any, microbatch: Microbatch, recipe: LossRecipe) -> Any:
-        """The outputs as the rest of the step gets them."""
-        return outputs
+    @abstractmethod
+    def read(self, outputs: Any, microbatch: Microbatch, spec: LossSpec) -> HeadOutput:
+        """Find the targets' predictions, from the model's outputs."""
 
     def scored_logits(self, outputs: Any, microbatch: Microbatch) -> Callable[[slice], Tensor]:
-        """In place of completing: what gives the logits of any span of the targets."""
-        return self.read(outputs, microbatch).scored_logits().__getitem__
+        """Return a function from any span of the targets to its logits."""
+        predictions: Any = self.read(outputs, microbatch, LossSpec())
+        return predictions.scored_logits().__getitem__
 
-    @abstractmethod
-    def read(self, outputs: Any, microbatch: Microbatch) -> Predictions:
-        """Find the targets' predictions in the model's outputs."""
 
-    def compare(
-        self, outputs: Any, microbatch: Microbatch, recipe: LossRecipe
-    ) -> dict[str, tuple[Tensor, Tensor | float]]:
-        """The values and weights of each comparison, as a Term takes them."""
-        weights = microbatch.targets.weights
-        if not (recipe.comparisons and len(weights)):
-            return {each.name: (torch.zeros(0), weights) for each in recipe.comparisons}
-        logits = self.read(outputs, microbatch).scored_logits()
-        return {
-            each.name: (each.losses(logits, slice(None)), weights) for each in recipe.comparisons
-        }
+class HookedHead(Head):
+    """A head that works through hooks. With ``keep_hooks`` they stay, idle, between passes.
 
-    def logprobs(self, outputs: Any, microbatch: Microbatch, recipe: LossRecipe) -> Logprobs:
-        logits = self.read(outputs, microbatch).scored_logits()
-        return Logprobs.of(logits, microbatch.targets.labels.long(), recipe)
+    torch.compile would otherwise compile again for each new hook.
+    """
 
-    def taking_the_loss(self, outputs: Any) -> AbstractContextManager[None]:
-        """Hold this while Composer calls the model's ``loss()``."""
-        return nullcontext()
+    def __init__(self, *, keep_hooks: bool) -> None:
+        self._keep_hooks = keep_hooks
+        self._handles: list[RemovableHandle] = []
 
-    def updating_metrics(self, outputs: Any) -> AbstractContextManager[None]:
-        """Hold this while Composer updates the train metrics."""
-        return nullcontext()
-
-    def scores(self, outputs: Any, microbatch: Microbatch) -> Scores:
-        predictions = self.read(outputs, microbatch)
-        found = predictions.cross_entropies()
-        assert found is not None
-        labels = microbatch.targets.labels.to(predictions.logits.device, non_blocking=True)
-        return Scores(microbatch, found[0], predictions.scored_logits().argmax(1) == labels)
+    def remove_hooks(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
 
 
 def find_logits(outputs: Any, num_position_dims: int = 2) -> Tensor:
@@ -164,8 +214,8 @@ def find_logits(outputs: Any, num_position_dims: int = 2) -> Tensor:
     if isinstance(outputs, Mapping):
         logits = outputs.get("logits")
     elif isinstance(outputs, tuple | list) and not hasattr(outputs, "logits"):
-        tensors = (each for each in outputs if isinstance(each, Tensor))
-        logits = next((each for each in tensors if each.ndim == num_position_dims + 1), None)
+        tensors = (value for value in outputs if isinstance(value, Tensor))
+        logits = next((tensor for tensor in tensors if tensor.ndim == num_position_dims + 1), None)
     else:
         logits = getattr(outputs, "logits", outputs)
     if not isinstance(logits, Tensor):
@@ -175,3 +225,43 @@ def find_logits(outputs: Any, num_position_dims: int = 2) -> Tensor:
             "or under 'logits', and turn off any fused kernel that skips them"
         )
     return logits
+
+
+class DenseHead(Head):
+    """The model's own LM head, on every position."""
+
+    def read(self, outputs: Any, microbatch: Microbatch, spec: LossSpec) -> Predictions:
+        targets, shape = microbatch.targets, microbatch.targets.output_shape
+        logits = find_logits(outputs, len(shape))
+        # One number per label is a regression's prediction, but never a causal model's.
+        has_classes = logits.ndim == len(shape) + 1
+        if logits.shape[: len(shape)] != shape or (targets.offset and not has_classes):
+            raise MaskingError(
+                f"logits has shape {tuple(logits.shape)} but labels has {shape}; return unshifted "
+                "logits, with one row of scores per label"
+            )
+        return Predictions(logits, shape, targets.positions, microbatch)
+
+
+class HiddenStates:
+    """Captures the inputs of a model's LM head, whichever way that is run."""
+
+    def __init__(self, output_embedding: nn.Module) -> None:
+        self._caught: Tensor | None = None
+        self.handle = output_embedding.register_forward_pre_hook(self._captured, prepend=True)
+
+    def take(self, targets: Targets) -> Tensor:
+        """Return the state that predicts each target, from the latest forward pass."""
+        caught, self._caught = self._caught, None
+        assert caught is not None
+        index = targets.positions.to(caught.device, non_blocking=True)
+        return caught.flatten(0, -2).index_select(0, index)
+
+    def forget(self) -> None:
+        self._caught = None
+
+    @torch.compiler.disable
+    def _captured(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        # A tied MPT also calls this module with token ids, for the input lookup.
+        if args[0].is_floating_point():
+            self._caught = args[0]

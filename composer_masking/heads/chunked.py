@@ -12,41 +12,46 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
-from composer_masking.adapters.base import Adapter
 from composer_masking.errors import MaskingError
-from composer_masking.heads.base import Head, Logprobs, LossRecipe, Predictions, find_logits
-from composer_masking.heads.lazy_outputs import Computed, LazyOutputs
-from composer_masking.heads.logprobs import logprobs_in_chunks
-from composer_masking.heads.products import PendingLogits, Product, score_in_chunks
-from composer_masking.heads.scores import Scores
+from composer_masking.families.adapter import Adapter
+from composer_masking.heads.base import (
+    ChunkedPredictions,
+    HookedHead,
+    Logprobs,
+    LossSpec,
+    TargetScores,
+    find_logits,
+)
+from composer_masking.heads.products import (
+    PendingLogits,
+    Product,
+    logprobs_in_chunks,
+    score_in_chunks,
+)
 from composer_masking.heads.sparse import with_gathered_labels
-from composer_masking.patching import patched
-from composer_masking.plan.microbatch import Microbatch
+from composer_masking.plan.layout import Microbatch
 
 
 @dataclass
-class _Catch:
+class _Captured:
     """What the hooks have taken in one forward pass."""
 
     inputs: dict[nn.Module, Tensor] = field(default_factory=dict)
     products: list[Product] = field(default_factory=list)
 
 
-class ChunkedHead(Head):
-    applies_weights = True
+class ChunkedHead(HookedHead):
+    """Takes over the LM head's product, and computes it for a chunk of targets at a time."""
 
     def __init__(self, adapter: Adapter, *, is_sharded: bool, keep_hooks: bool = False) -> None:
+        super().__init__(keep_hooks=keep_hooks)
         self._adapter, self._parts = adapter, adapter.head_parts
         self._is_sharded = is_sharded
-        # torch.compile would compile again for each new hook, so there they stay, idle.
-        self._keep_hooks = keep_hooks
-        self._handles: list[RemovableHandle] = []
-        self._catch: _Catch | None = None
+        self._captured: _Captured | None = None
         self._copies: dict[nn.Module, Tensor] = {}
 
-    def present(self, batch: Any, microbatch: Microbatch) -> Any:
+    def with_labels(self, batch: Any, microbatch: Microbatch) -> Any:
         is_gathered = microbatch.gathered_positions is not None
         return with_gathered_labels(batch, microbatch) if is_gathered else batch
 
@@ -55,7 +60,7 @@ class ChunkedHead(Head):
 
     @contextmanager
     def running(self, microbatch: Microbatch, device: torch.device) -> Iterator[None]:
-        self._catch = _Catch()
+        self._captured = _Captured()
         self._parts = self._adapter.head_parts  # A schedule may have changed LoRA's scale.
         for layer in () if self._handles else self._parts:
             self._handles += [
@@ -66,105 +71,58 @@ class ChunkedHead(Head):
         try:
             yield
         finally:
-            self._catch = None
+            self._captured = None
             if not self._keep_hooks:
                 self.remove_hooks()
 
-    def complete(self, outputs: Any, microbatch: Microbatch, recipe: LossRecipe) -> LazyOutputs:
+    def read(self, outputs: Any, microbatch: Microbatch, spec: LossSpec) -> ChunkedPredictions:
         targets, pending = microbatch.targets, self._pending(microbatch)
-        scored, anchor = (
-            pending.at(targets.positions),
-            0 * find_logits(outputs).flatten()[0].float(),
-        )
+        scored = pending.at(targets.positions)
+        anchor = 0 * find_logits(outputs).flatten()[0].float()
         logprobs = None
-        if recipe.own_coefficient is None:
-            found, results = logprobs_in_chunks(scored, targets, recipe)
+        if spec.own_coefficient is None:
+            found, results = logprobs_in_chunks(scored, targets, spec)
             logprobs = Logprobs(found.values + anchor, found.entropies)
         else:
-            results = score_in_chunks(scored, targets, recipe)
-        loss, *compared = (anchor + mean for mean in results.means)
-        router_loss = self._adapter.router_loss(outputs)
+            results = score_in_chunks(scored, targets, spec)
 
         def make_logits() -> Tensor:
-            """Those that a sparse or a dense head would have given."""
             if microbatch.gathered_positions is None:
                 return pending.compute(slice(None)).unflatten(0, targets.output_shape).clone()
             index = F.pad(targets.positions, (0, microbatch.head_positions - len(targets)))
             return F.pad(pending.at(index).compute(slice(None)), (0, 0, 0, targets.offset))[None]
 
-        computed = Computed(
-            loss=loss if router_loss is None else loss + router_loss,
-            compared={
-                each.name: mean for each, mean in zip(recipe.comparisons, compared, strict=True)
-            },
-            scores=Scores(microbatch, results.cross_entropies, results.hits),
-            make_logits=make_logits,
-            logprobs=logprobs,
-        )
-        return LazyOutputs(outputs, computed, has_loss=self._adapter.forward_returns_loss)
+        means = [anchor + mean for mean in results.means]
+        scores = TargetScores(microbatch, results.cross_entropies, results.hits)
+        return ChunkedPredictions(means, scores, logprobs, make_logits)
 
     def scored_logits(self, outputs: Any, microbatch: Microbatch) -> Callable[[slice], Tensor]:
         return self._pending(microbatch).at(microbatch.targets.positions).compute
 
-    def read(self, outputs: Any, microbatch: Microbatch) -> Predictions:
-        raise MaskingError(
-            "the logits were not kept; set chunk_logits: false in skip_masked_tokens"
-        )
-
-    def compare(
-        self, outputs: LazyOutputs, microbatch: Microbatch, recipe: LossRecipe
-    ) -> dict[str, tuple[Tensor, Tensor | float]]:
-        weight = microbatch.counts.weight
-        return {name: (mean, weight) for name, mean in outputs.computed.compared.items()}
-
-    def logprobs(
-        self, outputs: LazyOutputs, microbatch: Microbatch, recipe: LossRecipe
-    ) -> Logprobs:
-        assert outputs.computed.logprobs is not None
-        return outputs.computed.logprobs
-
-    def scores(self, outputs: LazyOutputs, microbatch: Microbatch) -> Scores:
-        return outputs.computed.scores
-
-    def taking_the_loss(self, outputs: LazyOutputs) -> Any:
-        # MPT's wrapper would compute it from the logits.
-        return patched(self._adapter.model, loss=lambda *_: outputs.computed.loss)
-
-    def updating_metrics(self, outputs: LazyOutputs) -> Any:
-        return patched(
-            self._adapter.model,
-            eval_forward=lambda *_: outputs.computed.scores,
-            update_metric=lambda _, scores, metric: scores.update(metric),
-        )
-
     def forget_weights(self) -> None:
         self._copies = {}
 
-    def remove_hooks(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
-
     def _pending(self, microbatch: Microbatch) -> PendingLogits:
-        products = self._catch.products if self._catch else []
-        sizes = {len(each.inputs) for each in products}
+        products = self._captured.products if self._captured else []
+        sizes = {len(product.inputs) for product in products}
         if sizes != {torch.Size(microbatch.targets.output_shape).numel()}:
             raise MaskingError(
                 "the model did not compute its logits with its output embedding; "
                 "set sparse_logits: false in skip_masked_tokens"
             )
-        return PendingLogits(products, self._adapter.finish)
+        return PendingLogits(products, self._adapter.logit_transform)
 
     @torch.compiler.disable
     def _take_inputs(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         # A tied MPT also calls this module with token ids, for the input lookup.
-        if self._catch is None or not args[0].is_floating_point():
+        if self._captured is None or not args[0].is_floating_point():
             return None
-        self._catch.inputs[layer] = args[0]
+        self._captured.inputs[layer] = args[0]
         return args[0].detach()[:, :0], *args[1:]
 
     @torch.compiler.disable
     def _take_weights(self, layer: Any, args: tuple[Any, ...], nothing: Tensor) -> Tensor | None:
-        if self._catch is None or layer not in self._catch.inputs:
+        if self._captured is None or layer not in self._captured.inputs:
             return None
         # The layer has run on no positions, which shows the type that it computes in.
         weight, bias, dtype = layer.weight, getattr(layer, "bias", None), nothing.dtype
@@ -172,15 +130,15 @@ class ChunkedHead(Head):
             # FSDP frees the weight, and the optimizer may change it before the logits are read.
             is_fleeting = self._is_sharded or weight.requires_grad
             self._copies[layer] = weight.detach().to(dtype, copy=is_fleeting)
-        inputs, factor = self._catch.inputs.pop(layer).flatten(0, -2), self._parts[layer]
+        inputs, factor = self._captured.inputs.pop(layer).flatten(0, -2), self._parts[layer]
         if factor != 1:
             inputs, bias = inputs * factor, None if bias is None else bias * factor
-        anchor, inputs, weight, bias = _Divert.apply(self._copies[layer], inputs, weight, bias)
-        self._catch.products.append(Product(inputs, weight, bias))
+        anchor, inputs, weight, bias = _DetachHead.apply(self._copies[layer], inputs, weight, bias)
+        self._captured.products.append(Product(inputs, weight, bias))
         return anchor
 
 
-class _Divert(torch.autograd.Function):
+class _DetachHead(torch.autograd.Function):
     """A made-up logit, and stand-ins for a layer's inputs, weight and bias, as one node.
 
     No gradient reaches the real ones until the logit's has, and with it every hook of FSDP's.
@@ -193,10 +151,12 @@ class _Divert(torch.autograd.Function):
         stand_ins = inputs.detach().to(copy.dtype), copy.detach(), bias
         pairs = zip(stand_ins, context.needs_input_grad[1:], strict=True)
         context.mark_non_differentiable(
-            *(each for each, is_trained in pairs if each is not None and not is_trained)
+            *(tensor for tensor, is_trained in pairs if tensor is not None and not is_trained)
         )
         context.set_materialize_grads(False)
-        context.forms = [None if each is None else (each.shape, each.dtype) for each in real]
+        context.forms = [
+            None if tensor is None else (tensor.shape, tensor.dtype) for tensor in real
+        ]
         context.device = copy.device
         return copy.new_zeros(1, 1, 1), *stand_ins
 

@@ -1,6 +1,6 @@
-"""The head's product, its losses and their gradient, a chunk of targets at a time."""
+"""The LM head's matrix product, its losses and their gradient, a chunk of targets at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from composer_masking.adapters.output_layer import Finish
-from composer_masking.heads.base import LossRecipe
-from composer_masking.plan.microbatch import Targets
+from composer_masking.families.records import LogitTransform
+from composer_masking.heads.base import Logprobs, LossSpec, log_softmax
+from composer_masking.plan.layout import Targets
 from composer_masking.reductions import widest_float
 
 # The most that a chunk's logits take, in float32 or wider. A cross-entropy holds two such tensors.
@@ -37,28 +37,34 @@ class Product:
 
 @dataclass(frozen=True)
 class PendingLogits:
+    """The logits of some positions, which are computed only when a span is asked for."""
+
     products: Sequence[Product]
-    finish: Finish
+    transform: LogitTransform
 
     def at(self, positions: Tensor) -> "PendingLogits":
         index = positions.to(self.products[0].inputs.device, non_blocking=True)
         chosen = [
-            replace(each, inputs=each.inputs.index_select(0, index)) for each in self.products
+            replace(product, inputs=product.inputs.index_select(0, index))
+            for product in self.products
         ]
         return replace(self, products=chosen)
 
-    def unfinished(self, span: slice) -> Tensor:
+    def raw(self, span: slice) -> Tensor:
         first, *rest = (
-            F.linear(each.inputs[span], each.weight, each.bias) for each in self.products
+            F.linear(product.inputs[span], product.weight, product.bias)
+            for product in self.products
         )
         return sum(rest, start=first).to(first.dtype)
 
     def compute(self, span: slice) -> Tensor:
-        return self.finish(self.unfinished(span))
+        return self.transform(self.raw(span))
 
 
 @dataclass(frozen=True)
 class ChunkResults:
+    """Each target's cross-entropy and hit, and the means that are trained on."""
+
     cross_entropies: Tensor
     hits: Tensor
     #: The weighted means of the cross-entropy, then of each comparison. They are trained together:
@@ -67,7 +73,7 @@ class ChunkResults:
 
 
 def chunks(pending: PendingLogits, count: int, copies: int = 1) -> list[slice]:
-    """Spans of the targets, each small enough to hold this many copies of its logits."""
+    """Return spans of the targets, each small enough to hold this many copies of its logits."""
     weight = pending.products[0].weight
     target_bytes = len(weight) * widest_float(weight).itemsize
     size = max(CHUNK_BYTES // (target_bytes * copies), 1)
@@ -76,34 +82,36 @@ def chunks(pending: PendingLogits, count: int, copies: int = 1) -> list[slice]:
     return [slice(start, start + size) for start in range(0, count, size)]
 
 
-def score_in_chunks(pending: PendingLogits, targets: Targets, recipe: LossRecipe) -> ChunkResults:
-    """``pending`` has one position per target. Each chunk's gradient is taken at once."""
+def score_in_chunks(pending: PendingLogits, targets: Targets, spec: LossSpec) -> ChunkResults:
+    """Compute the losses and their gradient by chunks. ``pending`` has one position per target."""
     weight, count = pending.products[0].weight, len(targets)
     dtype, device = widest_float(weight), weight.device
     labels = targets.labels.long().to(device, non_blocking=True)[:, None]
     shares = (targets.weights / targets.weights.sum()).to(dtype).to(device, non_blocking=True)
-    values = torch.zeros(1 + len(recipe.comparisons), count, dtype=dtype, device=device)
+    values = torch.zeros(1 + len(spec.teacher_losses), count, dtype=dtype, device=device)
     hits = torch.zeros(count, dtype=torch.bool, device=device)
-    gradients = [Gradients(each) for each in pending.products]
-    trains = any(each.requires_grad for product in pending.products for each in product.tensors)
+    gradients = [Gradients(product) for product in pending.products]
+    trains = any(tensor.requires_grad for product in pending.products for tensor in product.tensors)
     trains &= torch.is_grad_enabled()
-    own_coefficient = recipe.own_coefficient or 0.0
+    own_coefficient = spec.own_coefficient or 0.0
 
     def score(span: slice) -> None:
-        raw, pull = pending.unfinished(span), shares[span] * recipe.gradient_scale
+        raw, grad_scales = pending.raw(span), shares[span] * spec.gradient_scale
         with torch.set_grad_enabled(trains):
-            logits = pending.finish(raw.requires_grad_(trains))
-            compared = [each.losses(logits, span) for each in recipe.comparisons]
-        log_shares = logits.log_softmax(1, dtype=dtype)
-        values[:, span] = torch.stack([-log_shares.gather(1, labels[span])[:, 0], *compared])
+            logits = pending.transform(raw.requires_grad_(trains))
+            compared = [teacher.losses(logits, span) for teacher in spec.teacher_losses]
+        log_softmax = logits.log_softmax(1, dtype=dtype)
+        values[:, span] = torch.stack([-log_softmax.gather(1, labels[span])[:, 0], *compared])
         hits[span] = logits.max(1).indices == labels[span, 0]
         if trains:
-            slope = log_shares.exp_().scatter_add_(1, labels[span], -torch.ones_like(pull)[:, None])
-            slopes = [slope.mul_(own_coefficient * pull[:, None]).to(logits.dtype)]
-            slopes += [each.coefficient * pull for each in recipe.comparisons]
-            (slope,) = torch.autograd.grad([logits, *compared], raw, slopes)
-            for each in gradients:
-                each.add(slope, span)
+            grad = log_softmax.exp_().scatter_add_(
+                1, labels[span], -torch.ones_like(grad_scales)[:, None]
+            )
+            grads = [grad.mul_(own_coefficient * grad_scales[:, None]).to(logits.dtype)]
+            grads += [teacher.coefficient * grad_scales for teacher in spec.teacher_losses]
+            (grad,) = torch.autograd.grad([logits, *compared], raw, grads)
+            for gradient in gradients:
+                gradient.add(grad, span)
 
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         # A comparison holds several times as many tensors.
@@ -111,15 +119,15 @@ def score_in_chunks(pending: PendingLogits, targets: Targets, recipe: LossRecipe
             score(span)
     means = (values * shares).sum(1)
     if trains and count:
-        pairs = [pair for each in gradients for pair in each.pairs()]
-        coefficients = own_coefficient + sum(each.coefficient for each in recipe.comparisons)
+        pairs = [pair for gradient in gradients for pair in gradient.pairs()]
+        coefficients = own_coefficient + sum(teacher.coefficient for teacher in spec.teacher_losses)
         tensors, found = zip(*pairs, strict=True)
-        means = means + _KnownGradients.apply(recipe.gradient_scale * coefficients, found, *tensors)
+        means = means + _KnownGradients.apply(spec.gradient_scale * coefficients, found, *tensors)
     return ChunkResults(values[0], hits, list(means))
 
 
 class Gradients:
-    """Those of one product, summed over the chunks."""
+    """The gradients of one Product's tensors, summed over the chunks."""
 
     def __init__(self, product: Product) -> None:
         self._product = product
@@ -129,26 +137,26 @@ class Gradients:
         self._bias: Tensor | int = 0
         self._num_chunks = 0
 
-    def add(self, slope: Tensor, span: slice) -> None:
+    def add(self, grad: Tensor, span: slice) -> None:
         product = self._product
-        slope, inputs = slope.to(product.weight.dtype), product.inputs[span]
+        grad, inputs = grad.to(product.weight.dtype), product.inputs[span]
         if product.inputs.requires_grad:
-            self._inputs.append(slope @ product.weight)
+            self._inputs.append(grad @ product.weight)
         if product.bias is not None:
-            self._bias = self._bias + slope.sum(0, dtype=widest_float(slope))
+            self._bias = self._bias + grad.sum(0, dtype=widest_float(grad))
         if not product.weight.requires_grad:
             return
         if self._weight is None:
-            self._weight = slope.T @ inputs
+            self._weight = grad.T @ inputs
         else:
-            if slope.dtype.itemsize < 4 and self._num_chunks % _HALF_ADDITIONS == 0:
+            if grad.dtype.itemsize < 4 and self._num_chunks % _HALF_ADDITIONS == 0:
                 self._earlier_weight = self._whole_weight().float()
                 self._weight.zero_()
-            self._weight.addmm_(slope.T, inputs)
+            self._weight.addmm_(grad.T, inputs)
         self._num_chunks += 1
 
     def pairs(self) -> list[tuple[Tensor, Any]]:
-        """Each tensor that is trained, and its gradient."""
+        """Return each tensor that is trained, and its gradient."""
         product = self._product
         found = [(product.inputs, torch.cat(self._inputs))] if self._inputs else []
         found += [] if self._weight is None else [(product.weight, self._whole_weight())]
@@ -172,4 +180,77 @@ class _KnownGradients(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *(each * (upstream / context.unit) for each in context.saved_tensors)
+        return (
+            None,
+            None,
+            *(gradient * (upstream / context.unit) for gradient in context.saved_tensors),
+        )
+
+
+def logprobs_in_chunks(
+    pending: PendingLogits, targets: Targets, spec: LossSpec
+) -> tuple[Logprobs, ChunkResults]:
+    """Return each target's log-probability, and cross-entropies that are for the metrics alone.
+
+    Backward keeps ``CHUNK_BYTES`` of the first logits, and computes any others again.
+    """
+    weight, temperature = pending.products[0].weight, spec.temperature
+    labels = targets.labels.long().to(weight.device, non_blocking=True)
+    found = torch.zeros(4, len(labels), dtype=widest_float(weight), device=weight.device)
+    kept: dict[int, Tensor] = {}
+    room = CHUNK_BYTES if torch.is_grad_enabled() else 0
+    with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
+        for span in chunks(pending, len(labels)):
+            raw = pending.raw(span)
+            if (room := room - raw.nbytes) >= 0:
+                kept[span.start] = raw
+            logits, wanted = pending.transform(raw), labels[span]
+            plain = tempered = Logprobs.of(logits, wanted, spec)
+            if temperature != 1:
+                plain = Logprobs.of(logits, wanted, LossSpec())
+            hits = logits.max(1).indices == wanted
+            found[:, span] = torch.stack([tempered.values, tempered.entropies, -plain.values, hits])
+    values, entropies, cross_entropies, hits = found
+    if len(labels):
+        values = _LogprobGradients.apply(
+            values, pending, labels, temperature, kept, *_trained(pending)
+        )
+    mean = cross_entropies.sum() / max(len(labels), 1)
+    return Logprobs(values, entropies), ChunkResults(cross_entropies, hits.bool(), [mean])
+
+
+def _trained(pending: PendingLogits) -> Iterator[Tensor]:
+    return (
+        tensor for product in pending.products for tensor in product.tensors if tensor.requires_grad
+    )
+
+
+class _LogprobGradients(torch.autograd.Function):
+    """Gives log-probabilities their gradient, a chunk at a time, once backward has reached them."""
+
+    @staticmethod
+    def forward(context: Any, values: Tensor, *arguments: Any) -> Tensor:
+        context.arguments = arguments[:4]
+        return values.clone()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        pending, labels, temperature, kept = context.arguments
+        gradients = [Gradients(product) for product in pending.products]
+        with torch.autocast(labels.device.type, enabled=False):
+            for span in chunks(pending, len(labels)):
+                # The graph can outlive this pass, so it must not go on holding the logits.
+                raw = kept.pop(span.start) if span.start in kept else pending.raw(span)
+                grad_scales = upstream[span, None] / temperature
+                with torch.enable_grad():
+                    logits = pending.transform(raw.requires_grad_())
+                grad = log_softmax(logits, temperature).exp_().mul_(-grad_scales)
+                grad = grad.scatter_add_(1, labels[span, None], grad_scales).to(logits.dtype)
+                (grad,) = torch.autograd.grad(logits, raw, grad)
+                for summed in gradients:
+                    summed.add(grad, span)
+        found = {
+            id(tensor): gradient for summed in gradients for tensor, gradient in summed.pairs()
+        }
+        return None, None, None, None, None, *(found[id(tensor)] for tensor in _trained(pending))

@@ -11,13 +11,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
+from composer_masking.config import IGNORE_INDEX
 from composer_masking.errors import MaskingError
-from composer_masking.heads.base import Head, LossRecipe, Predictions, find_logits
-from composer_masking.masks import IGNORE_INDEX
+from composer_masking.heads.base import HookedHead, LossSpec, Predictions, find_logits
 from composer_masking.metrics import LOGIT_ROWS
-from composer_masking.plan.microbatch import Microbatch
+from composer_masking.plan.layout import Microbatch
 
 
 def with_gathered_labels(batch: Any, microbatch: Microbatch) -> Any:
@@ -32,16 +31,16 @@ def with_gathered_labels(batch: Any, microbatch: Microbatch) -> Any:
     }
 
 
-class SparseHead(Head):
+class SparseHead(HookedHead):
+    """Gathers the positions that predict a target just before the model's own LM head."""
+
     def __init__(self, output_embedding: nn.Module, *, keep_hooks: bool = False) -> None:
+        super().__init__(keep_hooks=keep_hooks)
         self._module = output_embedding
-        # torch.compile would compile again for each new hook, so there they stay, idle.
-        self._keep_hooks = keep_hooks
-        self._handles: list[RemovableHandle] = []
         self._index: Tensor | None = None
         self._offset = 0
 
-    def present(self, batch: Any, microbatch: Microbatch) -> Any:
+    def with_labels(self, batch: Any, microbatch: Microbatch) -> Any:
         return with_gathered_labels(batch, microbatch)
 
     @contextmanager
@@ -60,11 +59,7 @@ class SparseHead(Head):
             if not self._keep_hooks:
                 self.remove_hooks()
 
-    def complete(self, outputs: Any, microbatch: Microbatch, recipe: LossRecipe) -> Any:
-        self.read(outputs, microbatch)  # Refuses logits that do not match the labels.
-        return outputs
-
-    def read(self, outputs: Any, microbatch: Microbatch) -> Predictions:
+    def read(self, outputs: Any, microbatch: Microbatch, spec: LossSpec) -> Predictions:
         targets, logits = microbatch.targets, find_logits(outputs)
         shape = (1, microbatch.head_positions + targets.offset)
         if logits.shape[:2] != shape:
@@ -72,11 +67,7 @@ class SparseHead(Head):
                 "the model did not compute its logits with its output embedding; "
                 "set sparse_logits: false in skip_masked_tokens"
             )
-        return Predictions(logits, shape, torch.arange(len(targets)), targets)
-
-    def remove_hooks(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+        return Predictions(logits, shape, torch.arange(len(targets)), microbatch)
 
     def _gather(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         # A tied MPT also calls this module with token ids, for the input lookup.

@@ -1,1 +1,1 @@
-"""Per-token and per-example objectives in plain PyTorch."""
+"""One objective to a file: its maths as plain functions, and its part in a step."""

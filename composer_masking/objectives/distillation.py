@@ -1,14 +1,15 @@
-"""The per-token distillation loss."""
+"""Distillation from a frozen teacher: its loss per token, and its term in a step."""
 
 import math
 
 import torch
 from torch import Tensor
 
+from composer_masking.config import DIVERGENCES, DistillationOptions
 from composer_masking.errors import MaskingError, choose, require_positive
+from composer_masking.families.adapter import Adapter
+from composer_masking.objectives.vocabulary import TEACHER_ROLES, shared_vocabulary
 from composer_masking.reductions import expand_mask, require_same_shape, widest_float
-
-DIVERGENCES = ("forward_kl", "reverse_kl", "jensen_shannon")
 
 
 def distillation_loss(
@@ -56,6 +57,28 @@ def distillation_loss(
 
 
 def _kl(first: Tensor, second: Tensor) -> Tensor:
-    """Of log-probabilities. A token that the first rules out adds nothing, and not NaN."""
+    # Of log-probabilities. A token that the first rules out adds nothing, and not NaN.
     is_possible = first != -math.inf
     return (first.exp() * (first.where(is_possible, 0) - second.where(is_possible, 0))).sum(-1)
+
+
+class DistillationObjective:
+    """The term that distillation adds to a student's own loss."""
+
+    name = "distillation"
+
+    def __init__(self, options: DistillationOptions, student: Adapter, teacher: Adapter) -> None:
+        self.alpha, self._options = options.alpha, options
+        self._num_tokens = shared_vocabulary(student, teacher, TEACHER_ROLES)
+
+    def losses(self, logits: Tensor, teacher_logits: Tensor) -> Tensor:
+        """Return one loss per target, from both models' (targets, vocabulary) logits."""
+        if self._num_tokens is not None:
+            logits, teacher_logits = (
+                logits[:, : self._num_tokens],
+                teacher_logits[:, : self._num_tokens],
+            )
+        temperature, divergence = self._options.temperature, self._options.divergence
+        return distillation_loss(
+            logits, teacher_logits, temperature=temperature, divergence=divergence
+        )

@@ -1,4 +1,4 @@
-"""The loss of direct preference optimisation."""
+"""Direct preference optimisation."""
 
 import math
 
@@ -6,7 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from composer_masking.batches import Batch
 from composer_masking.errors import require_number
+from composer_masking.objectives.preferences import Preferences, sum_by_row
+from composer_masking.plan.dataset_info import RowKind
 from composer_masking.reductions import require_same_shape, widest_float
 
 
@@ -31,3 +34,21 @@ def dpo_loss(
     dtype = widest_float(chosen_log_ratios, rejected_log_ratios)
     margin = beta * (chosen_log_ratios.to(dtype) - rejected_log_ratios.to(dtype))
     return torch.lerp(F.softplus(-margin), F.softplus(margin), float(label_smoothing))
+
+
+class DPO(Preferences):
+    """Trains on pairs, by the margin between the two answers' log-ratios."""
+
+    kinds = (RowKind.PAIRS,)
+    needs = "DPO needs prompt, chosen and rejected; for answers with labels, use objective: kto"
+    scores_one_side = False
+
+    def losses(self, log_ratios: Tensor, batch: Batch) -> Tensor:
+        # Both examples of a pair get the pair's loss, and each has half of its weight.
+        desirable = batch["desirable"]
+        chosen, rejected = (
+            sum_by_row(log_ratios * side, batch) for side in (desirable, ~desirable)
+        )
+        return dpo_loss(
+            chosen, rejected, beta=self.options.beta, label_smoothing=self.options.label_smoothing
+        )

@@ -1,11 +1,14 @@
-"""The advantages and the penalty of group relative policy optimisation."""
+"""Group relative policy optimisation."""
 
-import torch
 from torch import Tensor
 
+from composer_masking.batches import Batch
+from composer_masking.config import Unit
 from composer_masking.errors import MaskingError
-from composer_masking.objectives.ppo import capped
-from composer_masking.reductions import apply_mask, widest_float
+from composer_masking.loss import Term
+from composer_masking.objectives.base import PolicyOutputs, RunContext, term
+from composer_masking.objectives.on_policy import OnPolicy, kl_penalty
+from composer_masking.reductions import widest_float
 
 
 def group_advantages(rewards: Tensor) -> Tensor:
@@ -28,18 +31,19 @@ def group_advantages(rewards: Tensor) -> Tensor:
     return advantages.to(widest_float(rewards))
 
 
-def kl_penalty(logprobs: Tensor, reference_logprobs: Tensor, mask: Tensor) -> Tensor:
-    """Return ``exp(d) - d - 1`` per token, with ``d = reference - policy``; 0 where masked.
+class GRPO(OnPolicy):
+    """Trains each sample by its reward, standardised among the samples of its prompt."""
 
-    Its mean over the policy's own samples estimates KL(policy ‖ reference). d counts as at most 20,
-    or 10 in float16, so the value and the gradient stay finite.
+    def assess(self, batch: Batch, run: RunContext) -> Batch:
+        # A group is whole here. Only afterwards may its samples move to other ranks.
+        groups = batch["reward"].view(-1, self.options.samples_per_prompt)
+        advantages = group_advantages(groups).float().view(-1, 1) * (batch["loss_mask"] != 0)
+        if self.options.steps_per_rollout == 1:
+            return {"advantages": advantages}  # The step itself gives the old log-probabilities.
+        return {"advantages": advantages, "old_logprobs": run.score_policy(batch).logprobs}
 
-    >>> policy, reference = torch.tensor([[-1.0, -2.0]]), torch.tensor([[-2.0, 9.0]])
-    >>> kl_penalty(policy, reference, torch.tensor([[1, 0]]))
-    tensor([[0.3679, 0.0000]])
-    """
-    _, policy, reference = apply_mask(
-        mask, logprobs=logprobs, reference_logprobs=reference_logprobs.detach()
-    )
-    log_ratios = capped(reference - policy, logprobs.dtype)
-    return torch.expm1(log_ratios) - log_ratios
+    def further_terms(self, outputs: PolicyOutputs, batch: Batch, weights: Tensor) -> list[Term]:
+        if not self.options.kl_weight:
+            return []
+        penalties = kl_penalty(outputs.logprobs, batch["reference_logprobs"], batch["loss_mask"])
+        return [term("kl", penalties, weights, Unit.TARGETS, self.options.kl_weight)]

@@ -1,12 +1,26 @@
-"""The loss of Kahneman-Tversky optimisation, and its baseline."""
+"""Kahneman-Tversky optimisation, whose baseline pairs prompts with the answers of other rows."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from composer_masking.batches import Batch
+from composer_masking.config import IGNORE_INDEX
 from composer_masking.errors import MaskingError, require_number
+from composer_masking.masks import MaskRule, document_starts, real_positions
+from composer_masking.objectives.base import ObjectiveMetrics, RunContext
+from composer_masking.objectives.preferences import Preferences
+from composer_masking.plan.dataset_info import RowKind
+from composer_masking.plan.examples import STAYS_WITH
+from composer_masking.plan.rows import pad_rows
 from composer_masking.reductions import masked_mean, require_same_shape, widest_float
+
+RowSegment = dict[str, list[int]]  # A stretch of one row, by batch key.
+#: For a rank that has to run the model, and has nothing to score.
+SPARE = ({"input_ids": [0], "attention_mask": [1]}, {"labels": [IGNORE_INDEX]})
+_PAD_VALUES = {"input_ids": 0, "attention_mask": 0, "labels": IGNORE_INDEX}
 
 
 def kto_loss(
@@ -68,3 +82,94 @@ def estimate_kl_baseline(
     if mask is None:
         mask = torch.ones_like(log_ratio, dtype=torch.bool)
     return masked_mean(log_ratio, mask, across_ranks=across_ranks).clamp(min=0)
+
+
+class KTO(Preferences):
+    """Trains on single answers, by each one's log-ratio beside a baseline."""
+
+    kinds = (RowKind.LABELLED, RowKind.PAIRS)
+    needs = "KTO needs prompt, completion and label, or prompt, chosen and rejected"
+    logged = (*Preferences.logged, "kl_baseline")
+    scores_one_side = True
+
+    def baseline(self, batch: Batch, run: RunContext, metrics: ObjectiveMetrics) -> float:
+        # Each prompt gets the answer of the global batch's next row, on whichever rank.
+        by_row: dict[int, list[tuple[RowSegment, RowSegment]]] = {}
+        scored_rows = batch[STAYS_WITH][batch["loss_mask"].any(1)] % 2**32 - 1
+        for row, parts in zip(
+            scored_rows.tolist(), split_rows(batch, run.rule(batch)), strict=True
+        ):
+            by_row.setdefault(run.place_of(row), []).append(parts)
+        mine = {place: [answer for _, answer in parts] for place, parts in by_row.items()}
+        answers: dict[int, Any] = {}
+        for theirs in run.ranks.gather_objects(mine):
+            answers.update(theirs)
+        if len(answers) < 2:
+            return 0.0  # A lone row could only be paired with itself.
+        places = sorted(answers)
+        following = dict(zip(places, [answers[at] for at in places[1:] + places[:1]], strict=True))
+        pairs = [
+            (prompt, following[place][side % len(following[place])])
+            for place, parts in by_row.items()
+            for side, (prompt, _) in enumerate(parts)
+        ]
+        mismatched = join_parts(pairs or [SPARE], run.loader.dataset_info.max_seq_len)
+        if "sequence_id" in batch:
+            mismatched["sequence_id"] = mismatched["attention_mask"] - 1
+        columns = (
+            run.score_policy(mismatched).logprobs.sum(1),
+            run.score_reference(mismatched).sum(1),
+            run.rule(mismatched).weights(mismatched).any(1),
+        )
+        on_device = (column.to(run.ranks.device) for column in columns)
+        baseline = estimate_kl_baseline(*on_device, across_ranks=True)
+        metrics.add("kl_baseline", baseline, baseline.new_ones(()))
+        return baseline.item()
+
+    def losses(self, log_ratios: Tensor, batch: Batch) -> Tensor:
+        return kto_loss(
+            log_ratios,
+            0 * log_ratios,
+            batch["desirable"],
+            kl_baseline=batch["kl_baseline"],
+            beta=self.options.beta,
+            desirable_weight=self.options.desirable_weight,
+            undesirable_weight=self.options.undesirable_weight,
+        )
+
+
+def split_rows(batch: Batch, rule: MaskRule) -> list[tuple[RowSegment, RowSegment]]:
+    """Return the unpadded prompt and completion of each row that has a target."""
+    scored = rule.weights(batch) != 0
+    real = real_positions(batch, "attention_mask", batch["input_ids"], "input_ids")
+    if rule.shift_labels and (document_starts(batch) & real & real.roll(1, 1)).any():
+        raise MaskingError("a row holds several documents, but KTO marks whole rows; do not pack")
+
+    rows = []
+    for row in scored.any(1).nonzero()[:, 0].tolist():
+        tokens, labels = batch["input_ids"][row], batch["labels"][row]
+        if rule.shift_labels:
+            in_completion = scored[row].cumsum(0) > 0
+            columns = {
+                "input_ids": tokens,
+                "attention_mask": real[row].long(),
+                "labels": labels.masked_fill(~scored[row], IGNORE_INDEX),
+            }
+            prompt, completion = (
+                {key: values[real[row] & side].tolist() for key, values in columns.items()}
+                for side in (~in_completion, in_completion)
+            )
+        else:
+            prompt = {"input_ids": tokens[real[row]].tolist()}
+            prompt["attention_mask"] = [1] * len(prompt["input_ids"])
+            completion = {"labels": labels[scored[row]].tolist()}
+        rows.append((prompt, completion))
+    return rows
+
+
+def join_parts(pairs: list[tuple[RowSegment, RowSegment]], limit: int | None) -> dict[str, Tensor]:
+    """Return a batch of prompts joined to answers, each cut to ``limit`` tokens."""
+    return {
+        key: pad_rows([(a.get(key, []) + b.get(key, []))[:limit] for a, b in pairs], pad)
+        for key, pad in _PAD_VALUES.items()
+    }

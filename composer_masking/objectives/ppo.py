@@ -1,22 +1,21 @@
-"""Advantages and the clipped losses of PPO. Every tensor is (rows, positions)."""
+"""Proximal policy optimisation. The tensors of its functions are (rows, positions)."""
 
 import math
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from composer_masking.batches import Batch
+from composer_masking.config import Unit
+from composer_masking.distributed import Ranks
 from composer_masking.errors import MaskingError, require_number
-from composer_masking.reductions import apply_mask
-
-# exp overflows float32 at 88, and the square of a gradient, which Adam keeps, at half of that.
-MAX_LOG_RATIO = 20.0
-
-
-def capped(log_ratios: Tensor, gradient_dtype: torch.dtype) -> Tensor:
-    """Unlike a clamp, this keeps the gradient that pulls large log-ratios back."""
-    limit = MAX_LOG_RATIO / 2 if gradient_dtype == torch.float16 else MAX_LOG_RATIO
-    fixed = log_ratios.detach()
-    return torch.where(fixed > limit, log_ratios - fixed + limit, log_ratios)
+from composer_masking.families.adapter import Adapter
+from composer_masking.families.transformer import shape_of
+from composer_masking.loss import Term
+from composer_masking.objectives.base import PolicyOutputs, RunContext, term
+from composer_masking.objectives.on_policy import OnPolicy
+from composer_masking.reductions import apply_mask, masked_whiten
 
 
 @torch.no_grad()
@@ -49,31 +48,6 @@ def estimate_advantages(
     return advantages, advantages + values
 
 
-def ppo_policy_loss(
-    logprobs: Tensor,
-    old_logprobs: Tensor,
-    advantages: Tensor,
-    mask: Tensor,
-    *,
-    clip_range: float = 0.2,
-) -> Tensor:
-    """Return ``-min(r · A, clip(r, 1 ± clip_range) · A)`` per token, with ``r = p / p_old``.
-
-    A log-ratio counts as at most 20, or 10 in float16, so the value and the gradient stay finite.
-
-    >>> ones = torch.ones(1, 2)
-    >>> ppo_policy_loss(ones, 0 * ones, ones, torch.tensor([[1, 0]]))
-    tensor([[-1.2000,  0.0000]])
-    """
-    require_number("clip_range", clip_range, 0, math.inf)
-    _, policy, old, advantages = apply_mask(
-        mask, logprobs=logprobs, old_logprobs=old_logprobs.detach(), advantages=advantages.detach()
-    )
-    ratio = capped(policy - old, logprobs.dtype).exp()
-    clipped = ratio.clamp(1 - clip_range, 1 + clip_range)
-    return 0 - torch.minimum(ratio * advantages, clipped * advantages)
-
-
 def ppo_value_loss(
     values: Tensor,
     old_values: Tensor,
@@ -94,3 +68,113 @@ def ppo_value_loss(
     )
     clipped = values.clamp(old_values - clip_range, old_values + clip_range)
     return 0.5 * torch.maximum((values - returns).square(), (clipped - returns).square())
+
+
+class ValueHead:
+    """A linear value head that is no part of the model, so that no export of the model has it.
+
+    It is small, so every rank keeps it whole on the CPU, with an Adam of its own.
+    """
+
+    def __init__(self, hidden_size: int, lr: float) -> None:
+        #: The weights, then the bias.
+        self.parameter = nn.Parameter(torch.zeros(hidden_size + 1))
+        self._optimizer = torch.optim.Adam([self.parameter], lr)
+        self._lr, self._loss_scale = lr, 1.0
+
+    def __call__(self, hidden_states: Tensor) -> Tensor:
+        parameter = self.parameter.to(hidden_states.device, non_blocking=True)
+        # Not a matrix product, which autocast would round.
+        return (hidden_states.float() * parameter[:-1]).sum(-1) + parameter[-1]
+
+    def start_pass(self, loss_scale: float) -> None:
+        self.parameter.grad = torch.zeros_like(self.parameter)
+        self._loss_scale = loss_scale
+
+    def step(self, ranks: Ranks) -> None:
+        """Update the head with the mean of the ranks' gradients. All ranks must call."""
+        assert self.parameter.grad is not None
+        self.parameter.grad = ranks.sum(self.parameter.grad) / (ranks.size * self._loss_scale)
+        if self.parameter.grad.isfinite().all():
+            self._optimizer.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"parameter": self.parameter.detach(), "optimizer": self._optimizer.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.parameter.data.copy_(state["parameter"])
+        self._optimizer.load_state_dict(state["optimizer"])
+        self._optimizer.param_groups[0]["lr"] = self._lr
+
+
+class PPO(OnPolicy):
+    """Trains each token by its advantage, which a value head estimates."""
+
+    values: ValueHead
+
+    def start(self, model: Any, adapter: Adapter) -> None:
+        super().start(model, adapter)
+        assert adapter.output_embedding is not None
+        layers = adapter.output_embedding.modules()
+        layer = next(
+            module for module in layers if isinstance(module, torch.nn.Linear | torch.nn.Embedding)
+        )
+        self.values = ValueHead(shape_of(layer)[1], self.options.value_lr)
+
+    def assess(self, batch: Batch, run: RunContext) -> Batch:
+        old = run.score_policy(batch)
+        assert old.values is not None
+        return assess_samples(
+            old.logprobs,
+            old.values,
+            batch.get("reference_logprobs", old.logprobs),
+            batch["reward"].float(),
+            batch["loss_mask"] != 0,
+            run.ranks.device,
+            kl_weight=self.options.kl_weight,
+            gamma=self.options.gamma,
+            lam=self.options.lam,
+        )
+
+    def start_pass(self, loss_scale: float) -> None:
+        self.values.start_pass(loss_scale)
+
+    def further_terms(self, outputs: PolicyOutputs, batch: Batch, weights: Tensor) -> list[Term]:
+        assert outputs.values is not None
+        columns = (batch[key] for key in ("old_values", "returns", "loss_mask"))
+        losses = ppo_value_loss(outputs.values, *columns, clip_range=self.options.clip_range)
+        return [term("value", losses, weights, Unit.TARGETS, self.options.value_weight)]
+
+    def end_step(self, ranks: Ranks) -> None:
+        self.values.step(ranks)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "value_head": self.values.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.values.load_state_dict(state["value_head"])
+
+
+def assess_samples(
+    logprobs: Tensor,
+    values: Tensor,
+    reference_logprobs: Tensor,
+    scores: Tensor,
+    mask: Tensor,
+    device: torch.device,
+    *,
+    kl_weight: float,
+    gamma: float,
+    lam: float,
+) -> dict[str, Tensor]:
+    """Return PPO's columns. A score rewards its last token, and whitening is over all ranks."""
+    is_last = (mask.flip(1).cumsum(1).flip(1) == 1) * mask
+    rewards = is_last * scores[:, None] - kl_weight * (logprobs - reference_logprobs)
+    advantages, returns = estimate_advantages(rewards, values, mask, gamma=gamma, lam=lam)
+    return {
+        "old_logprobs": logprobs,
+        "old_values": values,
+        "advantages": masked_whiten(advantages.to(device), mask, across_ranks=True).cpu(),
+        "returns": returns,
+    }

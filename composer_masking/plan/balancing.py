@@ -5,10 +5,13 @@ prefix order throughout. The result depends on the arguments alone, so all ranks
 """
 
 import heapq
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy import ndarray as Array
+
+from composer_masking.plan.layout import TokenPath
 
 # A gain smaller than this is not worth moving anything for.
 TOLERANCE = 1.01
@@ -17,10 +20,14 @@ _FAMILY_SHARE = 0.1
 _OFFERS_PER_BIN = 24
 _MAX_ROUNDS = 64
 _MAX_FRUITLESS_ROUNDS = 3
+# Each prefix is this much longer than the last, which bounds the error in what is shared.
+_GROWTH = 1.03
+_DEPTHS = np.unique(np.ceil(_GROWTH ** np.arange(math.log(2**24, _GROWTH))).astype(int))
+_ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Workload:
-    """``shared[i]`` is how many positions example i has in common with example i - 1."""
+    """The examples to balance. ``shared[i]`` is the length of i's common prefix with i - 1."""
 
     def __init__(self, lengths: Array, shared: Array, num_bins: int) -> None:
         self.lengths, self.shared, self.num_bins = lengths, shared, num_bins
@@ -31,7 +38,7 @@ class Workload:
         self._minima = np.stack(minima)
 
     def common(self, first: Array, second: Array) -> Array:
-        """The length of the common prefix of each pair of different examples."""
+        """Return the length of the common prefix of each pair of different examples."""
         low, high = np.minimum(first, second), np.maximum(first, second)
         level = np.log2(np.maximum(high - low, 1)).astype(int)
         from_low = self._minima[level, np.minimum(low + 1, high)]
@@ -60,7 +67,7 @@ def balance(work: Workload, home: Array) -> Array:
 
 
 def _starts(work: Workload, home: Array) -> Iterator[Array]:
-    """Trading single examples seldom pays for moving a prefix, so much depends on the start."""
+    # Trading single examples seldom pays for moving a prefix, so much depends on the start.
     yield home
     # Neighbours in prefix order share the most, so cutting that order keeps them together.
     added = work.lengths - work.shared
@@ -72,9 +79,9 @@ def _starts(work: Workload, home: Array) -> Iterator[Array]:
     sizes = np.bincount(family, work.lengths - np.maximum(work.shared, by_all))
     if work.num_bins <= len(sizes) < len(family):
         bins, loads = np.zeros(len(sizes), dtype=int), [(0.0, at) for at in range(work.num_bins)]
-        for each in np.argsort(-sizes, kind="stable"):
-            load, bins[each] = loads[0]
-            heapq.heapreplace(loads, (load + sizes[each], bins[each]))
+        for index in np.argsort(-sizes, kind="stable"):
+            load, bins[index] = loads[0]
+            heapq.heapreplace(loads, (load + sizes[index], bins[index]))
         yield bins[family]
 
 
@@ -107,17 +114,17 @@ def _trade(
     empty: Array,
     random: np.random.Generator,
 ) -> Array:
-    """Each pair of bins swaps at most one example from each side."""
+    # Each pair of bins swaps at most one example from each side.
     partner = np.arange(work.num_bins)
     partner[full], partner[empty] = empty, full
     count = len(bins)
     _, at_home, _ = _closest(work, bins, bins)
-    mate, abroad, without_mate = _closest(work, bins, partner[bins])
+    nearest, abroad, without_mate = _closest(work, bins, partner[bins])
     # The index `count` stands for giving nothing.
     saved, cost, cost_without_mate = (
-        np.append(work.lengths - each, 0) for each in (at_home, abroad, without_mate)
+        np.append(work.lengths - common, 0) for common in (at_home, abroad, without_mate)
     )
-    mate = np.append(mate, -1)
+    nearest = np.append(nearest, -1)
 
     shuffled = np.lexsort((random.random(count), bins))
     sizes = np.bincount(bins, minlength=work.num_bins)
@@ -132,7 +139,7 @@ def _trade(
     given, taken = offers[full][:, :, None], offers[empty][:, None, :]
 
     def load_after(load: Array, leaving: Array, coming: Array) -> Array:
-        added = np.where(mate[coming] == leaving, cost_without_mate[coming], cost[coming])
+        added = np.where(nearest[coming] == leaving, cost_without_mate[coming], cost[coming])
         return load[:, None, None] - saved[leaving] + added
 
     peaks = np.maximum(
@@ -145,8 +152,7 @@ def _trade(
 
 
 def _closest(work: Workload, bins: Array, wanted: Array) -> tuple[Array, Array, Array]:
-    """For each example, the other one in its ``wanted`` bin that shares most with it, how much
-    that is, and how much the next best shares."""
+    """Return each example's best match in its ``wanted`` bin, and its two best shared lengths."""
     count, examples = len(bins), np.arange(len(bins))
     keys = np.sort(bins * count + examples)
     places = np.searchsorted(keys, wanted * count + examples)[:, None] + np.arange(-2, 2)
@@ -155,3 +161,37 @@ def _closest(work: Workload, bins: Array, wanted: Array) -> tuple[Array, Array, 
     common = work.common(examples[:, None], others) * (is_other & (their_bins == wanted[:, None]))
     ranked = np.sort(common, axis=1)
     return others[examples, common.argmax(1)], ranked[:, -1], ranked[:, -2]
+
+
+def prefix_hashes(paths: Sequence[TokenPath]) -> Array:
+    """Return a row of int32 for each path: its length, then checksums of ever longer prefixes.
+
+    Two examples share a prefix about as far as their checksums agree. A chance match can only make
+    the balance worse.
+    """
+    counts = np.searchsorted(_DEPTHS, [len(path.codes) for path in paths], side="right")
+    rows = np.zeros((len(paths), 1 + counts.max(initial=0)), dtype=np.int32)
+    for row, path, count in zip(rows, paths, counts, strict=True):
+        mixed = path.codes.view(np.uint64) * _ODD
+        sums = ((mixed ^ (mixed >> np.uint64(29))) * _ODD).cumsum()[_DEPTHS[:count] - 1]
+        row[0], row[1 : 1 + count] = path.length, (sums >> np.uint64(33)) | np.uint64(1)
+    return rows
+
+
+def destinations(hashes: Array) -> Array:
+    """Return each example's rank, from (ranks, examples, hashes). A length of 0 is no example."""
+    num_ranks = len(hashes)
+    result = np.arange(num_ranks)[:, None].repeat(hashes.shape[1], axis=1)
+    is_example = hashes[..., 0] > 0
+    if not is_example.any():
+        return result
+    lengths = hashes[is_example][:, 0].astype(np.int64)
+    sums = np.pad(hashes[is_example][:, 1:], ((0, 0), (0, 1)))
+    order = np.argsort(np.ascontiguousarray(sums).view(f"V{sums[0].nbytes}")[:, 0], kind="stable")
+    sums = sums[order]
+    agreeing = ((sums[1:] == sums[:-1]) & (sums[1:] != 0)).argmin(1)
+    shared = np.append(0, np.append(0, _DEPTHS)[agreeing])
+    ranks = result[is_example]
+    ranks[order] = balance(Workload(lengths[order], shared, num_ranks), ranks[order])
+    result[is_example] = ranks
+    return result

@@ -1,9 +1,10 @@
-"""Unpack the documents of packed rows, so that none can attend to another."""
+"""Keep the documents of a packed row from attending to each other."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from composer_masking.batches import Batch, TargetKey, by_name, with_values
 from composer_masking.errors import MaskingError
@@ -75,3 +76,46 @@ def unpack(batch: Any, rule: MaskRule, target_key: TargetKey, *, keeps_width: bo
     }
     absent = {key for key in DOCUMENT_KEYS if named.get(key) is None}
     return with_values(unpacked, {key: values[key] for key in values.keys() - absent}, target_key)
+
+
+def keep_documents_apart(batch: Batch, *, unsupported_reason: str | None) -> Batch:
+    """Return the values to replace, so that flash attention 2 does not depend on the cut.
+
+    Transformers keeps documents apart, by restarts of ``position_ids``, only in a microbatch with
+    no padding. With the padding presented as documents of one token, it always does.
+    ``unsupported_reason`` says why the padding must stay masked, if it must.
+    """
+    positions = batch.get("position_ids")
+    if not isinstance(positions, Tensor) or positions.ndim != 2:
+        return {}
+    positions = positions.expand(len(batch["labels"]), -1)
+    real = real_positions(batch, "attention_mask", positions, "position_ids")
+    steps, follows_a_token = positions.diff(dim=1), real[:, 1:] & real[:, :-1]
+    restarts = (steps <= 0) & follows_a_token
+    if not restarts.any():
+        return {}
+
+    if (real[:, 1:] & ~real[:, :-1]).any():
+        raise _depends_on_the_cut("a row is not padded on the right", "pad on the right")
+    if positions[:, 0][real[:, 0]].any() or positions[:, 1:][restarts].any():
+        raise _depends_on_the_cut("a document does not start at 0", "number each one from 0")
+    if (restarts.any(1) & ~((steps < 0) & follows_a_token).any(1)).any():
+        raise _depends_on_the_cut(
+            "a row's position_ids never fall, as its first documents have one token each",
+            "leave out documents of one token",
+        )
+    if real.all():
+        return {"position_ids": positions.contiguous()}
+    if unsupported_reason is not None:
+        raise _depends_on_the_cut(unsupported_reason, "pack the rows without padding")
+    return {
+        "attention_mask": torch.ones_like(batch["attention_mask"]),
+        "position_ids": positions * real,
+    }
+
+
+def _depends_on_the_cut(problem: str, cure: str) -> MaskingError:
+    return MaskingError(
+        "flash attention would keep packed documents apart in some microbatches and not in "
+        f"others, because {problem}; {cure}, or use another attn_implementation"
+    )

@@ -1,24 +1,86 @@
 """Apply the mask rule to a batch, and say what each of its examples holds and needs."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from composer_masking.batches import TargetKey, by_name, with_values
-from composer_masking.counting import real_tokens
+from composer_masking.batches import Batch, TargetKey, by_name, with_values
+from composer_masking.config import IGNORE_INDEX, CustomMask, MeanOver, Unit, WeightingOptions
+from composer_masking.counting import Counts, real_tokens
 from composer_masking.errors import MaskingError
-from composer_masking.masks import MaskRule, as_weights, document_starts, get_labels
-from composer_masking.plan.counts import Counts, Over, OwnMask, Unit
+from composer_masking.masks import DECODER_KEYS, MaskRule, as_weights, document_starts, get_labels
 from composer_masking.plan.documents import unpack
-from composer_masking.plan.labelling import Labelling
-from composer_masking.plan.weighting import Weighting
 from composer_masking.reductions import safe_divide, sum_by_document
 
 #: The batch key whose value is equal for the rows that must share a microbatch.
 STAYS_WITH = "stays_with"
+
+
+@dataclass(frozen=True)
+class LabelMasker:
+    """Writes the mask rule into a batch, so that a model's own loss scores only the targets."""
+
+    ignored_label: int = IGNORE_INDEX
+    #: What a seq2seq model would derive from its labels; None if it does not say.
+    decoder_inputs: Callable[[Tensor], Tensor | None] = lambda labels: None
+    #: Values to replace, without which the model's result would depend on the cut.
+    fix_inputs: Callable[[Batch], Batch] = lambda batch: {}
+
+    def masked_values(
+        self, batch: Batch, rule: MaskRule, scored: Tensor, *, keeps_rows: bool
+    ) -> dict[str, Any]:
+        """Return the batch's values to replace. With ``keeps_rows``, every row will run."""
+        labels = batch["labels"]
+        has_decoder_keys = any(batch.get(key) is not None for key in DECODER_KEYS)
+        if rule.is_encoder_decoder is False and has_decoder_keys:
+            raise MaskingError(
+                "the batch has decoder inputs but the model is not an encoder-decoder; "
+                "set decoder_only_format: true in the loader's dataset"
+            )
+        if not labels.is_floating_point() and (labels[scored] < 0).any():
+            raise MaskingError(
+                f"labels holds {labels[scored].min().item()} but ignore_index is "
+                f"{rule.ignore_index}; set ignore_index to the label that marks unscored positions"
+            )
+        labelled = labels != rule.ignore_index
+        # A row that is left out keeps its label, as a classifier need not know how to skip one.
+        hidden = ~scored if labels.ndim == 2 or keeps_rows else ~labelled
+        values = {"labels": self._hide(labels, hidden, labelled), **self.fix_inputs(batch)}
+        if batch.get("loss_mask") is not None:
+            loss_mask = torch.as_tensor(batch["loss_mask"], device=labels.device)
+            is_per_label = loss_mask.shape == labels.shape
+            values["loss_mask"] = loss_mask.masked_fill(~scored, 0) if is_per_label else loss_mask
+
+        if rule.has_decoder(batch) and all(batch.get(key) is None for key in DECODER_KEYS[1:]):
+            # The model would derive these from the masked labels, and so lose real inputs.
+            inputs = self.decoder_inputs(labels.masked_fill(~labelled, IGNORE_INDEX))
+            if inputs is not None:
+                values["decoder_input_ids"] = inputs
+            elif _hides_a_decoder_input(labelled, scored):
+                raise MaskingError(
+                    "masking these labels would change the decoder's inputs, as the batch has no "
+                    "decoder_input_ids; have the collator add them"
+                )
+        return values
+
+    def _hide(self, labels: Tensor, hidden: Tensor, labelled: Tensor) -> Tensor:
+        if labels.ndim == 1 and labels.is_floating_point() and (hidden & labelled).any():
+            raise MaskingError(
+                f"row {(hidden & labelled).nonzero()[0].item()} has weight 0 but cannot be left "
+                "out here, and no value marks a float label as ignored; remove such rows"
+            )
+        if labels.dtype.is_signed:
+            return labels.masked_fill(hidden, self.ignored_label)
+        # Bytes and booleans would wrap the ignored label around into a real one.
+        return labels.long().masked_fill(hidden, self.ignored_label) if hidden.any() else labels
+
+
+def _hides_a_decoder_input(labelled: Tensor, scored: Tensor) -> bool:
+    precedes_a_target = scored.flip(1).cumsum(1).flip(1) > 0
+    return bool((labelled & ~scored & precedes_a_target).any())
 
 
 @dataclass(frozen=True)
@@ -31,7 +93,7 @@ class Example:
     spans: tuple[range, ...]
     is_needed: bool
     #: The later examples that must run in its microbatch, as the other half of a pair must.
-    mates: tuple["Example", ...] = ()
+    pair_members: tuple["Example", ...] = ()
 
 
 @dataclass(frozen=True)
@@ -42,11 +104,11 @@ class ExampleBatch:
     unmasked: Any  # The same rows, before the mask was written in.
     examples: tuple[Example, ...]
     #: The weight of each label, shaped like the labels: as a target, and under each term.
-    label_weights: Mapping[Over, Tensor]
+    label_weights: Mapping[MeanOver, Tensor]
     real: tuple[Tensor, ...]  # The inputs' real tokens, then the decoder's if there is one.
     shifts: bool
     target_key: TargetKey
-    labelling: Labelling | None
+    masker: LabelMasker | None
     #: The width that memory allows, if the loader says so and pads to less.
     max_seq_len: int = 0
 
@@ -55,19 +117,18 @@ class ExampleBatch:
         return self.label_weights[Unit.TARGETS]
 
     @property
+    def counts(self) -> Counts:
+        return Counts.total(example.counts for example in self.examples)
+
+    @property
     def widths(self) -> list[int]:
         return [side.shape[1] for side in self.real]
 
     @property
-    def leaders(self) -> list[Example]:
-        """What a cut deals out: every example that is no other's mate."""
-        following = {mate.row for example in self.examples for mate in example.mates}
+    def group_heads(self) -> list[Example]:
+        """The examples that a cut deals out: all but the later members of a pair."""
+        following = {member.row for example in self.examples for member in example.pair_members}
         return [example for example in self.examples if example.row not in following]
-
-    @property
-    def room(self) -> int:
-        """The positions that a microbatch may hold for each unit of its size."""
-        return sum(max(width, self.max_seq_len) for width in self.widths)
 
     @property
     def has_row_labels(self) -> bool:
@@ -77,18 +138,18 @@ class ExampleBatch:
 def read_examples(
     batch: Any,
     rule: MaskRule,
-    weighting: Weighting,
-    labelling: Labelling | None = None,
+    weighting: WeightingOptions,
+    masker: LabelMasker | None = None,
     *,
     runs_every_row: bool = False,
 ) -> ExampleBatch:
-    """Count the batch. With a ``labelling``, the result holds a copy with the mask written in."""
+    """Count the batch. With a ``masker``, the result holds a copy with the mask written in."""
     if weighting.isolate_documents:
         as_packed = replace(weighting, isolate_documents=False)
         packed = read_examples(batch, rule, replace(as_packed, terms={}))
         batch = unpack(batch, rule, weighting.target_key)
-        source = read_examples(batch, rule, as_packed, labelling, runs_every_row=runs_every_row)
-        return _with_padding(source, sum(each.counts.padding for each in packed.examples))
+        source = read_examples(batch, rule, as_packed, masker, runs_every_row=runs_every_row)
+        return with_padding(source, sum(example.counts.padding for example in packed.examples))
     named, target_key = by_name(batch, weighting.target_key), weighting.target_key
     labels = get_labels(named)
     if labels.numel() == 0:
@@ -111,16 +172,18 @@ def read_examples(
 
     unmasked = batch
     counts_tokens = Unit.TOKENS in map(weighting.over, weighting.terms)
-    if labelling is not None:
+    if masker is not None:
         # A term may need a row that has no target.
-        keeps_rows = runs_every_row or bool(counts_tokens or weighting.own_masks)
-        values = labelling.masked_values(named, rule, rule_weights != 0, keeps_rows=keeps_rows)
+        keeps_rows = runs_every_row or bool(counts_tokens or weighting.custom_masks)
+        values = masker.masked_values(named, rule, rule_weights != 0, keeps_rows=keeps_rows)
         batch = with_values(batch, values, target_key)
     as_seen = batch
-    if weighting.reduction == "sequence_mean" and weighting.own_masks:
+    if weighting.reduction == "sequence_mean" and weighting.custom_masks:
         # The model's loss gets these weights, so a term's mask has to be counted from them too.
         as_seen = with_values(batch, {"loss_mask": weights.view_as(labels).to(rule_weights)})
-    masks = {over: _own_mask(over, weighting, as_seen, len(labels)) for over in weighting.own_masks}
+    masks = {
+        over: _custom_mask(over, weighting, as_seen, len(labels)) for over in weighting.custom_masks
+    }
 
     whole_row = torch.full((len(labels),), counts_tokens)
     for mask in masks.values():
@@ -128,12 +191,12 @@ def read_examples(
     shifts = rule.shifts(named)
     examples = zip(
         range(len(labels)),
-        _count_rows(weights, document_weights, real, masks),
+        _count_per_row(weights, document_weights, real, masks),
         _needed_spans(weights != 0, real, masks, whole_row, shifts),
         (weights.any(1) | whole_row).tolist(),
         strict=True,
     )
-    label_weights: dict[Over, Tensor] = {Unit.TARGETS: weights.view_as(labels)}
+    label_weights: dict[MeanOver, Tensor] = {Unit.TARGETS: weights.view_as(labels)}
     label_weights.update(masks.items())
     if counts_tokens and len(real) == 1:
         label_weights[Unit.TOKENS] = real[0].double()
@@ -142,17 +205,19 @@ def read_examples(
         unmasked=unmasked,
         examples=_bind([Example(*fields) for fields in examples], named.get(STAYS_WITH)),
         label_weights={
-            over: each for over, each in label_weights.items() if each.shape == labels.shape
+            over: mask for over, mask in label_weights.items() if mask.shape == labels.shape
         },
         real=real,
         shifts=shifts,
         target_key=target_key,
-        labelling=labelling,
+        masker=masker,
     )
 
 
-def with_mates(leaders: Iterable[Example]) -> list[Example]:
-    return [example for leader in leaders for example in (leader, *leader.mates)]
+def with_pair_members(group_heads: Iterable[Example]) -> list[Example]:
+    return [
+        example for group_head in group_heads for example in (group_head, *group_head.pair_members)
+    ]
 
 
 def _bind(examples: list[Example], marks: Tensor | None) -> tuple[Example, ...]:
@@ -160,25 +225,25 @@ def _bind(examples: list[Example], marks: Tensor | None) -> tuple[Example, ...]:
     for example, mark in zip(examples, [] if marks is None else marks.tolist(), strict=False):
         if example.is_needed:
             bundles.setdefault(mark, []).append(example)
-    for leader, *mates in bundles.values():
-        examples[leader.row] = replace(leader, mates=tuple(mates))
+    for group_head, *pair_members in bundles.values():
+        examples[group_head.row] = replace(group_head, pair_members=tuple(pair_members))
     return tuple(examples)
 
 
-def _with_padding(source: ExampleBatch, padding: float) -> ExampleBatch:
-    """The padding that is logged is the loader's, and not what unpacking has added."""
+def with_padding(source: ExampleBatch, padding: float) -> ExampleBatch:
+    """Return the examples with this much padding in their counts: the loader's, and not ours."""
     examples = [
-        replace(each, counts=replace(each.counts, padding=0.0 if each.row else padding))
-        for each in source.examples
+        replace(example, counts=replace(example.counts, padding=0.0 if example.row else padding))
+        for example in source.examples
     ]
     return replace(source, examples=tuple(examples))
 
 
-def _count_rows(
+def _count_per_row(
     weights: Tensor,
     document_weights: Tensor,
     real: tuple[Tensor, ...],
-    masks: Mapping[OwnMask, Tensor],
+    masks: Mapping[CustomMask, Tensor],
 ) -> list[Counts]:
     tokens = sum(side.sum(1) for side in real)
     columns = [
@@ -198,11 +263,11 @@ def _count_rows(
 def _needed_spans(
     scored: Tensor,
     real: tuple[Tensor, ...],
-    masks: Mapping[OwnMask, Tensor],
+    masks: Mapping[CustomMask, Tensor],
     whole_row: Tensor,
     shifts: bool,
 ) -> list[tuple[range, ...]]:
-    """Each row needs its targets, whatever they attend to, and any term's tokens."""
+    # Each row needs its targets, whatever they attend to, and any term's tokens.
     needs = [side.clone() for side in real]
     if shifts or len(needs) == 2:
         # Attention looks only backwards here, so nothing after the last target matters.
@@ -225,8 +290,10 @@ def _needed_spans(
     return list(zip(*spans, strict=True))
 
 
-def _own_mask(over: OwnMask, weighting: Weighting, batch: Any, num_rows: int) -> Tensor:
-    """The weights that an entry of the loss is a mean over, as (rows, anything)."""
+def _custom_mask(
+    over: CustomMask, weighting: WeightingOptions, batch: Any, num_rows: int
+) -> Tensor:
+    """Return the weights that an entry of the loss is a mean over, as (rows, anything)."""
     source = weighting.terms[over.name]
     if isinstance(source, str):
         label, named = source, by_name(batch, weighting.target_key)

@@ -8,42 +8,102 @@ from functools import cached_property
 import torch
 
 from composer_masking.batches import by_name, with_values
-from composer_masking.plan.counts import Counts, Over, Unit
+from composer_masking.config import CustomMask, MeanOver, Unit
+from composer_masking.counting import Counts
+from composer_masking.errors import MaskingError
+from composer_masking.plan.costs import Budget
 from composer_masking.plan.examples import ExampleBatch
-from composer_masking.plan.layouts.base import Group, Layout
-from composer_masking.plan.microbatch import Microbatch
-from composer_masking.plan.tally import Tally
+from composer_masking.plan.layout import Group, Layout, Microbatch
 
 # Up to this many positions per target, gathering them would cost more than it saves.
 DENSE_HEAD_RATIO = 1.05
 
 
 @dataclass(frozen=True)
+class RankStats:
+    """What one rank tells the others about its step. The defaults are those of an idle rank."""
+
+    counts: Counts = Counts()
+    microbatches: float = 0
+    empty_microbatches: float = 0
+    fewest_targets: float = math.inf
+    most_targets: float = 0
+    lightest_weight: float = math.inf
+    heaviest_weight: float = 0
+    body_positions: float = 0
+    head_positions: float = 0
+    filler_body_positions: float = 0
+    filler_head_positions: float = 0
+    shared_positions: float = 0
+    width: float = 0  # Of the loader's batch.
+    bytes_sent: float = 0  # To other ranks, in balancing.
+    fingerprint: float = 0  # Equal on ranks that hold the same rows, where that is asked.
+
+    @classmethod
+    def of(
+        cls,
+        counts: Counts,
+        width: int,
+        microbatches: Sequence[Microbatch],
+        filler: Microbatch | None,
+    ) -> "RankStats":
+        targets = [len(microbatch.targets) for microbatch in microbatches]
+        lightest, heaviest = math.inf, 0.0
+        if any(targets):
+            weights = torch.cat([microbatch.targets.weights for microbatch in microbatches])
+            lightest, heaviest = torch.stack(weights.aminmax()).tolist()
+        return cls(
+            counts=counts,
+            width=width,
+            microbatches=len(microbatches),
+            empty_microbatches=targets.count(0),
+            fewest_targets=min(targets, default=math.inf),
+            most_targets=max(targets, default=0),
+            lightest_weight=lightest,
+            heaviest_weight=heaviest,
+            body_positions=sum(microbatch.body_positions for microbatch in microbatches),
+            head_positions=sum(microbatch.head_positions for microbatch in microbatches),
+            shared_positions=sum(microbatch.shared_positions for microbatch in microbatches),
+            filler_body_positions=filler.body_positions if filler else 0,
+            filler_head_positions=filler.head_positions if filler else 0,
+        )
+
+    @classmethod
+    def from_numbers(cls, numbers: list[float], masks: list[CustomMask]) -> "RankStats":
+        split = len(Counts().as_numbers(masks))
+        return cls(Counts.from_numbers(numbers[:split], masks), *numbers[split:])
+
+    def as_numbers(self, masks: list[CustomMask]) -> list[float]:
+        _, *rest = vars(self).values()
+        return [*self.counts.as_numbers(masks), *rest]
+
+
+@dataclass(frozen=True)
 class Plan:
-    """Sums over ranks include replicas, as the gradient average does."""
+    """A step's microbatches on this rank, and every rank's counts, those of replicas included."""
 
     cut: tuple[Microbatch, ...]
     #: Real inputs that count for nothing. Without one, each rank runs only its own cut.
     filler: Microbatch | None
-    ranks: tuple[Tally, ...]
+    ranks: tuple[RankStats, ...]
     reduction: str
     reorders_rows: bool = False
-    spare_turns: int = 0
+    extra_fillers: int = 0
 
-    def among(self, ranks: Sequence[Tally]) -> "Plan":
-        """This rank's plan, once it has heard from every rank."""
+    def among(self, ranks: Sequence[RankStats]) -> "Plan":
+        """Return this rank's plan, once it has heard from every rank."""
         return replace(self, ranks=tuple(ranks))
 
     @property
     def microbatches(self) -> tuple[Microbatch, ...]:
-        """FSDP, some DDP strategies and automatic microbatching hang on unequal numbers."""
+        # FSDP, some DDP strategies and automatic microbatching hang on unequal numbers.
         if self.filler is None:
             return self.cut
-        return self.cut + (self.filler,) * (self.turns - len(self.cut))
+        return self.cut + (self.filler,) * (self.num_microbatches - len(self.cut))
 
     @cached_property
-    def turns(self) -> int:
-        return max(1, *(int(rank.microbatches) for rank in self.ranks)) + self.spare_turns
+    def num_microbatches(self) -> int:
+        return max(1, *(int(rank.microbatches) for rank in self.ranks)) + self.extra_fillers
 
     @cached_property
     def global_counts(self) -> Counts:
@@ -58,8 +118,8 @@ class Plan:
     def mean_weight(self) -> float:
         return self.global_counts.weight / (self.global_counts.targets or 1)
 
-    def global_denominator(self, over: Over) -> float:
-        """What the weighted sum of a term over the whole batch is divided by."""
+    def global_denominator(self, over: MeanOver) -> float:
+        """Return what the weighted sum of a term over the whole batch is divided by."""
         is_per_sequence = over == Unit.TARGETS and self.reduction != "token_mean"
         return self.global_counts.of(Unit.SEQUENCES if is_per_sequence else over)
 
@@ -95,19 +155,32 @@ class Plan:
         fewest = 0 if self.empty_microbatches else min(rank.fewest_targets for rank in self.ranks)
         return int(fewest), int(max(rank.most_targets for rank in self.ranks))
 
-    def _fillers(self, rank: Tally) -> int:
-        return 0 if self.filler is None else self.turns - int(rank.microbatches)
+    @property
+    def token_counts(self) -> dict[str, int]:
+        """The step's tokens on all ranks, and the positions that run for them."""
+        counts = self.global_counts
+        return {
+            "total": int(counts.tokens),
+            "loss_generating": int(counts.targets),
+            "padding": int(counts.padding),
+            "body_positions": self.body_positions,
+            "head_positions": self.head_positions,
+            "shared_positions": self.shared_positions,
+        }
+
+    def _fillers(self, rank: RankStats) -> int:
+        return 0 if self.filler is None else self.num_microbatches - int(rank.microbatches)
 
 
 def make_plan(
     sources: Sequence[ExampleBatch],
     layout: Layout,
-    microbatch_size: float,
+    budget: Budget,
     *,
     reduction: str = "token_mean",
     gather_multiple: int | None = None,
     may_chunk: bool = False,
-    turns: int | None = None,
+    num_microbatches: int | None = None,
 ) -> Plan:
     """Plan a step for a rank on its own. :meth:`Plan.among` then joins it to the others.
 
@@ -130,21 +203,31 @@ def make_plan(
         return replace(microbatch, gathered_positions=gathered)
 
     def groups_of(source: ExampleBatch) -> list[Group]:
-        groups = layout.cut(source, microbatch_size)
-        return groups if turns is None else layout.spread(source, microbatch_size, groups, turns)
+        groups = layout.cut(source, budget)
+        return (
+            groups
+            if num_microbatches is None
+            else layout.spread(source, budget, groups, num_microbatches)
+        )
 
     cut = tuple(
         for_the_head(layout.lay_out(source, group))
         for source in sources
         for group in groups_of(source)
     )
+    needed = max((microbatch.body_positions for microbatch in cut), default=0)
+    if budget.is_strict and needed > budget.positions_of(sources[0]):
+        raise MaskingError(
+            f"a row needs {needed:,} positions, but max_positions is {budget.positions:,}; raise "
+            "max_positions, or shorten the row"
+        )
     first, filler = sources[0], None
-    if first.labelling is not None:
-        cheapest = layout.lay_out(first, layout.cheapest_group(first, microbatch_size))
-        filler = for_the_head(_as_filler(cheapest, first, first.labelling.ignored_label))
-    counts = Counts.total(example.counts for source in sources for example in source.examples)
-    tally = Tally.of(counts, first.widths[0], cut, filler)
-    return Plan(cut, filler, (tally,), reduction, layout.reorders_rows)
+    if first.masker is not None:
+        cheapest = layout.lay_out(first, layout.cheapest_group(first, budget))
+        filler = for_the_head(_as_filler(cheapest, first, first.masker.ignored_label))
+    counts = Counts.total(source.counts for source in sources)
+    stats = RankStats.of(counts, first.widths[0], cut, filler)
+    return Plan(cut, filler, (stats,), reduction, layout.reorders_rows)
 
 
 def _as_filler(microbatch: Microbatch, source: ExampleBatch, ignored_label: int) -> Microbatch:
@@ -163,6 +246,6 @@ def _as_filler(microbatch: Microbatch, source: ExampleBatch, ignored_label: int)
         batch=with_values(microbatch.batch, values, source.target_key),
         targets=replace(targets, **nothing),
         row_counts=(Counts(),) * len(microbatch.row_counts),
-        label_weights={over: 0 * each for over, each in microbatch.label_weights.items()},
+        label_weights={over: 0 * mask for over, mask in microbatch.label_weights.items()},
         is_filler=True,
     )

@@ -11,17 +11,16 @@ import torch
 from stopwatch import peak_resident_size, restart_peak_resident_size
 from workloads import Batch, unpadded
 
+from composer_masking.config import WeightingOptions
+from composer_masking.engine.rebalance import RebalanceRequest, serialize
 from composer_masking.masks import MaskRule
-from composer_masking.plan.costs import Costs
-from composer_masking.plan.examples import ExampleBatch, read_examples
-from composer_masking.plan.labelling import Labelling
-from composer_masking.plan.layouts.flat import Flat
-from composer_masking.plan.layouts.trimmed import Trimmed
-from composer_masking.plan.outlines import destinations
-from composer_masking.plan.paths import Path, in_prefix_order
+from composer_masking.plan.balancing import destinations
+from composer_masking.plan.costs import Budget, Costs
+from composer_masking.plan.examples import ExampleBatch, LabelMasker, read_examples
+from composer_masking.plan.flat import Flat
+from composer_masking.plan.layout import TokenPath, in_prefix_order
 from composer_masking.plan.plan import Plan, make_plan
-from composer_masking.plan.weighting import Weighting
-from composer_masking.trainer.exchange import Offer, wrap
+from composer_masking.plan.trimmed import Trimmed
 
 
 @dataclass
@@ -34,12 +33,15 @@ class Balance:
 
 class Planning:
     def __init__(self, config: Any, microbatch_size: int) -> None:
-        plainer = Trimmed(trims_left=True, costs=Costs.of(config, is_sharded=False))
-        self.layout, self.size = Flat(plainer, has_relative_positions=True), microbatch_size
+        fallback = Trimmed(trims_left=True, costs=Costs.of(config, is_sharded=False))
+        self.layout, self.size = (
+            Flat(fallback, has_relative_positions=True),
+            Budget(microbatch_size),
+        )
 
     def plan(self, batch: Batch) -> Plan:
         source = _read(batch)
-        layout = self.layout.or_simpler(source, self.size)
+        layout = self.layout.or_fallback(source, self.size)
         return make_plan([source], layout, self.size, gather_multiple=1, may_chunk=True)
 
     def seconds(self, batch: Batch) -> float:
@@ -58,36 +60,38 @@ class Planning:
 
     def balance(self, batches: list[Batch]) -> Balance:
         """Each batch is a rank's. The time is one rank's, without the collectives."""
-        offers = [Offer(source, self.layout.paths(source)) for source in map(_read, batches)]
-        outlines = np.zeros((len(offers), *np.max([o.outlines.shape for o in offers], 0)), np.int32)
-        for place, offer in zip(outlines, offers, strict=True):
-            place[: len(offer.paths), : offer.outlines.shape[1]] = offer.outlines
-        moves = destinations(outlines)
+        requests = [
+            RebalanceRequest(source, self.layout.paths(source)) for source in map(_read, batches)
+        ]
+        hashes = np.zeros((len(requests), *np.max([o.hashes.shape for o in requests], 0)), np.int32)
+        for place, request in zip(hashes, requests, strict=True):
+            place[: len(request.paths), : request.hashes.shape[1]] = request.hashes
+        moves = destinations(hashes)
 
-        def parcels(here: int) -> list[bytes]:
-            parts = offers[here].parts(moves[here])
-            return [wrap(part) for rank, part in parts.items() if rank != here]
+        def payloads(here: int) -> list[bytes]:
+            parts = requests[here].parts(moves[here])
+            return [serialize(part) for rank, part in parts.items() if rank != here]
 
         def one_ranks_work() -> None:
-            Offer(offers[0].source, self.layout.paths(offers[0].source))
-            destinations(outlines)
-            parcels(0)
+            RebalanceRequest(requests[0].source, self.layout.paths(requests[0].source))
+            destinations(hashes)
+            payloads(0)
 
-        arrivals: list[list[Path]] = [[] for _ in offers]
-        for offer, ranks in zip(offers, moves, strict=True):
-            for path, rank in zip(offer.paths, ranks, strict=False):
+        arrivals: list[list[TokenPath]] = [[] for _ in requests]
+        for request, ranks in zip(requests, moves, strict=True):
+            for path, rank in zip(request.paths, ranks, strict=False):
                 arrivals[rank].append(path)
-        sent = sum(len(each) for here in range(len(offers)) for each in parcels(here))
+        sent = sum(len(each) for here in range(len(requests)) for each in payloads(here))
         return Balance(
-            _busiest([offer.paths for offer in offers]),
+            _busiest([request.paths for request in requests]),
             _busiest(arrivals),
-            (outlines.nbytes + sent) / len(offers),
+            (hashes.nbytes + sent) / len(requests),
             _median_seconds(one_ranks_work),
         )
 
 
 def _read(batch: Batch) -> ExampleBatch:
-    return read_examples(batch, MaskRule(), Weighting(), Labelling())
+    return read_examples(batch, MaskRule(), WeightingOptions(), LabelMasker())
 
 
 def _count_needed_prefixes(batch: Batch) -> int:
@@ -101,7 +105,7 @@ def _count_needed_prefixes(batch: Batch) -> int:
     return len(nodes)
 
 
-def _busiest(ranks: list[list[Path]]) -> float:
+def _busiest(ranks: list[list[TokenPath]]) -> float:
     loads = [sum(path.length for path in each) - sum(in_prefix_order(each)[1]) for each in ranks]
     return max(loads) / statistics.mean(loads)
 

@@ -23,7 +23,7 @@ from composer_masking import (
     SkipMaskedTokens,
     build_masked_finetuning_loader,
 )
-from composer_masking.plan.contents import FixedBatches
+from composer_masking.plan.dataset_info import FixedBatches
 
 SAMPLES_PER_PROMPT = 8
 

@@ -12,7 +12,7 @@ from torch import nn
 from transformers.loss import loss_utils
 from transformers.trainer_utils import neftune_post_forward_hook
 
-from composer_masking.adapters.tree_attention import TreeAttention
+from composer_masking.attention import TreeAttention
 from tests.support import batches, models
 from tests.support.reference import language_model_reference, relative_error
 from tests.support.training import TOLERANCE, assert_exact, exact, train

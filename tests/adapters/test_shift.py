@@ -8,8 +8,8 @@ import transformers
 from composer.models import HuggingFaceModel
 
 from composer_masking import MaskingError
-from composer_masking.adapters.choice import adapter_for
-from composer_masking.adapters.pinned import LOSS_SHIFTS, TRIMS_BOTH_SIDES, TRIMS_ON_THE_RIGHT
+from composer_masking.families.records import FAMILIES
+from composer_masking.hosts.composer.adapters import adapter_for
 from composer_masking.testing import assert_microbatch_invariant
 from tests.support import batches, models, reference, zoo
 from tests.support.shims import fsdp_config, fsdp_on_cpu
@@ -18,14 +18,16 @@ from tests.support.training import assert_exact, assert_refused, evaluator, exac
 
 def test_the_pinned_classes_are_those_whose_gradients_are_compared():
     """In test_skip_masked_tokens. Their own loss must also say what the table says."""
-    compared = map(models.build_model, TRIMS_BOTH_SIDES | TRIMS_ON_THE_RIGHT)
+    compared = map(models.build_model, FAMILIES)
     adapters = [*map(adapter_for, compared), adapter_for(models.tiny_transformer("mpt"))]
-    assert {each.name for each in adapters} == LOSS_SHIFTS.keys()
+    assert {each.name for each in adapters} == {
+        name for family in FAMILIES.values() for name in family.classes.split()
+    }
     row = {key: value[:1] for key, value in batches.dense().items()}
     for adapter in adapters:
         assert adapter.is_cross_entropy
         if adapter.name != "MPTForCausalLM":  # Its wrapper computes the loss.
-            assert adapter.measure(row).shift == LOSS_SHIFTS[adapter.name]
+            assert adapter.measure(row).shift == adapter.family.shifts
 
 
 class LooksLikeAForCausalLM(transformers.BertForMaskedLM):

@@ -8,8 +8,7 @@ from composer import Callback
 from transformers import modeling_flash_attention_utils
 
 from composer_masking import Distillation, SkipMaskedTokens
-from composer_masking.adapters.pinned import RUNS_FLAT
-from composer_masking.adapters.tree_attention import TreeAttention
+from composer_masking.attention import TreeAttention
 from tests.support import batches, kernels, models
 from tests.support.objectives import distillation_reference
 from tests.support.reference import count_prefixes, language_model_reference, relative_error
@@ -44,7 +43,7 @@ def assert_flat(runs):
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
-@pytest.mark.parametrize("model_type", sorted(RUNS_FLAT))
+@pytest.mark.parametrize("model_type", sorted(models.RUNS_FLAT))
 def test_every_type_runs_each_prefix_once_and_is_exact(model_type, attention):
     model = quirky(model_type, attention)
     run = train(model, TREE, exact(skip=True), microbatch_size=8)
@@ -58,7 +57,13 @@ SOME = ["llama", "mistral", "gemma2", "gpt2", "qwen2"]
 
 @pytest.mark.parametrize(
     "model_type",
-    [*SOME, *(pytest.param(each, marks=pytest.mark.slow) for each in sorted(RUNS_FLAT - {*SOME}))],
+    [
+        *SOME,
+        *(
+            pytest.param(each, marks=pytest.mark.slow)
+            for each in sorted(models.RUNS_FLAT - {*SOME})
+        ),
+    ],
 )
 def test_flash_attention_gives_what_it_gives_without_skipping(model_type):
     model = quirky(model_type, "eager")
@@ -86,7 +91,7 @@ def test_flash_attention_is_called_once_in_each_layer():
 
 
 def test_a_path_longer_than_one_mask(monkeypatch):
-    monkeypatch.setattr("composer_masking.adapters.tree_attention._MASKED_QUERIES", 4)
+    monkeypatch.setattr("composer_masking.attention._MASKED_QUERIES", 4)
     model = quirky("gemma2", "eager")
     assert_exact([train(model, TREE, exact(skip=True))], language_model_reference(model, TREE))
 

@@ -14,7 +14,7 @@ from llmfoundry.callbacks import LossPerpVsContextLengthLogger
 from torchmetrics import MeanMetric
 
 from composer_masking import SkipMaskedTokens
-from composer_masking.adapters.pinned import TRIMS_BOTH_SIDES, TRIMS_ON_THE_RIGHT
+from composer_masking.families.records import FAMILIES, RIGHT
 from tests.support import batches, models
 from tests.support.batches import WIDTH, causal
 from tests.support.cases import expected_for
@@ -22,7 +22,7 @@ from tests.support.reference import language_model_reference, list_targets
 from tests.support.training import assert_exact, evaluator, exact, make_trainer, train
 
 
-@pytest.mark.parametrize("model_type", sorted(TRIMS_BOTH_SIDES | TRIMS_ON_THE_RIGHT))
+@pytest.mark.parametrize("model_type", sorted(FAMILIES))
 def test_every_listed_architecture_is_exact_and_cheaper(model_type):
     if model_type in models.SEQ2SEQ:
         kind, layouts = "seq2seq", [batches.seq2seq(24, decoder_keys=False)]
@@ -35,7 +35,7 @@ def test_every_listed_architecture_is_exact_and_cheaper(model_type):
         assert_exact([run], language_model_reference(models.build_model(model_type), batch, kind))
         assert not run.warned("is off")
         assert run.last("tokens/step/head_positions") == len(list_targets(batch, kind))
-        if batch is layouts[0] or model_type in TRIMS_BOTH_SIDES:
+        if batch is layouts[0] or FAMILIES[model_type].trimming != RIGHT:
             assert sum(map(math.prod, run.shapes)) < 0.75 * 8 * WIDTH
 
 

@@ -1,7 +1,6 @@
 """A config that cannot train does not pass, and one that can is checked as it trains."""
 
 import dataclasses
-import inspect
 import subprocess
 import sys
 from importlib.metadata import entry_points
@@ -12,11 +11,12 @@ from composer.core import Precision, TimeUnit
 from llmfoundry import registry
 from llmfoundry.utils.config_utils import TRAIN_CONFIG_KEYS, TrainConfig
 
-from composer_masking import MaskingError, build_masked_finetuning_loader
+from composer_masking import MaskingError
 from composer_masking.audit.check import adapting
 from composer_masking.audit.check.replay import Replayer
-from composer_masking.audit.foundry import glance
+from composer_masking.audit.foundry import config as precheck
 from composer_masking.audit.foundry.config import read_config
+from composer_masking.config import OPTIONS
 from tests.audit.support import report, run
 from tests.support.foundry import ROOT, example
 from tests.test_cli import assert_bad_input
@@ -129,23 +129,30 @@ def test_a_mistake_in_the_yaml_is_named_before_the_stack_is_imported(tiny_hub, c
 
 
 def test_the_quick_checks_know_what_the_stack_knows():
-    for home, keys in glance.OUR_KEYS.items():
-        points = entry_points(group=f"llmfoundry_{home}")
-        ours = {each.name: each.load() for each in points if "composer_masking" in each.module}
-        assert {name: set(inspect.signature(ours[name]).parameters) for name in ours} == {
-            name: set(arguments.split()) for name, arguments in keys.items()
-        }
-    arguments = set(inspect.signature(build_masked_finetuning_loader).parameters)
-    assert set(glance.LOADER_KEYS.split()) == arguments - {"tokenizer", "device_batch_size"}
-    assert set(glance.PRECISIONS) == {each.value for each in Precision}
-    assert set(glance.TIME_UNITS) == {each.value for each in TimeUnit}
-    assert set(glance.TRAIN_KEYS) == TRAIN_CONFIG_KEYS
-    assert set(glance.TRAIN_KEYS) == {each.name for each in dataclasses.fields(TrainConfig)}
+    for key, options in OPTIONS.items():
+        assert issubclass(entry_points(group=f"llmfoundry_{options.section}")[key].load(), options)
+    assert set(precheck.PRECISIONS) == {each.value for each in Precision}
+    assert set(precheck.TIME_UNITS) == {each.value for each in TimeUnit}
+    assert set(precheck.TRAIN_KEYS) == TRAIN_CONFIG_KEYS
+    assert set(precheck.TRAIN_KEYS) == {each.name for each in dataclasses.fields(TrainConfig)}
 
 
-@pytest.mark.parametrize(("key", "argument"), glance.CHOICES)
-def test_the_quick_checks_know_each_choice(key, argument):
-    needed = {"distillation": {"teacher": {}}, "policy_optimization": {"reward": len}}
-    with pytest.raises(MaskingError) as caught:
-        registry.algorithms.get(key)(**needed.get(key, {}), **{argument: "?"})
-    assert str(caught.value).endswith(", ".join(map(repr, glance.CHOICES[key, argument])))
+@pytest.mark.parametrize(
+    ("key", "arguments"),
+    [
+        ("loss_token_weighting", {"reduction": "?"}),
+        ("skip_masked_tokens", {"chunk_logits": "no"}),
+        ("distillation", {"teacher": {"name": "hf_t5"}, "divergence": "?"}),
+        ("distillation", {}),
+        ("preference_tuning", {"objective": "ppo"}),
+        ("preference_tuning", {"objective": "kto", "label_smoothing": 0.1}),
+        ("policy_optimization", {"objective": "ppo", "reward": "builtins:len", "gamma": 2}),
+    ],
+)
+def test_the_quick_check_refuses_an_argument_in_the_algorithms_own_words(key, arguments):
+    config = read_config(ROOT / "yamls/quickstart.yaml", []) | {"algorithms": {key: arguments}}
+    with pytest.raises(MaskingError) as early:
+        precheck.precheck_config(config, None)
+    with pytest.raises(MaskingError) as late:
+        registry.algorithms.get(key)(**arguments)
+    assert str(early.value) == str(late.value)

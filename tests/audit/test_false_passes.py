@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from composer.models import HuggingFaceModel
 
 from composer_masking import MaskingError
-from composer_masking.audit.check import telling_rows
+from composer_masking.audit.check import revealing_rows
 from composer_masking.masks import MaskRule
 from tests.audit.support import report, run
 from tests.audit.test_engine import check, failure
@@ -122,8 +122,8 @@ def test_rows_that_can_show_a_fault_are_looked_for(tiny_hub, tmp_path):
 )
 def test_the_search_stops_once_at_each_kind_of_row(batch, trait):
     plain = batches.causal()
-    seen = telling_rows.traits_of(plain, MaskRule(), None)
-    ((found, traits),) = telling_rows.search([plain, batch, batch], seen, MaskRule(), None)
+    seen = revealing_rows.traits_of(plain, MaskRule(), None)
+    ((found, traits),) = revealing_rows.search([plain, batch, batch], seen, MaskRule(), None)
     assert found is batch and trait in traits
 
 

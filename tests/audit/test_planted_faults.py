@@ -6,27 +6,28 @@ import pytest
 import torch
 
 from composer_masking import Distillation, SkipMaskedTokens, reductions
-from composer_masking.adapters import pinned, transformer
-from composer_masking.adapters.shift import MeasuredLoss
-from composer_masking.adapters.tree_attention import TreeAttention
+from composer_masking.attention import TreeAttention
+from composer_masking.engine.model_pass import ModelPass
+from composer_masking.engine.parity import ParityCheck
+from composer_masking.engine.planner import Planner
+from composer_masking.families import transformer
+from composer_masking.families.records import FAMILIES
+from composer_masking.families.transformer import MeasuredLoss
 from composer_masking.heads import products
 from composer_masking.heads.base import Predictions
 from composer_masking.heads.sparse import SparseHead
-from composer_masking.loss import distillation, inference, model_loss, reweighting
-from composer_masking.loss.terms import Term
-from composer_masking.plan import examples, paths
-from composer_masking.plan.labelling import Labelling
-from composer_masking.plan.layouts import flat, trimmed
-from composer_masking.plan.plan import Plan
-from composer_masking.plan.tally import Tally
+from composer_masking.hosts.composer import inference, model_loss, reweighting
+from composer_masking.hosts.composer.fit import Fit
+from composer_masking.loss import Term
+from composer_masking.objectives import distillation
+from composer_masking.objectives.dpo import DPO
+from composer_masking.objectives.grpo import GRPO
+from composer_masking.objectives.kto import KTO
+from composer_masking.objectives.ppo import PPO
+from composer_masking.plan import examples, flat, layout, trimmed
+from composer_masking.plan.examples import LabelMasker
+from composer_masking.plan.plan import Plan, RankStats
 from composer_masking.testing import assert_microbatch_invariant
-from composer_masking.trainer.fit import Fit
-from composer_masking.trainer.planner import Planner
-from composer_masking.trainer.proof import Proof
-from composer_masking.tuning.dpo import DPO
-from composer_masking.tuning.grpo import GRPO
-from composer_masking.tuning.kto import KTO
-from composer_masking.tuning.ppo import PPO
 from tests.algorithms.test_own_loss import over_sequences, per_row, smoothed
 from tests.audit.support import report
 from tests.support import batches, models
@@ -68,7 +69,7 @@ TRIMS = [SkipMaskedTokens(remove_padding=False, chunk_logits=False)]
 FAULTS = {
     "adapter: a pinned shift": (
         *("llama", PADDED, exact()),
-        (transformer, "LOSS_SHIFTS", {**pinned.LOSS_SHIFTS, "LlamaForCausalLM": False}),
+        (transformer, "FAMILIES", {"llama": replace(FAMILIES["llama"], shifts=False)}),
     ),
     "adapter: a measured shift": (
         *("persimmon", PADDED, exact()),
@@ -80,7 +81,7 @@ FAULTS = {
     ),
     "labelling: the mask is not written": (
         *("llama", PADDED, exact()),
-        (Labelling, "_hide", lambda self, labels, *_: labels),
+        (LabelMasker, "_hide", lambda self, labels, *_: labels),
     ),
     "example: its span": (
         *("llama", WEIGHTED, exact(True)),
@@ -100,7 +101,7 @@ FAULTS = {
     ),
     "flat layout: a prefix is shared too far": (
         *("llama", batches.shared_prefixes(), exact(True)),
-        changing(paths, "_common_length", lambda length: length + (length == 12)),
+        changing(layout, "_common_length", lambda length: length + (length == 12)),
     ),
     "attention: its window": (
         *("llama", batches.shared_prefixes(), exact(True)),
@@ -124,7 +125,7 @@ FAULTS = {
     ),
     "plan: weights taken for equal": (
         *("llama", WEIGHTED, exact()),
-        changing(Tally, "of", lambda tally: replace(tally, heaviest_weight=0)),
+        changing(RankStats, "of", lambda stats: replace(stats, heaviest_weight=0)),
     ),
     "chunked head: its gradient": (
         *("llama", WEIGHTED, exact(True)),
@@ -132,7 +133,7 @@ FAULTS = {
     ),
     "head: its labels": (
         *("llama", batches.causal(), TRIMS),
-        changing(SparseHead, "present", reversed_labels),
+        changing(SparseHead, "with_labels", reversed_labels),
     ),
     "head: where the weights go": (
         *("llama", WEIGHTED, TRIMS),
@@ -157,7 +158,7 @@ FAULTS = {
     ),
     "inference: weights are applied twice": (
         *(models.self_weighted_loss, WEIGHTED, exact()),
-        (inference.Inference, "mean_of", lambda *_: inference.EVEN_MEAN),
+        (inference.LossInference, "mean_of", lambda *_: inference.EVEN_MEAN),
         (reweighting, "_require_logits_alone", lambda *_: None),
     ),
     "inference: a mean over sequences is missed": (
@@ -166,7 +167,7 @@ FAULTS = {
     ),
     "inference: a row's loss is taken for a scalar": (
         *(per_row, batches.causal(), exact()),
-        (inference.Inference, "is_per_row", lambda self, name, value, _: len(value) > 1),
+        (inference.LossInference, "is_per_row", lambda self, name, value, _: len(value) > 1),
     ),
     "objective: its arithmetic": (
         *("llama", WEIGHTED, with_teacher()),
@@ -174,7 +175,7 @@ FAULTS = {
     ),
     "frozen model: its positions": (
         *("llama", WEIGHTED, with_teacher()),
-        changing(distillation.FrozenModel, "scored_logits", one_target_late),
+        changing(ModelPass, "scored_logits", one_target_late),
     ),
     "trainer: Composer's own factor": (
         *("llama", batches.causal(), exact()),
@@ -195,7 +196,7 @@ def test_the_checker_passes_without_the_fault_and_fails_with_it(monkeypatch, nam
     if (case := repr((model, id(batch), algorithms))) not in PASSED:  # Many faults share one.
         assert assert_microbatch_invariant(models.build_model(model), batch, **options).passed
         PASSED.add(case)
-    for patch in (*patches, (Proof, "failure", lambda *_: None)):
+    for patch in (*patches, (ParityCheck, "failure", lambda *_: None)):
         monkeypatch.setattr(*patch)
     with pytest.raises(AssertionError, match="FAIL"):
         assert_microbatch_invariant(models.build_model(model), batch, **options)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from composer_masking.callbacks.run_summary import RunSummary
+from composer_masking.hosts.composer.run_summary import RunSummary
 from tests.support.foundry import example, train_yaml
 
 

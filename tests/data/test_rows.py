@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from composer_masking import MaskingError
-from composer_masking.data.welcome import require_usable
+from composer_masking.hosts.composer.loader import require_usable
 from tests.data.support import Loaded, chat
 from tests.support.foundry import write_jsonl
 from tests.support.templates import chat_tokenizer, with_merges
@@ -125,7 +125,7 @@ def test_files_as_people_save_them(load, content):
     loaded = load(content)
     assert loaded.trained == TRAINED
     assert (loaded.texts[1][:3], loaded.warnings) == ("a\u2028b", [])
-    assert loaded.spec.dataloader.contents.source_names == ("default", "dates")
+    assert loaded.spec.dataloader.dataset_info.source_names == ("default", "dates")
 
 
 def upper_case(row):
@@ -340,7 +340,7 @@ def test_a_label_judges_the_last_answer_in_any_layout(load, row):
     loaded = load([row])
     assert (loaded.trained, loaded.batch["desirable"].tolist()) == ([[("d" + END, 1)]], [False])
     with pytest.raises(MaskingError, match="with a label, which a plain fine-tune cannot use"):
-        require_usable(loaded.spec.dataloader.contents, None, is_training=True)
+        require_usable(loaded.spec.dataloader.dataset_info, None, is_training=True)
 
 
 ALPACA = "S\n\n### Instruction:\na\n\n### Response:\nb\n\n### Instruction:\nc\n\n### Response:\n"

@@ -6,17 +6,19 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from composer_masking.adapters.output_layer import Finish
+from composer_masking.families.records import LogitTransform
 from composer_masking.heads import products
-from composer_masking.heads.base import LossRecipe
-from composer_masking.heads.logprobs import logprobs_in_chunks
+from composer_masking.heads.base import LossSpec
+from composer_masking.heads.products import logprobs_in_chunks
 
 TARGETS, FEATURES, VOCABULARY = 10, 4, 7
 
 
-@pytest.mark.parametrize("finish", [Finish(), Finish(scale=0.5, cap=2.0)], ids=["plain", "capped"])
+@pytest.mark.parametrize(
+    "transform", [LogitTransform(), LogitTransform(scale=0.5, cap=2.0)], ids=["plain", "capped"]
+)
 @pytest.mark.parametrize(("room", "computed_twice"), [(10, 0), (7, 4), (3, 7)])
-def test_logits_that_fit_are_computed_once(monkeypatch, finish, room, computed_twice):
+def test_logits_that_fit_are_computed_once(monkeypatch, transform, room, computed_twice):
     monkeypatch.setattr(products, "CHUNK_BYTES", room * 8 * VOCABULARY)
     monkeypatch.setattr(products, "_CPU_CHUNK_BYTES", 0)
     monkeypatch.setattr(products, "_CPU_CHUNK_TARGETS", 3)
@@ -24,12 +26,12 @@ def test_logits_that_fit_are_computed_once(monkeypatch, finish, room, computed_t
     shapes = (TARGETS, FEATURES), (VOCABULARY, FEATURES), (VOCABULARY,)
     tensors = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
     labels, upstream = torch.randint(VOCABULARY, (TARGETS,)), torch.randn(TARGETS).double()
-    whole = (finish(torch.nn.functional.linear(*tensors)) / 0.7).log_softmax(1)
+    whole = (transform(torch.nn.functional.linear(*tensors)) / 0.7).log_softmax(1)
     expected = torch.autograd.grad(whole[range(TARGETS), labels], tensors, upstream)
 
-    pending = products.PendingLogits([products.Product(*tensors)], finish)
-    recipe = LossRecipe(own_coefficient=None, temperature=0.7)
-    found, _ = logprobs_in_chunks(pending, SimpleNamespace(labels=labels), recipe)
+    pending = products.PendingLogits([products.Product(*tensors)], transform)
+    spec = LossSpec(own_coefficient=None, temperature=0.7)
+    found, _ = logprobs_in_chunks(pending, SimpleNamespace(labels=labels), spec)
     flops = []
     for _ in range(2):
         with FlopCounterMode(display=False) as counter:

@@ -6,15 +6,13 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from composer_masking.adapters.base import Adapter
-from composer_masking.heads.dense import DenseHead
-from composer_masking.loss.findings import Findings
-from composer_masking.loss.forward_pass import ForwardPass
-from composer_masking.loss.inference import Inference
-from composer_masking.loss.model_loss import ModelLoss
-from composer_masking.loss.terms import add_up
-from composer_masking.plan.weighting import Weighting
-from composer_masking.reductions import REDUCTIONS
+from composer_masking.config import REDUCTIONS, WeightingOptions
+from composer_masking.families.adapter import Adapter
+from composer_masking.heads.base import DenseHead
+from composer_masking.hosts.composer.guards import DeferredErrors
+from composer_masking.hosts.composer.inference import ForwardPass, LossInference
+from composer_masking.hosts.composer.model_loss import ModelLoss
+from composer_masking.loss import add_up
 from tests.support import reference
 from tests.support.planning import layouts, plans_for, ragged_batches, sizes
 
@@ -47,20 +45,19 @@ def test_the_parts_add_up_to_the_whole(loss, case, layout, size, world_size, red
         return table(rows.get("decoder_input_ids", rows["input_ids"]))
 
     plans, total = plans_for(batch, kind, layout, size, world_size, reduction=reduction), 0
-    findings, inference = Findings(), Inference(Weighting(reduction))
+    deferred, inference = DeferredErrors(), LossInference(WeightingOptions(reduction))
     for plan in plans:
         for microbatch in plan.microbatches:
             logits = logits_for(microbatch.batch)
             forward = ForwardPass(
-                plan, microbatch, Adapter(table), DenseHead(), logits, None, findings
+                plan, microbatch, Adapter(table), DenseHead(), logits, None, deferred
             )
             model_loss = ModelLoss(forward, inference)
             own = model_loss.reduce(loss(logits, microbatch.batch, int(kind == "causal")))
-            part = add_up(model_loss.terms(own, [], 1.0), plan, logits)["total"]
-            part = part / (len(plan.microbatches) * world_size)  # Composer's average.
+            part = add_up(model_loss.terms(own, []), plan, logits, scale=1)["total"]
             part.backward()
             total += float(part)
-    assert not findings.read()[0]
+    assert not deferred.read()[0]
 
     gradient, targets = table.weight.grad.flatten(), reference.list_targets(batch, kind)
     scores = reference.predictions(logits_for(batch), targets, kind)

@@ -4,7 +4,7 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from composer_masking.plan.cutting import cheapest_cut
+from composer_masking.plan.trimmed import cheapest_cut
 
 
 def sizes(widths, bounds):

@@ -9,14 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from composer_masking.config import WeightingOptions
 from composer_masking.masks import MaskRule
-from composer_masking.plan.costs import Costs
+from composer_masking.plan.balancing import destinations, prefix_hashes
+from composer_masking.plan.costs import Costs, Rounding
 from composer_masking.plan.examples import read_examples
-from composer_masking.plan.layouts.flat import Flat
-from composer_masking.plan.layouts.trimmed import Trimmed
-from composer_masking.plan.outlines import destinations, outline
-from composer_masking.plan.shapes import Rounding
-from composer_masking.plan.weighting import Weighting
+from composer_masking.plan.flat import Flat
+from composer_masking.plan.trimmed import Trimmed
 from tests.support.planning import plans_for, sizes
 from tests.support.reference import count_prefixes, list_targets
 
@@ -111,9 +110,11 @@ def test_the_cost_of_attention_can_decide_a_cut():
 
 
 def loads_after_balancing(rows, num_ranks):
-    source = read_examples(batch_of(rows), MaskRule(), Weighting())
+    source = read_examples(batch_of(rows), MaskRule(), WeightingOptions())
     paths = Flat().paths(source)
-    moves = destinations(outline(paths).reshape(num_ranks, len(rows) // num_ranks, -1)).flatten()
+    moves = destinations(
+        prefix_hashes(paths).reshape(num_ranks, len(rows) // num_ranks, -1)
+    ).flatten()
     return [
         count_prefixes(batch_of([rows[at] for at in np.flatnonzero(moves == rank)]))
         for rank in range(num_ranks)

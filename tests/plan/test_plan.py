@@ -8,8 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from composer_masking.plan.counts import OwnMask
-from composer_masking.plan.tally import Tally
+from composer_masking.config import CustomMask
+from composer_masking.plan.plan import RankStats
 from tests.support import batches
 from tests.support.planning import layouts, plans_for, ragged_batches, sizes
 from tests.support.reference import list_targets, target_shares
@@ -103,9 +103,9 @@ def test_ranks_take_equally_many_turns_and_count_the_whole_batch(case, layout, s
 def test_a_tally_survives_being_sent_as_numbers():
     terms = {"odd": lambda batch: batch["input_ids"] % 2}
     (plan,) = plans_for(batches.causal(), "causal", None, 3, terms=terms)
-    (tally,), masks = plan.ranks, [OwnMask("odd")]
-    assert tally.counts.of(masks[0]) == (batches.causal()["input_ids"] % 2).sum()
-    assert Tally.from_numbers(tally.as_numbers(masks), masks) == tally
-    assert len(Tally().as_numbers(masks)) == len(tally.as_numbers(masks))
+    (stats,), masks = plan.ranks, [CustomMask("odd")]
+    assert stats.counts.of(masks[0]) == (batches.causal()["input_ids"] % 2).sum()
+    assert RankStats.from_numbers(stats.as_numbers(masks), masks) == stats
+    assert len(RankStats().as_numbers(masks)) == len(stats.as_numbers(masks))
     with pytest.raises(dataclasses.FrozenInstanceError):
         plan.cut = ()

@@ -14,9 +14,13 @@ from llmfoundry.models.mpt import ComposerMPTCausalLM
 from peft import LoraConfig
 from torch import nn
 
+from composer_masking.families.records import FAMILIES, FLAT
+
 VOCAB = 40
 SEQ2SEQ = {"t5", "mt5", "bart", "mbart", "marian", "pegasus", "m2m_100"}
 MASKED = {"bert", "roberta", "xlm-roberta", "distilbert", "electra", "albert"}
+
+RUNS_FLAT = {name for name, family in FAMILIES.items() if family.trimming == FLAT}
 
 _SIZES = {
     16: "hidden_size d_model n_embd dim embedding_size word_embed_proj_dim",

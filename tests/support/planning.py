@@ -3,13 +3,13 @@
 import torch
 from hypothesis import strategies as st
 
-from composer_masking.plan.examples import read_examples
-from composer_masking.plan.labelling import Labelling
-from composer_masking.plan.layouts.padded import Padded
-from composer_masking.plan.layouts.trimmed import Trimmed
+from composer_masking.config import WeightingOptions
+from composer_masking.masks import MaskRule
+from composer_masking.plan.costs import Budget, Rounding
+from composer_masking.plan.examples import LabelMasker, read_examples
+from composer_masking.plan.layout import Padded
 from composer_masking.plan.plan import make_plan
-from composer_masking.plan.shapes import Rounding
-from composer_masking.plan.weighting import Weighting
+from composer_masking.plan.trimmed import Trimmed
 
 sizes = st.integers(1, 4)
 layouts = st.sampled_from(
@@ -49,13 +49,13 @@ def ragged_batches(draw):
 
 def plans_for(batch, kind, layout, size, world_size=1, **weighting):
     """Each rank's plan, after all have heard from each other."""
-    weighting, plans = Weighting(**weighting), []
-    rule = weighting.rule(shifts=kind == "causal", has_decoder=kind == "seq2seq")
+    weighting, plans = WeightingOptions(**weighting), []
+    rule = MaskRule.of(weighting, shifts=kind == "causal", has_decoder=kind == "seq2seq")
     if kind != "causal" and isinstance(layout, Trimmed):
         layout = Trimmed(False, layout.rounding)
     for rank in range(world_size):
         rows = {key: value.tensor_split(world_size)[rank] for key, value in batch.items()}
-        source = read_examples(rows, rule, weighting, Labelling())
+        source = read_examples(rows, rule, weighting, LabelMasker())
         options = {"reduction": weighting.reduction, "gather_multiple": 1}
-        plans.append(make_plan([source], layout or Padded(), size, **options))
+        plans.append(make_plan([source], layout or Padded(), Budget(size), **options))
     return [plan.among([each.ranks[0] for each in plans]) for plan in plans]

@@ -7,7 +7,7 @@ import traceback
 
 from torch.distributed.elastic.utils.distributed import get_free_port
 
-from composer_masking.audit.check.ranks import become_local_rank
+from composer_masking.audit.check.command import become_local_rank
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.support.training"])

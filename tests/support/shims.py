@@ -12,14 +12,14 @@ from composer.utils import dist
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
-from composer_masking.audit.check import shims
+from composer_masking.audit.check import replay
 
 
 @contextlib.contextmanager
 def fsdp_on_cpu(version=1):
     with (
         mock.patch.dict("os.environ", FSDP_VERSION=str(version)),
-        shims.fsdp_on_cpu(),
+        replay.fsdp_on_cpu(),
         # Automatic microbatching patches this for the whole process.
         mock.patch.object(FlatParamHandle, "unshard", FlatParamHandle.unshard),
         # A full checkpoint gathers each optimizer state into one buffer, and expects cpu() to copy.
@@ -46,7 +46,7 @@ def precision_context(replacement):
     """For Composer's passes, and for the start-up check's."""
     with (
         mock.patch("composer.trainer.trainer.get_precision_context", replacement),
-        mock.patch("composer_masking.trainer.apart.get_precision_context", replacement),
+        mock.patch("composer_masking.hosts.composer.host.get_precision_context", replacement),
     ):
         yield
 

@@ -9,7 +9,7 @@ import torch
 from composer import Callback, DataSpec, Trainer
 
 from composer_masking import LossTokenWeighting, MaskingError, TokenCountMonitor
-from composer_masking.trainer.link import TRAINER_NAMES
+from composer_masking.hosts.composer.link import TRAINER_NAMES
 from tests.support.batches import causal
 from tests.support.models import build_model, tensor_loss
 from tests.support.training import evaluator, exact, make_trainer, train

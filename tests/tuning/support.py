@@ -12,6 +12,7 @@ from llmfoundry import registry
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
+from composer_masking.hosts.composer.algorithms import collect_options, step_algorithms
 from tests.support import reference, shims
 from tests.support.foundry import byte_tokenizer, example, train_yaml, write_jsonl
 from tests.support.objectives import score_alone
@@ -80,7 +81,7 @@ def config(hub, folder, objective, model="llama", rows=None, has_reference=True)
 
 
 def objective_of(state):
-    return next(each.objective for each in state.algorithms if hasattr(each, "objective"))
+    return collect_options(step_algorithms(state)).policy_objective
 
 
 class MovedValueHead(Callback):
@@ -118,7 +119,8 @@ def run(*arguments, fsdp=None):
         weights = flatten(trainer.state.model)
     objective = objective_of(trainer.state)
     head = getattr(getattr(objective, "values", None), "parameter", None)
-    frozen = getattr(objective, "frozen", None) or getattr(objective.reference, "frozen", None)
+    options = collect_options(step_algorithms(trainer.state))
+    frozen = getattr(options.teacher or options.reference, "frozen", None)
     return Result(
         logs,
         recorder.gradients,

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from composer_masking import MaskingError, distillation_loss
-from composer_masking.loss.vocabulary import compare_vocabularies
+from composer_masking.objectives.vocabulary import compare_vocabularies
 from tests.support import models
 from tests.support.foundry import NO_SKIPPING, byte_tokenizer, example
 from tests.support.objectives import distillation_reference

@@ -10,8 +10,8 @@ import torch
 import transformers
 
 from composer_masking import MaskingError, PreferenceTuning
-from composer_masking.tuning import reference
-from composer_masking.tuning.origin import Origin
+from composer_masking.hosts.composer import reference
+from composer_masking.hosts.composer.reference import ReferenceOrigin
 from tests.audit.support import report
 from tests.support.batches import causal
 from tests.support.foundry import ROOT, example, train_yaml
@@ -139,7 +139,7 @@ def test_a_model_that_is_built_differently_on_resuming_is_refused(tiny_hub, tmp_
 def test_a_second_fit_after_a_refusal_is_refused_too():
     algorithm = PreferenceTuning("dpo")
     trainer = make_trainer(build_model("llama"), [causal()], algorithms=algorithm)
-    algorithm.objective.reference.resume(Origin(checksum=1))
+    algorithm.loaded_reference.resume(ReferenceOrigin(checksum=1))
     for _ in range(2):
         with pytest.raises(MaskingError, match="no longer what the run started from"):
             trainer.fit()
@@ -186,10 +186,10 @@ def test_version_1_resumes_with_the_reference_that_it_had(tiny_hub, tmp_path, st
 def test_a_state_of_format_version_2_still_opens():
     released = torch.load(ROOT / "tests/fixtures/dpo-state-v2.pt")
     algorithm = PreferenceTuning("dpo")
-    algorithm.objective.reference.remember(build_model("llama"), None)
+    algorithm.loaded_reference.snapshot(build_model("llama"), None)
     algorithm.load_state_dict(released)
     origin = torch.load(io.BytesIO(released["state"]))["origin"]
-    assert vars(algorithm.objective.reference.origin) == origin and origin["checksum"]
+    assert vars(algorithm.loaded_reference.origin) == origin and origin["checksum"]
 
 
 @ways("weights only", slow=["pretrained adapter", "whole adapter"])
@@ -197,7 +197,7 @@ def test_check_verifies_the_reference(tiny_hub, tmp_path, starts, monkeypatch, w
     settings = [*dpo(tiny_hub, tmp_path)[1:], *starts[way], "--steps", 1]
     found = report("check", tiny_hub, "dpo", *settings)
     assert found["passed"] and "load_path" not in str(found["not_covered"])
-    monkeypatch.setattr(reference, "_adapters_are_idle", lambda model: True)
+    monkeypatch.setattr(reference, "adapters_are_idle", lambda model: True)
     monkeypatch.setattr(reference, "_copy_weights", lambda source, target: True)
     found = report("check", tiny_hub, "dpo", *settings, status=1)
     assert [cause["kind"] for cause in found["causes"]] == ["wrong_reference"]

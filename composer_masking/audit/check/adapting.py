@@ -9,8 +9,8 @@ from composer.utils import partial_format
 from composer_masking.audit.check import shrinking
 from composer_masking.audit.foundry.config import TRAIN_LOADER
 from composer_masking.audit.foundry.devices import replace_gpu_settings, uses_megablocks
-from composer_masking.loss.frozen import load_tokenizer
-from composer_masking.loss.vocabulary import compare_vocabularies
+from composer_masking.hosts.composer.frozen import load_tokenizer
+from composer_masking.objectives.vocabulary import compare_vocabularies
 
 SHRUNK_SEQ_LEN = 1024
 SHRUNK_ROWS = 8
@@ -29,6 +29,8 @@ _NOT_FOR_THESE_RANKS = (
 
 @dataclass
 class Changes:
+    """What was changed in a config to check it here, and what that leaves unchecked."""
+
     replaced: list[str] = field(default_factory=list)
     not_covered: list[str] = field(default_factory=list)
     cut_dependent: list[str] = field(default_factory=list)
@@ -83,7 +85,9 @@ def adapt(
             "MegaBlocks' lbl, a statistic of each microbatch, which its stand-in does not have"
         )
     for where, model in models.items():
-        changes.replaced += [f"{where}.{each}" for each in replace_gpu_settings(model, has_kernels)]
+        changes.replaced += [
+            f"{where}.{change}" for change in replace_gpu_settings(model, has_kernels)
+        ]
         if shrink:
             model_type, vocabulary = shrinking.shrink(model, where)
             changes.shrunk_type = changes.shrunk_type or model_type
@@ -116,7 +120,7 @@ def _has_default_reference(config: dict[str, Any]) -> bool:
 
 
 def _can_load(config: dict[str, Any], world_size: int) -> bool:
-    """Only a local checkpoint is read, and a sharded one only under FSDP."""
+    # Only a local checkpoint is read, and a sharded one only under FSDP.
     path = Path(partial_format(str(config.get("load_path") or ""), rank=0))
     is_sharded = world_size > 1 and config.get("fsdp_config") is not None
     return bool(config.get("load_path")) and (path.is_file() or (is_sharded and path.is_dir()))

@@ -13,23 +13,23 @@ from composer import DataSpec
 from composer.utils import dist, reproducibility
 from llmfoundry.utils.builders import build_composer_model, build_optimizer
 
-from composer_masking.adapters.choice import adapter_for
-from composer_masking.algorithms.base import StepAlgorithm, collect_options
 from composer_masking.audit.check import adapting, shrinking
-from composer_masking.audit.check.engine import Checker, read_declarations
+from composer_masking.audit.check.checker import Checker, read_declarations
+from composer_masking.audit.check.replay import fsdp_on_cpu
 from composer_masking.audit.check.report import CheckReport, CheckRequest
-from composer_masking.audit.check.shims import fsdp_on_cpu
 from composer_masking.audit.foundry import loading
 from composer_masking.audit.foundry.config import TRAIN_LOADER, loaders_in
 from composer_masking.audit.foundry.validation import (
-    blaming,
     build_algorithms,
+    errors_from,
     validate,
     validate_schedule,
 )
-from composer_masking.data.welcome import require_same_shape, require_usable
 from composer_masking.errors import MaskingError, describe_error
-from composer_masking.plan.contents import FixedBatches, contents_of
+from composer_masking.hosts.composer.adapters import adapter_for
+from composer_masking.hosts.composer.algorithms import StepAlgorithm, collect_options
+from composer_masking.hosts.composer.loader import require_same_format, require_usable
+from composer_masking.plan.dataset_info import FixedBatches, dataset_info_of
 
 
 def build_and_check(request: CheckRequest, config: dict[str, Any], scratch: Path) -> CheckReport:
@@ -48,7 +48,7 @@ def build_and_check(request: CheckRequest, config: dict[str, Any], scratch: Path
         world_size=request.world_size,
         keeps_compile=request.keeps_compile,
     )
-    if request.shrink and not any("max_seq_len=" in each for each in request.overrides):
+    if request.shrink and not any("max_seq_len=" in override for override in request.overrides):
         changes.replaced += adapting.shorten(config, tokenizer)
     rows = _rows_per_rank(request, config, changes)
     algorithms = build_algorithms(config)
@@ -130,13 +130,13 @@ def _build_loaders(
         size = rows if where == TRAIN_LOADER else config["device_eval_batch_size"]
         specs[where] = loading.build_loader(where, loader, tokenizer, size, scratch)
         if where != TRAIN_LOADER:
-            with blaming(where):
+            with errors_from(where):
                 next(iter(specs[where].dataloader), None)
     return specs
 
 
 def _read_batches(spec: DataSpec, request: CheckRequest) -> Generator[Any, None, None]:
-    with blaming(TRAIN_LOADER):
+    with errors_from(TRAIN_LOADER):
         for batch in map(spec.batch_transforms, spec.dataloader):
             yield shrinking.fold_tokens(batch) if request.shrink else batch
 
@@ -146,12 +146,12 @@ def _fix_batches(spec: DataSpec, source: Iterator[Any], request: CheckRequest) -
     batches = batches[: min(dist.all_gather_object(len(batches)))]
     if not batches:
         raise MaskingError("the train loader gave no batch; give it more data, or set --rows")
-    contents, fixed = contents_of(spec.dataloader), copy.copy(spec)
+    dataset_info, fixed = dataset_info_of(spec.dataloader), copy.copy(spec)
     if request.shrink:
-        contents = contents and replace(
-            contents, pad_token=contents.pad_token % shrinking.VOCABULARY
+        dataset_info = dataset_info and replace(
+            dataset_info, pad_token=dataset_info.pad_token % shrinking.VOCABULARY
         )
-    fixed.dataloader = FixedBatches(batches, contents)
+    fixed.dataloader = FixedBatches(batches, dataset_info)
     return fixed
 
 
@@ -184,16 +184,18 @@ def _require_trainable(
     config: dict[str, Any], model: Any, algorithms: list[Any], specs: dict[str, DataSpec]
 ) -> None:
     arguments = copy.deepcopy(config["optimizer"])
-    with blaming("optimizer"):
+    with errors_from("optimizer"):
         build_optimizer(model, arguments.pop("name"), arguments)  # It also applies disable_grad.
     validate_schedule(config, model, specs[TRAIN_LOADER].dataloader)
-    ours = [each for each in algorithms if isinstance(each, StepAlgorithm)]
+    ours = [algorithm for algorithm in algorithms if isinstance(algorithm, StepAlgorithm)]
     for where, spec in specs.items():
-        if (contents := contents_of(spec.dataloader)) is not None:
+        if (dataset_info := dataset_info_of(spec.dataloader)) is not None:
             require_usable(
-                contents, collect_options(ours) if ours else None, is_training=where == TRAIN_LOADER
+                dataset_info,
+                collect_options(ours) if ours else None,
+                is_training=where == TRAIN_LOADER,
             )
-            require_same_shape(contents, adapter_for(model).has_decoder)
+            require_same_format(dataset_info, adapter_for(model).has_decoder)
 
 
 def _left_to_the_real_run(request: CheckRequest, config: dict[str, Any]) -> list[str]:

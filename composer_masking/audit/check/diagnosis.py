@@ -1,20 +1,39 @@
-"""Name the likely cause of a failed check, from the weights that the targets really got."""
+"""Replay a failed check to name its likely cause, and to try its cure."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from composer.utils import dist
 from torch import Tensor
 
-from composer_masking.audit.check.reference.shares import Shares
-from composer_masking.audit.check.report import Cause
-from composer_masking.batches import Batch
+from composer_masking.audit.check.reference.entries import Entry
+from composer_masking.audit.check.reference.gradient import Measurement
+from composer_masking.audit.check.reference.model import Declared
+from composer_masking.audit.check.reference.rows import one_document_to_a_row
+from composer_masking.audit.check.reference.shares import SEQUENCES, SUM, TARGETS, TOKENS, Shares
+from composer_masking.audit.check.reference.tuning import TuningReference
+from composer_masking.audit.check.replay import Replayer
+from composer_masking.audit.check.report import Cause, CheckReport, Comparison
+from composer_masking.audit.check.tolerance import compare, dot, relative_error
+from composer_masking.batches import Batch, by_name
+from composer_masking.config import WeightingOptions
+from composer_masking.errors import MaskingError
+from composer_masking.hosts.composer.algorithms import (
+    Distillation,
+    LossTokenWeighting,
+    SkipMaskedTokens,
+    StepAlgorithm,
+)
 from composer_masking.masks import MaskRule, has_row_labels, real_positions
 
 ADD_WEIGHTING = "algorithms:\n  loss_token_weighting: {}"
 # Weights read from a gradient also carry any z-loss and half-precision rounding.
 _MATCH = 0.02
+_MEANS = {TARGETS: "the targets", TOKENS: "all real tokens", SEQUENCES: "the rows"}
+_UNREDUCED = "Return it unreduced, shaped like the labels, or as one loss for each row."
 
 
 @dataclass
@@ -40,7 +59,7 @@ _EXPLANATIONS = {
 def gather_evidence(
     counted: Batch, trained: Batch, weights: Sequence[Tensor], shares: Shares, rule: MaskRule
 ) -> list[Evidence]:
-    """``counted`` is the batch that was cut, and ``trained`` is it after microbatch transforms."""
+    """Return each microbatch's evidence, from the batch as it was counted and as it was trained."""
     if has_row_labels(trained):
         counted, trained = map(_as_one_column, (counted, trained))
     if sum(map(len, weights)) != len(trained["labels"]):
@@ -50,7 +69,9 @@ def gather_evidence(
     real = real_positions(trained, key, labelled)
     on_padding = ~(real & real.roll(shift, 1))
     fresh = (counted["labels"][:, 1:] != rule.ignore_index).sum(1)
-    cached = torch.as_tensor([float(each) for each in counted.get("loss_generating_tokens", fresh)])
+    cached = torch.as_tensor(
+        [float(count) for count in counted.get("loss_generating_tokens", fresh)]
+    )
     before_transform = (counted["labels"][:, shift:] != rule.ignore_index).sum(1)
     stale = cached if (cached != fresh).any() else before_transform
 
@@ -82,7 +103,7 @@ def gather_evidence(
             "weighted_by_input_tokens": float(real[rows].sum()),
         }
         evidence.append(Evidence(shows, float(got.sum()), counts))
-    return [each for rank in dist.all_gather_object(evidence) for each in rank]
+    return [item for rank in dist.all_gather_object(evidence) for item in rank]
 
 
 def _as_one_column(batch: Batch) -> Batch:
@@ -105,15 +126,15 @@ def weighting_causes(evidence: list[Evidence], rule: MaskRule, has_weighting: bo
 
 
 def _weighting_faults(evidence: list[Evidence]) -> Iterator[str]:
-    shown = [kind for each in evidence for kind, shows in each.shows.items() if shows]
+    shown = [kind for microbatch in evidence for kind, shows in microbatch.shows.items() if shows]
     yield from shown
-    scored = [each for each in evidence if each.mass > 0]
-    masses = torch.tensor([each.mass for each in scored])
+    scored = [microbatch for microbatch in evidence if microbatch.mass > 0]
+    masses = torch.tensor([microbatch.mass for microbatch in scored])
     if len(scored) < 2:
         return
     # Counts can differ by one in hundreds, so the closest fit wins, not the first good one.
     misfits = {
-        kind: _misfit(masses, torch.tensor([each.counts[kind] for each in scored]))
+        kind: _misfit(masses, torch.tensor([microbatch.counts[kind] for microbatch in scored]))
         for kind in scored[0].counts
     }
     best = next(kind for kind in misfits if misfits[kind] <= min(misfits.values()) + 1e-6)
@@ -166,20 +187,168 @@ def unexplained(has_weighting: bool) -> Cause:
     return Cause("unknown", "No known cause fits.", cure)
 
 
-def dot(first: Tensor, second: Tensor) -> Tensor:
-    """In float64, a piece at a time: a float32 sum over a whole model loses digits."""
-    pieces = zip(first.split(2**22), second.split(2**22), strict=True)
-    return torch.stack([a.double() @ b.double() for a, b in pieces]).sum()
-
-
-def relative_error(actual: Tensor, expected: Tensor) -> float:
-    gap = actual - expected
-    squared = dot(gap, gap)
-    return 0.0 if squared == 0 else float((squared / dot(expected, expected)).sqrt())
-
-
 def _misfit(first: Tensor, second: Tensor) -> float:
-    """How far two sets of weights are from being multiples of each other."""
+    """Return how far two sets of weights are from being multiples of each other."""
     if not (first.sum() and second.sum()):
         return float(bool(first.sum() or second.sum()))
     return float((first / first.sum() - second / second.sum()).abs().sum())
+
+
+def _called(name: str) -> str:
+    return "The loss" if name == "loss" else f"The loss's entry {name!r}"
+
+
+def beyond_terms(entries: Mapping[str, Entry], has_weighting: bool) -> list[Cause]:
+    """Return a cause for each entry of the loss that no declaration can mend."""
+    causes, also = [], "" if has_weighting else " Then add loss_token_weighting."
+    for name, entry in entries.items():
+        if entry.over == SUM:
+            explanation = (
+                f"{_called(name)} is a sum, and Composer averages over microbatches, so it grows "
+                "with their size."
+            )
+            causes.append(Cause("loss_is_a_sum", explanation, _UNREDUCED + also))
+        elif not entry.is_a_mean:
+            explanation = f"{_called(name)} is no mean over the targets, the tokens or the rows."
+            cure = (
+                "If it is a mean over a column of the batch, name that column in `terms`. If it is "
+                f"a statistic of the microbatch, no setting makes it exact. Otherwise: {_UNREDUCED}"
+            ) + also
+            causes.append(Cause("not_a_mean", explanation, cure))
+    return causes
+
+
+def missing_terms(entries: Mapping[str, Entry], declared: Mapping[str, Any]) -> dict[str, str]:
+    """Return what trying has shown a scalar to be a mean over, where ``terms`` says otherwise."""
+    return {
+        name: entry.over
+        for name, entry in entries.items()
+        if entry.is_scalar
+        and entry.over in _MEANS
+        and entry.over != declared.get(name, TARGETS)
+        and (name != "total" or len(entries) == 1)
+    }
+
+
+def wrong_denominator(terms: Mapping[str, str], *, is_cured: bool | None) -> Cause:
+    """Return the cause that prints ``terms``. ``is_cured`` is None if another fault hides that."""
+    found = " ".join(
+        f"{_called(name)} is a mean over {_MEANS[over]}." for name, over in terms.items()
+    )
+    explanation = f"Wrong denominator. {found}"
+    if is_cured is False:
+        return Cause(
+            "wrong_denominator", explanation, f"Declaring that is not enough. {_UNREDUCED}"
+        )
+    lines = "".join(f"\n      {name}: {over}" for name, over in terms.items())
+    yaml = f"algorithms:\n  loss_token_weighting:\n    terms:{lines}"
+    cure = "Declare that. With this, the check passes:" if is_cured else "Declare that too:"
+    return Cause("wrong_denominator", explanation, cure, yaml)
+
+
+def despite_weighting(cause: Cause) -> Cause:
+    cure = "Adding loss_token_weighting is not enough. Add it, and check again to see what is left."
+    return replace(cause, cure=cure, yaml=None) if cause.yaml else cause
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A step's first comparison that failed, with both of its sides."""
+
+    batch: Any
+    comparison: Comparison
+    measured: Measurement
+    expected: Measurement
+    reference: Any
+
+
+@dataclass(frozen=True)
+class Explainer:
+    """Replays a failed step to find its cause, and to try each cure before it is printed."""
+
+    replayer: Replayer
+    declared: Declared
+    has_weighting: bool
+    #: From a batch to what the model gets.
+    transformed: Callable[[Any], Any]
+
+    def causes(self, failure: Failure, report: CheckReport) -> list[Cause]:
+        batch, comparison, reference = failure.batch, failure.comparison, failure.reference
+        if isinstance(reference, TuningReference):
+            self.replayer.run(batch, comparison.microbatch_size)
+            used = sum(dist.all_gather_object(self.replayer.probe.reference_logprob))
+            if used and not math.isclose(
+                used, reference.reference_logprob, rel_tol=report.tolerance
+            ):
+                return [wrong_reference()]
+            return [unexplained(has_weighting=True)]
+
+        def passes_with(terms: Mapping[str, str]) -> bool:
+            given = vars(WeightingOptions.of(self.declared))
+            cure = LossTokenWeighting(**{**given, "terms": {**self.declared.terms, **terms}})
+            sizes = [
+                compared.microbatch_size
+                for compared in report.comparisons
+                if compared.step == comparison.step
+            ]
+            try:
+                replays = (self.replayer.run(batch, size, weighting=cure) for size in sizes)
+                return all(
+                    compare(0, 0, replay.measurement, failure.expected, report.tolerance).passed
+                    for replay in replays
+                )
+            except MaskingError:
+                return False
+
+        causes = beyond_terms(reference.entries, self.has_weighting)
+        if terms := missing_terms(reference.entries, self.declared.terms):
+            is_cured = None if causes else passes_with(terms)
+            causes.append(wrong_denominator(terms, is_cured=is_cured))
+        if causes:
+            return causes
+        causes = self._weighting_causes(failure, report)
+        if any(cause.yaml == ADD_WEIGHTING for cause in causes) and not passes_with({}):
+            return list(map(despite_weighting, causes))
+        return causes
+
+    def _weighting_causes(self, failure: Failure, report: CheckReport) -> list[Cause]:
+        batch, comparison, reference = failure.batch, failure.comparison, failure.reference
+        size, causes = comparison.microbatch_size, []
+        # These two move the logits or add to their gradient, which would blur the weights.
+        replay = self.replayer.run(
+            batch, size, without=(SkipMaskedTokens, Distillation), watch_logits=True
+        )
+        rule, cut = reference.subject.rule, one_document_to_a_row(replay.batch, self.declared)
+        batches = cut, self.transformed(cut)
+        counted, trained = (by_name(rows, self.declared.target_key) for rows in batches)
+        evidence = gather_evidence(counted, trained, replay.weights, reference.shares, rule)
+        if not math.isfinite(comparison.gradient_error + comparison.loss):
+            causes.append(not_finite(self.has_weighting))
+        gradients = failure.measured.gradient, failure.expected.gradient
+        if factor := constant_factor(*gradients, report.tolerance):
+            return [*causes, factor]
+        causes += weighting_causes(evidence, rule, self.has_weighting)
+        return causes or [unexplained(self.has_weighting)]
+
+    def stock_and_exact(self, batch: Any, size: int, reference: Any) -> dict[str, Any]:
+        if isinstance(reference, TuningReference):
+            raise MaskingError("--plot draws a cross-entropy's weights, and this run has none")
+        batch = one_document_to_a_row(batch, self.declared)
+        weights = self.replayer.run(
+            batch, size, without=(StepAlgorithm,), watch_logits=True
+        ).weights
+        exact = reference.shares.of_targets
+        if not weights or torch.cat(weights).shape != exact.shape:
+            raise MaskingError("--plot reads the weights from logits, and this model returns none")
+        stock = torch.cat(weights).nan_to_num(0.0).roll(reference.shift, 1)
+        shown, scale = (stock > 0) | (exact > 0), reference.shares.num_targets
+
+        def from_all_ranks(values: torch.Tensor) -> list[float]:
+            ranks = dist.all_gather_object((scale * values[shown]).tolist())
+            return [value for rank in ranks for value in rank]
+
+        return {
+            "microbatch_size": size,
+            "stock": from_all_ranks(stock),
+            "exact": from_all_ranks(exact),
+        }

@@ -26,7 +26,7 @@ _NORMAL = 0.5  # In standard deviations.
 
 
 class FixedDraws(TorchDispatchMode):
-    """A call with a generator of its own is left alone."""
+    """Gives every random draw one value. A call with a generator of its own is left alone."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class FixedDraws(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded not in func.tags or kwargs.get("generator"):
             return func(*args, **kwargs)
         name = func.overloadpacket.__name__
-        arguments = {each.name: each.default_value for each in func._schema.arguments}
+        arguments = {argument.name: argument.default_value for argument in func._schema.arguments}
         arguments |= dict(zip(arguments, args, strict=False)) | kwargs
         if name == "native_dropout":
             kept = 1 - arguments["p"] * (arguments["train"] is not False)
@@ -69,7 +69,7 @@ def _fixed_value(name: str, arguments: dict[str, Any]) -> Tensor | float | None:
 
 @contextmanager
 def fixed_randomness(models: Iterable[nn.Module], report: CheckReport) -> Iterator[None]:
-    """All ranks must call. A failure that randomness may have caused is no verdict."""
+    """Fix the models' draws on all ranks, and refuse a failure that randomness may have caused."""
     report.notes.append("the model draws random numbers, and each draw was held at one value")
     with ExitStack() as stack:
         for model in models:
@@ -86,7 +86,7 @@ def fixed_randomness(models: Iterable[nn.Module], report: CheckReport) -> Iterat
 
 
 def draws_numbers(model: Any, batch: Any) -> bool:
-    """From PyTorch, NumPy or Python's ``random``, in its forward pass or its loss, on any rank."""
+    """Return whether the forward pass or the loss draws a random number, on any rank."""
     before = _random_state()
     # The model may need what an algorithm adds. The replay shows any real error.
     with torch.no_grad(), suppress(Exception):

@@ -1,30 +1,148 @@
-"""Run fixed rows through the real Trainer, and keep what it would have stepped with."""
+"""Ready a model, run fixed rows through the real Trainer, and keep the gradient of each step."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from composer import Algorithm, Callback, DataSpec, Logger, State, Trainer
+import torch.distributed
+from composer import Algorithm, Callback, DataSpec, Event, Logger, State, Trainer
 from composer.utils import dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import DTensor, distribute_tensor
 
-from composer_masking.algorithms.loss_token_weighting import LossTokenWeighting
-from composer_masking.algorithms.skip_masked_tokens import SkipMaskedTokens
-from composer_masking.algorithms.tuning import TuningAlgorithm
 from composer_masking.audit.check.reference.gradient import Measurement, read_gradient
-from composer_masking.audit.check.reference.subject import logits_in
-from composer_masking.audit.check.staging import set_training_mode
-from composer_masking.heads.lazy_outputs import LazyOutputs
-from composer_masking.loss.graph import tensors_in
-from composer_masking.plan.contents import FixedBatches, contents_of
-from composer_masking.trainer.link import TrainerLink
+from composer_masking.audit.check.reference.model import logits_in, silence_router_loss
+from composer_masking.audit.check.reference.tuning import Tuning
+from composer_masking.families.switches import disable_dropout
+from composer_masking.hosts.composer.algorithms import (
+    Distillation,
+    LossTokenWeighting,
+    SkipMaskedTokens,
+    TuningAlgorithm,
+)
+from composer_masking.hosts.composer.frozen import build_frozen
+from composer_masking.hosts.composer.link import TrainerLink
+from composer_masking.hosts.composer.outputs import LazyOutputs
+from composer_masking.patching import patched
+from composer_masking.plan.dataset_info import FixedBatches, dataset_info_of
+from composer_masking.plan.rows import tensors_in
+
+# While a policy equals its reference, most faults in an objective give the right answer.
+_MOVE = 0.01
+
+
+class ReplaySetup(Algorithm):
+    """Readies the model for replays. It is the last algorithm, and acts before any wrapping."""
+
+    def __init__(self, algorithms: Sequence[Algorithm], *, needs_a_twin: bool) -> None:
+        self.tuner = next(
+            (algorithm for algorithm in algorithms if isinstance(algorithm, TuningAlgorithm)), None
+        )
+        self._distillation = next(
+            (algorithm for algorithm in algorithms if isinstance(algorithm, Distillation)), None
+        )
+        self._needs_a_twin = needs_a_twin
+        self._frozen: Any = None
+        self._start: list[tuple[nn.Parameter, Tensor]] | None = None
+        #: What the reference runs. It is the trained model itself, unless that will be wrapped.
+        self.model: Any = None
+        self.cut_dependent: list[str] = []
+
+    def match(self, event: Event, state: State) -> bool:
+        is_first_fit = event == Event.FIT_START and self._start is None
+        return event == Event.INIT or (is_first_fit and self.tuner is not None)
+
+    def apply(self, event: Event, state: State, logger: Logger) -> None:
+        if event == Event.FIT_START:
+            self._move_the_policy()
+            return
+        model = self._policy = state.model
+        disable_dropout(model)
+        self.cut_dependent = list(self._turn_off_cut_dependent_terms(model))
+        values: Any = self.tuner and self.tuner.policy_objective.values
+        if values:
+            _move(values.parameter, torch.Generator().manual_seed(1))
+        self.model = state.device.module_to_device(_copy(model)) if self._needs_a_twin else model
+
+    def teacher(self, state: State) -> Any:
+        if self._distillation is None:
+            return None
+        return self._whole(
+            self._distillation.loaded_teacher.frozen, self._distillation.teacher, state
+        )
+
+    def tuning(self, state: State, max_seq_len: int) -> Tuning | None:
+        if self.tuner is None:
+            return None
+        objective: Any = self.tuner.policy_objective
+        reference = self.tuner.loaded_reference
+        if reference is not None and reference.given is not None:
+            self._whole(reference.frozen, reference.given, state)
+        frozen = self._frozen and state.device.module_to_device(self._frozen)
+        start = self._start if reference is not None and reference.given is None else None
+        head = objective.values and objective.values.parameter.detach().clone()
+        return Tuning(objective.name, vars(self.tuner), frozen, start or [], head, max_seq_len)
+
+    def _whole(self, frozen: Any, given: Any, state: State) -> Any:
+        # A sharded model cannot run one row at a time, as the ranks have other rows.
+        if self._frozen is None and frozen.is_sharded and isinstance(given, Mapping):
+            self._frozen = state.device.module_to_device(build_frozen(given, frozen.role, state))
+        self._frozen = (self._frozen or frozen.adapter.model).eval()
+        return self._frozen
+
+    def _turn_off_cut_dependent_terms(self, model: nn.Module) -> Iterator[str]:
+        if silence_router_loss(model):
+            yield "the MoE router loss, a statistic of each microbatch, which was set to 0"
+        if any(map(_is_batch_norm, model.modules())):
+            yield "batch normalisation, whose layers ran in evaluation mode"
+
+    @torch.no_grad()
+    def _move_the_policy(self) -> None:
+        # Only now has any checkpoint been loaded, and has the trainer taken its reference.
+        generator, self._start = torch.Generator().manual_seed(0), []
+        with FullyShardedDataParallel.summon_full_params(self._policy):
+            for trained, twin in zip(
+                self._policy.parameters(), self.model.parameters(), strict=True
+            ):
+                twin.copy_(trained.full_tensor() if isinstance(trained, DTensor) else trained)
+                if not twin.requires_grad:
+                    continue
+                self._start.append((twin, twin.detach().clone()))
+                _move(twin, generator)
+                if isinstance(trained, DTensor):
+                    trained.copy_(distribute_tensor(twin, trained.device_mesh, trained.placements))
+                else:
+                    trained.copy_(twin)
+
+
+def set_training_mode(model: nn.Module) -> None:
+    for module in filter(_is_batch_norm, model.train().modules()):
+        module.eval()
+
+
+def _is_batch_norm(module: nn.Module) -> bool:
+    return "BatchNorm" in type(module).__name__
+
+
+@torch.no_grad()
+def _move(parameter: Tensor, generator: torch.Generator) -> None:
+    size = float(parameter.float().square().mean().sqrt()) or 1.0
+    parameter += (_MOVE * size * torch.randn(parameter.shape, generator=generator)).to(parameter)
+
+
+def _copy(model: Any) -> Any:
+    tokenizer = getattr(model, "tokenizer", None)
+    return copy.deepcopy(model, {id(tokenizer): tokenizer})
 
 
 @dataclass
 class Replay:
+    """What the Trainer did with one batch at one microbatch size."""
+
     measurement: Measurement
     batch: Any  # As it was when it was cut, after any algorithm had changed it.
     #: For each microbatch, the weight that the loss at each position of its logits really got.
@@ -35,6 +153,8 @@ class Replay:
 
 @dataclass(eq=False)
 class _Probe(Callback):
+    """A callback that keeps a replay's gradient, its cut and the weights of its targets."""
+
     model: torch.nn.Module
     tunes: bool
     watches_logits: bool = False
@@ -46,7 +166,7 @@ class _Probe(Callback):
     reference_logprob: float = 0.0
 
     def after_load(self, state: State, logger: Logger) -> None:
-        TrainerLink.of(state).proofs = {}  # Each replay is a fit.
+        TrainerLink.of(state).parity_results = {}  # Each replay is a fit.
 
     def before_train_batch(self, state: State, logger: Logger) -> None:
         self.batch, self.weights, self.cut = copy.deepcopy(state.batch), [], []
@@ -55,7 +175,7 @@ class _Probe(Callback):
 
     def before_forward(self, state: State, logger: Logger) -> None:
         tensors = tensors_in(state.batch)
-        self.cut.append(max(len(each) for each in tensors if each.ndim))
+        self.cut.append(max(len(tensor) for tensor in tensors if tensor.ndim))
         if self.tunes and "reference_logprobs" in state.batch:
             scored = state.batch["reference_logprobs"][state.batch["loss_mask"] != 0]
             self.reference_logprob += float(scored.double().sum())
@@ -90,7 +210,7 @@ class _Probe(Callback):
         self.model.zero_grad(set_to_none=True)
         if (plan := TrainerLink.of(state).plan) is not None:
             used = {
-                "flat rows": any(each.tree for each in plan.cut),
+                "flat rows": any(microbatch.tree for microbatch in plan.cut),
                 "shared prefixes": plan.shared_positions,
                 "balancing": any(rank.bytes_sent for rank in plan.ranks),
             }
@@ -110,7 +230,7 @@ class Replayer:
     ) -> None:
         self.algorithms = list(algorithms)
         self.data_spec = data_spec
-        tuners = [each for each in algorithms if isinstance(each, TuningAlgorithm)]
+        tuners = [algorithm for algorithm in algorithms if isinstance(algorithm, TuningAlgorithm)]
         self.probe = _Probe(model, tunes=bool(tuners))
         self.trainer = Trainer(
             model=model,
@@ -124,10 +244,10 @@ class Replayer:
             seed=0,
             **trainer_options,
         )
-        self._first_states = [(each, each.state_dict()) for each in tuners]
+        self._first_states = [(tuner, tuner.state_dict()) for tuner in tuners]
         # Composer turns TF32 on, whose rounding is that of half precision.
         backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
-        self._tf32 = [(each, each.allow_tf32) for each in backends]
+        self._tf32 = [(backend, backend.allow_tf32) for backend in backends]
         for backend, _ in self._tf32:
             backend.allow_tf32 = False
 
@@ -141,17 +261,20 @@ class Replayer:
         weighting: Algorithm | None = None,
         watch_logits: bool = False,
     ) -> Replay:
-        """A ``weighting`` takes the place of the listed one."""
+        """Train on one batch. A ``weighting`` takes the place of the listed one."""
         data_spec = copy.copy(self.data_spec)
-        contents = contents_of(self.data_spec.dataloader)
-        data_spec.dataloader = FixedBatches([copy.deepcopy(batch)], contents)
+        dataset_info = dataset_info_of(self.data_spec.dataloader)
+        data_spec.dataloader = FixedBatches([copy.deepcopy(batch)], dataset_info)
         data_spec.batch_transforms = lambda fixed: fixed  # Applied once, when the rows were fixed.
         state = self.trainer.state
         without += (LossTokenWeighting,) if weighting else ()
-        algorithms = [each for each in self.algorithms if not isinstance(each, without)]
+        algorithms = [
+            algorithm for algorithm in self.algorithms if not isinstance(algorithm, without)
+        ]
         idle = SkipMaskedTokens(trim_padding=False, sparse_logits=False)
         algorithms = [
-            e if skips or not isinstance(e, SkipMaskedTokens) else idle for e in algorithms
+            algorithm if skips or not isinstance(algorithm, SkipMaskedTokens) else idle
+            for algorithm in algorithms
         ]
         state.algorithms = algorithms + ([weighting] if weighting else [])
         self.probe.watches_logits = watch_logits
@@ -177,3 +300,20 @@ class Replayer:
         self.trainer.engine.close()
         for backend, was_on in self._tf32:
             backend.allow_tf32 = was_on
+
+
+@contextmanager
+def fsdp_on_cpu() -> Iterator[None]:
+    reduce_scatter = torch.distributed.reduce_scatter_tensor
+
+    def with_average(output: Any, input: Any, op: Any = None, group: Any = None, **_: Any) -> None:
+        # gloo accepts AVG here, and sums.
+        reduce_scatter(output, input, group=group)
+        if op == torch.distributed.ReduceOp.AVG:
+            output /= torch.distributed.get_world_size(group)
+
+    with (
+        patched(torch.cuda, current_device=lambda: torch.device("cpu")),
+        patched(torch.distributed, reduce_scatter_tensor=with_average),
+    ):
+        yield

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from composer_masking.audit.foundry.validation import blaming
+from composer_masking.audit.foundry.validation import errors_from
 from composer_masking.batches import Batch
 from composer_masking.errors import MaskingError, describe_error
 
@@ -52,7 +52,7 @@ def shrink(model: dict[str, Any], where: str) -> tuple[str, int]:
             "make the model small with overrides instead"
         )
     name, trusts = model["pretrained_model_name_or_path"], model.get("trust_remote_code", True)
-    with blaming(f"cannot load {name!r}, which is {where}.pretrained_model_name_or_path"):
+    with errors_from(f"cannot load {name!r}, which is {where}.pretrained_model_name_or_path"):
         real = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trusts)
     given, is_seq2seq = model.get("config_overrides") or {}, model["name"] == "hf_t5"
     model_type = real.model_type
@@ -68,7 +68,7 @@ def shrink(model: dict[str, Any], where: str) -> tuple[str, int]:
             built = auto.from_config(copy.deepcopy(tiny), trust_remote_code=trusts)
     except Exception as error:
         raise cannot_shrink(model_type, describe_error(error)) from error
-    if (size := sum(each.numel() for each in built.parameters())) > MOST_PARAMETERS:
+    if (size := sum(parameter.numel() for parameter in built.parameters())) > MOST_PARAMETERS:
         raise cannot_shrink(model_type, f"it keeps {size:,} parameters")
     for key in sizes:
         # hf_t5 replaces a nested config, where hf_causal_lm goes into it by one level.

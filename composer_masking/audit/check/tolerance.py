@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 from composer.utils import dist
-from torch import nn
+from torch import Tensor, nn
 
-from composer_masking.adapters.choice import adapter_for
-from composer_masking.audit.check.diagnosis import relative_error
 from composer_masking.audit.check.reference.gradient import Measurement
 from composer_masking.audit.check.report import Comparison
+from composer_masking.hosts.composer.adapters import adapter_for
 
 # The tolerance is this many times the measured noise, kept between a floor and a ceiling that
 # depend on the precision. The ceiling stops an ill-conditioned model from passing everything.
@@ -49,11 +48,13 @@ def compare(
 
 
 def rounding_noise(reference: Any, expected: Measurement, *, is_half: bool) -> float:
-    """How far the reference moves under changes that only rounding can tell apart."""
+    """Return how far the reference moves under changes that only rounding can tell apart."""
     subject = reference.subject
     # Only the tolerance rests on this, and only below its ceiling.
-    obstacles = adapter_for(subject.model).trimming_obstacles(shifts=bool(reference.shift))
-    ignores_padding = subject.is_plain and reference.teacher is None and not any(obstacles)
+    unsupported_reasons = adapter_for(subject.model).why_not_trim(shifts=bool(reference.shift))
+    ignores_padding = (
+        subject.is_plain and reference.teacher is None and not any(unsupported_reasons)
+    )
     ceiling = TOLERANCE_RANGE["half" if is_half else "float32"][1]
     with _nudged(subject.model, 2.0**-8 if is_half else 2.0**-23):
         for unpadded in (True, False) if ignores_padding else (False,):
@@ -68,16 +69,28 @@ def tolerance_for(model: nn.Module, noise: float, *, is_half: bool) -> float:
     floor, ceiling = TOLERANCE_RANGE["half" if is_half else "float32"]
     # A sum over the vocabulary rounds alike under any nudge, but differently in the kernel
     # that a handful of rows gets. Its error grows with the root of its length.
-    longest_sum = max(max(each.shape, default=1) for each in model.parameters())
+    longest_sum = max(max(parameter.shape, default=1) for parameter in model.parameters())
     summing = 2 * torch.finfo(torch.float32).eps * math.sqrt(longest_sum)
     return min(max(floor, NOISE_MARGIN * max(noise, summing)), ceiling)
+
+
+def dot(first: Tensor, second: Tensor) -> Tensor:
+    """Return a dot product in float64, as a float32 sum over a whole model loses digits."""
+    pieces = zip(first.split(2**22), second.split(2**22), strict=True)
+    return torch.stack([a.double() @ b.double() for a, b in pieces]).sum()
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    gap = actual - expected
+    squared = dot(gap, gap)
+    return 0.0 if squared == 0 else float((squared / dot(expected, expected)).sqrt())
 
 
 @contextmanager
 def _nudged(model: nn.Module, size: float) -> Iterator[None]:
     generator = torch.Generator().manual_seed(0)
-    parameters = [each for each in model.parameters() if each.is_floating_point()]
-    saved = [each.detach().to("cpu", copy=True) for each in parameters]
+    parameters = [parameter for parameter in model.parameters() if parameter.is_floating_point()]
+    saved = [parameter.detach().to("cpu", copy=True) for parameter in parameters]
     try:
         for parameter, original in zip(parameters, saved, strict=True):
             noise = torch.rand(original.shape, generator=generator) * 2 - 1

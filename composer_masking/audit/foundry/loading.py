@@ -13,9 +13,8 @@ from llmfoundry.data.finetuning.tasks import tokenize_formatted_example
 from llmfoundry.utils import builders
 
 from composer_masking.audit.foundry.config import files_in, places_in
-from composer_masking.audit.foundry.validation import blaming
-from composer_masking.data.finding import find_rows
-from composer_masking.data.preprocessing import find_preprocessing
+from composer_masking.audit.foundry.validation import errors_from
+from composer_masking.data.finding import find_preprocessing, find_rows
 from composer_masking.data.records import JsonFile, PastLimit, Record
 from composer_masking.data.settings import Source, is_remote
 from composer_masking.errors import MaskingError, describe_error, quote
@@ -23,20 +22,24 @@ from composer_masking.errors import MaskingError, describe_error, quote
 
 def build_tokenizer(config: dict[str, Any]) -> Any:
     name = config["tokenizer"]["name"]
-    with blaming(f"cannot load {name!r}, which is tokenizer.name"):
+    with errors_from(f"cannot load {name!r}, which is tokenizer.name"):
         return builders.build_tokenizer(name, config["tokenizer"].get("kwargs") or {})
 
 
 def remote_place(loader: Mapping[str, Any]) -> str | None:
     places = places_in(loader.get("dataset") or {})
-    names = (name for e in places for name in (e.get("remote"), e.get("hf_name"), *files_in(e)))
+    names = (
+        name
+        for place in places
+        for name in (place.get("remote"), place.get("hf_name"), *files_in(place))
+    )
     return next(filter(is_remote, names), None)
 
 
 def build_loader(
     where: str, loader: Mapping[str, Any], tokenizer: Any, rows: int, scratch: Path
 ) -> DataSpec:
-    """No workers read the data, and streamed shards are copied to ``scratch``."""
+    """Build a loader without workers. Streamed shards are copied to ``scratch``."""
     datasets.disable_progress_bars()
     options = copy.deepcopy({key: value for key, value in loader.items() if key != "label"})
     if options["name"] in ("finetuning", "masked_finetuning", "text"):
@@ -53,16 +56,16 @@ def build_loader(
     except MaskingError:
         pass  # Arrow reads some files that we would not.
     try:
-        with blaming(where):
+        with errors_from(where):
             return build_dataloader(options, tokenizer, rows)
     except MaskingError as error:
         # llm-foundry and Arrow say what is wrong with a line, but not which line it is.
-        _blame_a_line(loader, tokenizer, saw_a_date="datetime" in str(error))
+        _name_the_bad_line(loader, tokenizer, saw_a_date="datetime" in str(error))
         raise
 
 
 def source_of(dataset: Mapping[str, Any]) -> Source:
-    """What a `finetuning` loader reads, if it is not streamed."""
+    """Return what a `finetuning` loader reads, if it is not streamed."""
     options = {key: value for key, value in dataset.items() if value is not None}
     return Source(None, {**options, "hf_kwargs": dataset.get("hf_kwargs") or {}})
 
@@ -76,10 +79,10 @@ def _json_records(loader: Mapping[str, Any]) -> Iterator[Record]:
             yield from stretch if isinstance(stretch.file, JsonFile) else ()
 
 
-def _blame_a_line(loader: Mapping[str, Any], tokenizer: Any, *, saw_a_date: bool) -> None:
+def _name_the_bad_line(loader: Mapping[str, Any], tokenizer: Any, *, saw_a_date: bool) -> None:
     first_keys, ours = None, "or use the loader masked_finetuning"
     for where, values, *_ in _json_records(loader):
-        dates = [key for key, each in values.items() if re.match(r"\d{4}-\d\d-\d\d", str(each))]
+        dates = [key for key, value in values.items() if re.match(r"\d{4}-\d\d-\d\d", str(value))]
         if dates and saw_a_date:
             raise MaskingError(
                 f"{where}: {quote(dates[0])} looks like a date, which finetuning's reader turns "

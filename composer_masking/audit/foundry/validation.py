@@ -19,8 +19,7 @@ from llmfoundry.utils import builders, config_utils
 from llmfoundry.utils.registry_utils import import_file
 from omegaconf import OmegaConf
 
-from composer_masking.audit.foundry.config import loaders_in, section
-from composer_masking.audit.foundry.glance import glance
+from composer_masking.audit.foundry.config import loaders_in, precheck_config, section
 from composer_masking.errors import MaskingError, describe_error, hint, nearest, require_known
 
 _OTHER_DATASET_KEYS = (
@@ -33,7 +32,7 @@ _TAKEN_OUT = {"name", "label", "master_weights_dtype", "disable_grad", "param_gr
 
 
 @contextmanager
-def blaming(where: str) -> Iterator[None]:
+def errors_from(where: str) -> Iterator[None]:
     """Say which part of the config another library's error is about."""
     try:
         yield
@@ -49,7 +48,7 @@ def validate(config: dict[str, Any], *, is_whole: bool) -> dict[str, Any]:
     Unless it ``is_whole``, what only training needs may be missing.
     """
     for code_path in config.get("code_paths") or []:
-        with blaming(f"code_paths: {code_path}"):
+        with errors_from(f"code_paths: {code_path}"):
             import_file(code_path)
     given, config = config, copy.deepcopy(config)
     if not is_whole:
@@ -57,7 +56,7 @@ def validate(config: dict[str, Any], *, is_whole: bool) -> dict[str, Any]:
     for key in ("global_train_batch_size", "device_train_microbatch_size"):
         if key not in config:
             raise MaskingError(f"the config has no {key}; llm-foundry needs it")
-    with blaming("config_transforms"):
+    with errors_from("config_transforms"):
         config = config_utils.apply_transforms_to_config(config, "all")
     if config["device_train_microbatch_size"] == config["device_train_batch_size"]:
         # A transform caps it at this process's batch, which --rows or --world-size may change.
@@ -68,7 +67,7 @@ def validate(config: dict[str, Any], *, is_whole: bool) -> dict[str, Any]:
         "callbacks": {**registry.callbacks.get_all(), **registry.callbacks_with_config.get_all()},
         "loggers": registry.loggers.get_all(),
     }
-    glance(config, sections)
+    precheck_config(config, sections)
     for home, known in sections.items():
         for name, arguments in section(home, config.get(home)).items():
             other = next((other for other in sections if name in sections[other]), home)
@@ -76,7 +75,7 @@ def validate(config: dict[str, Any], *, is_whole: bool) -> dict[str, Any]:
                 raise MaskingError(f"{name} is under {home}:, but it belongs under {other}:")
             _require_buildable(f"{home}.{name}", name, arguments, known)
     named = {"model": (config["model"], registry.models)}
-    named |= {where: (each, registry.dataloaders) for where, each in loaders_in(config).items()}
+    named |= {where: (loader, registry.dataloaders) for where, loader in loaders_in(config).items()}
     if is_whole:
         if missing := [
             key for key in ("optimizer", "scheduler", "max_duration") if key not in config
@@ -96,38 +95,38 @@ def validate(config: dict[str, Any], *, is_whole: bool) -> dict[str, Any]:
 
 
 def validate_schedule(config: dict[str, Any], model: Any, loader: Any) -> None:
-    """A scheduler compares its own durations with the run's only when it is first called."""
+    # A scheduler compares its own durations with the run's only when it is first called.
     arguments = dict(config["scheduler"])
-    with blaming("max_duration"):
+    with errors_from("max_duration"):
         state = State(model, 0, "check", DeviceCPU(), dataloader=loader, dataloader_label="train")
         state.max_duration = ensure_time(config["max_duration"], TimeUnit.EPOCH)
-    with blaming("scheduler"):
+    with errors_from("scheduler"):
         builders.build_scheduler(arguments.pop("name"), arguments)(state)
 
 
 def build_algorithms(config: dict[str, Any]) -> list[Any]:
     algorithms = []
     for name, arguments in copy.deepcopy(config.get("algorithms") or {}).items():
-        with blaming(f"algorithms.{name}"):
+        with errors_from(f"algorithms.{name}"):
             algorithms.append(builders.build_algorithm(name, arguments))
     return algorithms
 
 
 def _validate_as_train(config: dict[str, Any]) -> None:
-    sharding = {each.name for each in dataclasses.fields(FSDPConfig)}
+    sharding = {field.name for field in dataclasses.fields(FSDPConfig)}
     require_known("fsdp_config", section("fsdp_config", config.get("fsdp_config")), sharding)
-    with blaming("the config"):
+    with errors_from("the config"):
         _, train_config = config_utils.make_dataclass_and_log_config(
             OmegaConf.create(config), config_utils.TrainConfig, config_utils.TRAIN_CONFIG_KEYS
         )
         validate_config(train_config)
     for key in ("eval_interval", "save_interval", "console_log_interval"):
-        with blaming(key):
+        with errors_from(key):
             ensure_time(config.get(key, 1), TimeUnit.EPOCH)
 
 
 def _refuse_misspelt_dataset_keys(where: str, dataset: Mapping[str, Any]) -> None:
-    """llm-foundry passes over unknown keys here, so only a near miss is taken for a mistake."""
+    # llm-foundry passes over unknown keys here, so only a near miss is taken for a mistake.
     readers = (StreamingFinetuningDataset, StreamingTextDataset, dataset_constructor.build_from_hf)
     known = {name for reader in readers for name in inspect.signature(reader).parameters}
     known.update(_OTHER_DATASET_KEYS)
@@ -142,5 +141,5 @@ def _require_buildable(where: str, name: Any, arguments: Any, known: Mapping[str
     if not isinstance(arguments, Mapping | None):
         raise MaskingError(f"{where} is {arguments!r}; give its arguments, or {{}} for none")
     parameters = inspect.signature(known[name]).parameters
-    if not any(each.kind == each.VAR_KEYWORD for each in parameters.values()):
+    if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
         require_known(where, arguments or {}, parameters)

@@ -12,26 +12,28 @@ from typing import Any
 
 from composer.utils import reproducibility
 
-from composer_masking.algorithms.base import StepAlgorithm, collect_options
-from composer_masking.algorithms.skip_masked_tokens import SkipMaskedTokens
 from composer_masking.audit.foundry import loading
 from composer_masking.audit.foundry.config import TRAIN_LOADER, loaders_in
 from composer_masking.audit.foundry.validation import build_algorithms, validate
-from composer_masking.audit.inspect.comparing import Comparer
+from composer_masking.audit.inspect.comparing import TextComparer
 from composer_masking.audit.inspect.epoch import Epoch, spans_of
 from composer_masking.audit.inspect.estimate import Estimate, build_without_weights
-from composer_masking.audit.inspect.findings import KINDS, Setup
-from composer_masking.audit.inspect.report import InspectReport, LoaderReport, Span
+from composer_masking.audit.inspect.findings import KINDS, InspectReport, LoaderReport, Setup, Span
 from composer_masking.audit.inspect.rows import RowScan
 from composer_masking.batches import by_name
+from composer_masking.config import WeightingOptions
 from composer_masking.data.settings import read_settings
-from composer_masking.data.welcome import require_same_shape, require_usable
 from composer_masking.errors import MaskingError, describe_error, quote
+from composer_masking.hosts.composer.algorithms import (
+    SkipMaskedTokens,
+    StepAlgorithm,
+    collect_options,
+)
+from composer_masking.hosts.composer.loader import require_same_format, require_usable
 from composer_masking.masks import MaskRule, get_token_labels
-from composer_masking.plan.contents import Contents, contents_of, max_seq_len_of
+from composer_masking.objectives.on_policy import OnPolicy
+from composer_masking.plan.dataset_info import DatasetInfo, dataset_info_of, max_seq_len_of
 from composer_masking.plan.examples import read_examples
-from composer_masking.plan.weighting import Weighting
-from composer_masking.tuning.on_policy import OnPolicy
 
 Progress = Callable[[int, int | None], None]  # Batches done, and how many there are if known.
 
@@ -69,14 +71,20 @@ def run_inspection(
 
 
 class _Inspection:
+    """Walks the loaders of one config."""
+
     def __init__(self, config: dict[str, Any], request: InspectRequest, progress: Progress) -> None:
         self.config, self.request, self.progress = config, request, progress
-        algorithms = [each for each in build_algorithms(config) if isinstance(each, StepAlgorithm)]
+        algorithms = [
+            algorithm
+            for algorithm in build_algorithms(config)
+            if isinstance(algorithm, StepAlgorithm)
+        ]
         self.listed = collect_options(algorithms) if algorithms else None
         # The estimate is for the defaults of `skip_masked_tokens`, if that is not listed.
-        skips = any(isinstance(each, SkipMaskedTokens) for each in algorithms)
+        skips = any(isinstance(algorithm, SkipMaskedTokens) for algorithm in algorithms)
         self.options = collect_options(algorithms if skips else [*algorithms, SkipMaskedTokens()])
-        self.comparer = Comparer(loading.build_tokenizer(config))
+        self.comparer = TextComparer(loading.build_tokenizer(config))
         self.adapter, self.why_no_model = build_without_weights(
             config["model"], self.comparer.tokenizer
         )
@@ -92,11 +100,11 @@ class _Inspection:
         spec = loading.build_loader(where, whole, self.comparer.tokenizer, rows, scratch)
         drop_last = loader.get("drop_last", loader["name"] == "text")
         epoch = Epoch(spec.dataloader, request.world_size, drop_last, self.comparer)
-        if contents := contents_of(spec.dataloader):
+        if dataset_info := dataset_info_of(spec.dataloader):
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
                 read_settings(loader["dataset"], f"{where}.dataset")
-                self._note_refusal(epoch, contents, is_train)
+                self._note_refusal(epoch, dataset_info, is_train)
             epoch.cases.add("setting_ignored", 0)
             for warning in caught:
                 problem, _, cure = str(warning.message).partition("; ")
@@ -110,7 +118,7 @@ class _Inspection:
         for raw in itertools.islice(epoch, total):
             batch = by_name(spec.batch_transforms(raw), self.options.weighting.target_key)
             get_token_labels(batch)
-            source = read_examples(batch, rule, Weighting())
+            source = read_examples(batch, rule, WeightingOptions())
             epoch.add(source, documents_attend=self._documents_attend(batch))
             estimate.add(source, rule, max_seq_len_of(spec.dataloader))
             for row in range(min(request.samples * is_train - len(samples), len(source.examples))):
@@ -152,8 +160,10 @@ class _Inspection:
             batches=epoch.batches,
             rows=histograms["slots"].total(),
             is_complete=is_complete,
-            totals={key: sum(map(math.prod, each.items())) for key, each in histograms.items()},
-            per_row={key: _quantiles(each, spread) for key, each in histograms.items()},
+            totals={
+                key: sum(map(math.prod, histogram.items())) for key, histogram in histograms.items()
+            },
+            per_row={key: _quantiles(histogram, spread) for key, histogram in histograms.items()},
             skipping=estimate.positions,
             findings=list(epoch.cases.findings(Setup(loader["name"], self.listed is not None))),
             samples=samples,
@@ -161,7 +171,7 @@ class _Inspection:
             data_rows=epoch.data_rows,
             max_seq_len=(loader.get("dataset") or {}).get("max_seq_len"),
             whole_at=_quantiles(lengths, {"95%": 0.95, "99%": 0.99, "100%": 1}) if lengths else {},
-            lengths=[list(each) for each in sorted((lengths or histograms["real_tokens"]).items())],
+            lengths=[list(pair) for pair in sorted((lengths or histograms["real_tokens"]).items())],
             sources={name: dict(shares) for name, shares in epoch.sources.items()},
             looked_for=[kind for kind in KINDS if kind in epoch.cases.looked_for],
             notes=notes,
@@ -170,7 +180,7 @@ class _Inspection:
     def _scan(self, scan: RowScan, loader: dict[str, Any], epoch: Epoch) -> list[str]:
         objective, before = self.options.policy_objective, set(epoch.cases.looked_for)
         if loader["name"] == "masked_finetuning":
-            sampled = objective.rollouts.max_new_tokens if isinstance(objective, OnPolicy) else 0
+            sampled = objective.options.max_new_tokens if isinstance(objective, OnPolicy) else 0
             scan.of_ours(loader["dataset"], sampled)
         elif loader["name"] == "text":
             scan.of_text()
@@ -204,10 +214,10 @@ class _Inspection:
             notes.append("on several ranks, rows may be repeated; give --world-size to count them")
         return notes
 
-    def _note_refusal(self, epoch: Epoch, contents: Contents, is_train: bool) -> None:
+    def _note_refusal(self, epoch: Epoch, dataset_info: DatasetInfo, is_train: bool) -> None:
         try:
-            require_usable(contents, self.listed, is_training=is_train)
-            require_same_shape(contents, self.adapter.has_decoder if self.adapter else None)
+            require_usable(dataset_info, self.listed, is_training=is_train)
+            require_same_format(dataset_info, self.adapter.has_decoder if self.adapter else None)
             epoch.cases.add("needs_algorithm", 0)
         except MaskingError as error:
             problem, _, cure = str(error).partition("; ")
@@ -229,16 +239,16 @@ class _Inspection:
         weighting = self.options.weighting
         is_masked_lm = (loader.get("dataset") or {}).get("mlm_probability") is not None
         shifts = not is_masked_lm if weighting.shift_labels is None else weighting.shift_labels
-        return weighting.rule(shifts=shifts)
+        return MaskRule.of(weighting, shifts=shifts)
 
 
 def _least(*limits: int | None) -> int | None:
-    return min((each for each in limits if each is not None), default=None)
+    return min((limit for limit in limits if limit is not None), default=None)
 
 
 def _title(batch: Mapping[str, Any], row: int, loader: Any) -> str:
-    contents = contents_of(loader)
-    names = contents.source_names if contents else ()
+    dataset_info = dataset_info_of(loader)
+    names = dataset_info.source_names if dataset_info else ()
     parts = [names[batch["source_id"][row]]] if names else []
     if "desirable" in batch:
         parts.append("chosen" if batch["desirable"][row] else "rejected")

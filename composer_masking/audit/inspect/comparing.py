@@ -12,7 +12,9 @@ from composer_masking.errors import MaskingError
 _EXCERPT = 60
 
 
-class Comparer:
+class TextComparer:
+    """Compares a row's text with its tokens, under one tokenizer."""
+
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         try:
@@ -21,7 +23,7 @@ class Comparer:
             end_of_turn = None
         self._bos = tokenizer.bos_token_id
         ends = filter(None, [tokenizer.eos_token, end_of_turn])
-        self._ends = {tokenizer.convert_tokens_to_ids(each) for each in ends}
+        self._ends = {tokenizer.convert_tokens_to_ids(token) for token in ends}
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -31,7 +33,7 @@ class Comparer:
         return self.tokenizer.decode(known, clean_up_tokenization_spaces=False)
 
     def misplaced_token(self, tokens: Sequence[int], text: str | None) -> str | None:
-        """An excerpt around it. One BOS before ``text``, and one end after it, may be added."""
+        """Return the text around a stray BOS or end token. One of each may surround ``text``."""
         marks = self._ends | {self._bos}
         places = [at for at, token in enumerate(tokens) if token in marks]
         for first, second in pairwise(places):
@@ -59,7 +61,7 @@ class Comparer:
         return f"{prompt[-_EXCERPT // 2 :]}|{answer[: _EXCERPT // 2]}"
 
     def dropped_text(self, answer: str, tokens: Sequence[int]) -> str | None:
-        """White space, letter case and Unicode's compatible forms do not count."""
+        """Return any of the answer that the tokens lack, ignoring spaces, case and Unicode form."""
         kept = _squeezed(self.decode(tokens))
         forms = (answer, json.dumps(answer, ensure_ascii=False)[1:-1])
         if any(_squeezed(form) in kept for form in forms):

@@ -10,21 +10,22 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 
-from composer_masking.audit.inspect.comparing import Comparer
-from composer_masking.audit.inspect.findings import Cases
-from composer_masking.audit.inspect.report import Span
-from composer_masking.plan.contents import NUM_SAMPLES, Kind, contents_of
+from composer_masking.audit.inspect.comparing import TextComparer
+from composer_masking.audit.inspect.findings import FindingCounts, Span
+from composer_masking.plan.dataset_info import NUM_SAMPLES, RowKind, dataset_info_of
 from composer_masking.plan.documents import first_tokens, marks_documents
 from composer_masking.plan.examples import ExampleBatch
 
 
 class Epoch:
-    """``loader`` was built for one rank, and keeps its last batch."""
+    """One epoch of a loader on all ranks. ``loader`` is one rank's, and keeps its last batch."""
 
-    def __init__(self, loader: Any, world_size: int, drop_last: bool, comparer: Comparer) -> None:
-        self.cases, self._comparer = Cases(), comparer
+    def __init__(
+        self, loader: Any, world_size: int, drop_last: bool, comparer: TextComparer
+    ) -> None:
+        self.cases, self._comparer = FindingCounts(), comparer
         self._loader, self._world_size, self._drop_last = loader, world_size, drop_last
-        self._contents = contents_of(loader)
+        self._dataset_info = dataset_info_of(loader)
         self.ranks = list(self._loaders_of_ranks())
         self.batches = self.data_rows = 0
         #: Histograms, whose size follows the width of an example and not their number.
@@ -46,30 +47,30 @@ class Epoch:
 
     @property
     def is_ours(self) -> bool:
-        return self._contents is not None
+        return self._dataset_info is not None
 
     @property
     def has_prompts(self) -> bool:
-        return self._contents is not None and Kind.PROMPTS in self._contents.kinds
+        return self._dataset_info is not None and RowKind.PROMPTS in self._dataset_info.kinds
 
     def add(self, source: ExampleBatch, *, documents_attend: bool) -> None:
         batch, self.batches = source.batch, self.batches + 1
         counts = [example.counts for example in source.examples]
         self.per_example["slots"][sum(source.widths)] += len(counts)
-        self.per_example["real_tokens"].update(int(each.tokens) for each in counts)
-        self.per_example["targets"].update(int(each.targets) for each in counts)
+        self.per_example["real_tokens"].update(int(count.tokens) for count in counts)
+        self.per_example["targets"].update(int(count.targets) for count in counts)
         is_packed = _packer_of(self._loader) is not None
         rows = batch.get(NUM_SAMPLES, first_tokens(batch).sum(1) if is_packed else None)
         rows = torch.ones(len(counts), dtype=torch.long) if rows is None else rows
         self.data_rows += int(rows.sum())
-        if self._contents is not None and self._contents.source_names:
-            for number, row, each in zip(batch["source_id"], rows.tolist(), counts, strict=True):
-                shares = {"rows": row, "targets": each.targets, "weight": each.weight}
-                self.sources[self._contents.source_names[number]].update(shares)
+        if self._dataset_info is not None and self._dataset_info.source_names:
+            for number, row, count in zip(batch["source_id"], rows.tolist(), counts, strict=True):
+                shares = {"rows": row, "targets": count.targets, "weight": count.weight}
+                self.sources[self._dataset_info.source_names[number]].update(shares)
         self._add_faults(source, documents_attend)
 
     def finish(self) -> None:
-        """Once the whole epoch has been walked."""
+        """Add the findings that show only once the whole epoch has been walked."""
         self._add_last_batch()
         packers = list(filter(None, map(_packer_of, self.ranks)))
         for packer in packers:
@@ -114,17 +115,19 @@ class Epoch:
             kind, count, place = "last_batch_dropped", num_rows % (loader.batch_size * size), -1
             self.cases.loses_every_row = count == num_rows
         else:
-            kind, count, place = "rows_repeated", 0 if self._contents else -num_rows % size, 0
+            kind, count, place = "rows_repeated", 0 if self._dataset_info else -num_rows % size, 0
         self._case(kind, count, _tokens_of(loader.dataset[order[place]]) if order and count else [])
 
     def _add_faults(self, source: ExampleBatch, documents_attend: bool) -> None:
         batch, tokenizer, real = source.batch, self._comparer.tokenizer, source.real[-1]
         labelled, shift = batch["labels"] >= 0, int(source.shifts)
-        is_empty = ~source.weights.any(1) & (source.real[0].sum(1) > 1 if self._contents else True)
+        is_empty = ~source.weights.any(1) & (
+            source.real[0].sum(1) > 1 if self._dataset_info else True
+        )
         faults = {"labelled_padding": (labelled & ~(real & real.roll(shift, 1)))[:, shift:]}
         if not self.has_prompts:
             faults["rows_without_targets"] = is_empty[:, None]
-        if shift and self._contents is None:
+        if shift and self._dataset_info is None:
             is_eos = batch["input_ids"] == tokenizer.eos_token_id
             is_lost = (is_eos & real & ~labelled)[:, 1:] & labelled[:, :-1]
             faults["eos_never_trained"] = is_lost & (
@@ -153,14 +156,14 @@ class Epoch:
         self.cases.add(kind, count, example=example, tokens=tokens or None)
 
 
-def spans_of(source: ExampleBatch, row: int, comparer: Comparer) -> Iterator[Span]:
+def spans_of(source: ExampleBatch, row: int, comparer: TextComparer) -> Iterator[Span]:
     def group(tokens: Tensor, real: Tensor, weights: Tensor, unscored_kind: str) -> Iterator[Span]:
         kinds = [
             ("trained" if weight else unscored_kind if is_real else "padding", weight)
             for is_real, weight in zip(real.tolist(), weights.tolist(), strict=True)
         ]
         for (kind, weight), run in itertools.groupby(
-            zip(kinds, tokens.tolist(), strict=True), lambda each: each[0]
+            zip(kinds, tokens.tolist(), strict=True), lambda pair: pair[0]
         ):
             ids = [token for _, token in run]
             text = "" if kind == "padding" else comparer.decode(ids)
@@ -183,6 +186,6 @@ def _packer_of(loader: Any) -> Any:
 
 
 def _tokens_of(row: Any) -> list[int]:
-    """The start of a row, as our loader or `finetuning` stores it."""
+    """Return the start of a row, as our loader or `finetuning` stores it."""
     parts = (row.get("examples") or row.get("turns")) if isinstance(row, Mapping) else None
     return list(parts[0]["input_ids"]) if parts else []

@@ -8,26 +8,27 @@ from typing import Any
 
 from llmfoundry.utils.builders import build_composer_model
 
-from composer_masking.adapters.base import Adapter
-from composer_masking.adapters.choice import adapter_for
 from composer_masking.audit.foundry.devices import replace_gpu_settings
+from composer_masking.config import WeightingOptions
+from composer_masking.engine.stages import cheapest_layout
 from composer_masking.errors import describe_error
+from composer_masking.families.adapter import Adapter
+from composer_masking.hosts.composer.adapters import adapter_for
+from composer_masking.hosts.composer.fit import StepOptions
 from composer_masking.masks import MaskRule
+from composer_masking.plan.costs import Budget, Rounding
 from composer_masking.plan.examples import ExampleBatch, read_examples
-from composer_masking.plan.layouts.base import Layout
-from composer_masking.plan.layouts.padded import Padded
-from composer_masking.plan.layouts.trimmed import Trimmed
+from composer_masking.plan.layout import Layout, Padded
 from composer_masking.plan.plan import make_plan
-from composer_masking.plan.shapes import Rounding
-from composer_masking.plan.weighting import Weighting
-from composer_masking.trainer.layout_choice import LayoutChoice
-from composer_masking.trainer.options import StepOptions
+from composer_masking.plan.trimmed import Trimmed
 
 # llm-foundry builds these without reading or making any weights.
 _BUILT_ON_META = ("hf_causal_lm", "hf_t5", "mpt_causal_lm")
 
 
 class Estimate:
+    """Adds up the positions that ``skip_masked_tokens`` would run for each batch."""
+
     def __init__(
         self,
         config: dict[str, Any],
@@ -38,7 +39,7 @@ class Estimate:
         self.positions = {"body": 0, "head": 0, "stock_head": 0, "shared": 0}
         self.notes: list[str] = []
         self._is_off: dict[str, bool] = {}
-        self._options, self._microbatch_size = options, microbatch_size
+        self._options, self._budget = options, Budget(microbatch_size)
         self._is_sharded = config.get("fsdp_config") is not None
         self._rounding = Rounding(is_coarse=config.get("compile_config") is not None)
         self._adapter = adapter
@@ -46,41 +47,47 @@ class Estimate:
     def add(self, source: ExampleBatch, rule: MaskRule, max_seq_len: int) -> None:
         self.positions["stock_head"] += source.weights.numel()
         if self._options.weighting.isolate_documents:
-            source = read_examples(source.batch, rule, Weighting(isolate_documents=True))
+            source = read_examples(source.batch, rule, WeightingOptions(isolate_documents=True))
         source = replace(source, max_seq_len=max_seq_len)
-        adapter, size = self._adapter, self._microbatch_size
-        gathers = self._options.sparse_logits and not (
-            adapter and self._notes_why("sparse_logits", adapter.gathering_obstacles())
+        adapter, budget = self._adapter, self._budget
+        gathers = self._options.skipping.sparse_logits and not (
+            adapter and self._notes_why("sparse_logits", adapter.why_not_gather())
         )
-        layout = self._layout(source, gathers).or_simpler(source, size)
-        plan = make_plan([source], layout, size, gather_multiple=1 if gathers else None)
+        layout = self._layout(source, gathers).or_fallback(source, budget)
+        plan = make_plan([source], layout, budget, gather_multiple=1 if gathers else None)
         self.positions["body"] += plan.body_positions
         self.positions["head"] += plan.head_positions
         self.positions["shared"] += plan.shared_positions
 
     def _layout(self, source: ExampleBatch, gathers: bool) -> Layout:
         adapter = self._adapter
-        if not self._options.trim_padding:
+        if not self._options.skipping.trim_padding:
             return Padded()
         if adapter is None:
             return Trimmed(trims_left=source.shifts)
-        obstacles = adapter.trimming_obstacles(shifts=source.shifts)
-        if self._notes_why("trim_padding", chain(adapter.recutting_obstacles(), obstacles)):
+        unsupported_reasons = adapter.why_not_trim(shifts=source.shifts)
+        if self._notes_why("trim_padding", chain(adapter.why_not_regroup(), unsupported_reasons)):
             return Padded()
-        choice = LayoutChoice([adapter], self._options, self._is_sharded, self._rounding)
-        return choice.choose(source, lambda: gathers and not any(adapter.rearranging_obstacles()))
+        return cheapest_layout(
+            source,
+            [adapter],
+            self._options.skipping,
+            self._rounding,
+            lambda: gathers and not any(adapter.why_not_remove_padding()),
+            is_sharded=self._is_sharded,
+        )
 
-    def _notes_why(self, stage: str, obstacles: Iterable[str]) -> bool:
-        """Looking for obstacles walks the model, so it is done once, as in training."""
+    def _notes_why(self, stage: str, unsupported_reasons: Iterable[str]) -> bool:
+        # Looking for obstacles walks the model, so it is done once, as in training.
         if stage not in self._is_off:
-            reason = next(iter(obstacles), None)
+            reason = next(iter(unsupported_reasons), None)
             self._is_off[stage] = reason is not None
             self.notes += [f"{stage} would be off, because {reason}"] if reason else []
         return self._is_off[stage]
 
 
 def build_without_weights(model: dict[str, Any], tokenizer: Any) -> tuple[Adapter | None, str]:
-    """Or None, and why not."""
+    """Return the Adapter of the config's model, or None and the reason why it cannot be built."""
     model, name = copy.deepcopy(model), model["name"]
     if name not in _BUILT_ON_META:
         return None, "it is not one of llm-foundry's"

@@ -1,10 +1,9 @@
-"""Each kind of finding, and the cure that this config does not have yet."""
+"""What `inspect` reports: each kind of finding, and the cure that this config does not have yet."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from composer_masking.audit.inspect.report import Finding
 from composer_masking.data.notes import LIST_THEM, WARNINGS
 
 _OURS = "use the loader masked_finetuning"
@@ -140,13 +139,68 @@ KINDS = {
 }
 
 
+@dataclass
+class Span:
+    """A stretch of an example whose tokens are all of one kind and weight."""
+
+    kind: str  # input, prompt, trained or padding
+    tokens: int
+    text: str
+    weight: float = 0.0
+
+
+@dataclass
+class Finding:
+    kind: str
+    count: int
+    description: str  # It follows the count.
+    cure: str
+    #: One case: its file and line, and some of its text.
+    where: str | None = None
+    example: str | None = None
+
+
+@dataclass
+class LoaderReport:
+    loader: str  # Its key in the config.
+    batches: int
+    rows: int  # Format version 1 gives this name to the number of examples.
+    is_complete: bool
+    totals: dict[str, int]
+    per_row: dict[str, dict[str, int]]
+    skipping: dict[str, int]
+    findings: list[Finding]
+    samples: list[list[Span]]
+    sample_titles: list[str]
+    data_rows: int | None
+    max_seq_len: int | None
+    #: For 95%, 99% and 100% of the rows, the least max_seq_len that keeps their answers whole.
+    whole_at: dict[str, int]
+    #: Pairs of a length, and how many rows need it.
+    lengths: list[list[int]]
+    sources: dict[str, dict[str, float]]
+    looked_for: list[str]
+    notes: list[str]
+
+
+@dataclass
+class InspectReport(LoaderReport):
+    """The train loader's report, which holds those of the evaluation loaders."""
+
+    eval_loaders: list[LoaderReport] = field(default_factory=list)
+
+    @property
+    def has_findings(self) -> bool:
+        return any(loader.findings for loader in (self, *self.eval_loaders))
+
+
 @dataclass(frozen=True)
 class Setup:
     loader: str
     has_weighting: bool
 
 
-class Cases:
+class FindingCounts:
     """How often each kind was seen, and one case of it."""
 
     def __init__(self) -> None:
@@ -180,7 +234,7 @@ class Cases:
     def place(self, where: str, sequences: Sequence[Sequence[int]]) -> None:
         """Give ``where`` to each case whose tokens are among these."""
         for kind, tokens in list(self.unplaced.items()):
-            if any(_holds(each, tokens) for each in sequences):
+            if any(_holds(sequence, tokens) for sequence in sequences):
                 self._first[kind] = where, self._first[kind][1]
                 del self.unplaced[kind]
 
@@ -196,7 +250,7 @@ class Cases:
 
 
 def _holds(sequence: Sequence[int], tokens: Sequence[int]) -> bool:
-    """A row of the text loader holds several documents."""
+    # A row of the text loader holds several documents.
     starts = (at for at, token in enumerate(sequence) if token == tokens[0])
     return bool(tokens) and any(sequence[at : at + len(tokens)] == tokens for at in starts)
 

@@ -5,8 +5,7 @@ from rich.table import Table
 from rich.text import Text
 
 from composer_masking.audit.foundry.config import TRAIN_LOADER
-from composer_masking.audit.inspect.findings import KINDS
-from composer_masking.audit.inspect.report import InspectReport, LoaderReport, Span
+from composer_masking.audit.inspect.findings import KINDS, InspectReport, LoaderReport, Span
 from composer_masking.errors import counted
 from composer_masking.terminal import make_table, print_list, printable
 
@@ -59,7 +58,7 @@ def _print_counts(report: LoaderReport, console: Console) -> None:
             make_table("Source", "Rows", "Targets", "Weight"),
             ("rows", "targets", "weight"),
         )
-        totals = {key: sum(each[key] for each in report.sources.values()) or 1 for key in keys}
+        totals = {key: sum(source[key] for source in report.sources.values()) or 1 for key in keys}
         for name, shares in report.sources.items():
             table.add_row(
                 Text(printable(name)), *(f"{shares[key] / totals[key]:.1%}" for key in keys)

@@ -10,18 +10,16 @@ from llmfoundry.data.finetuning import collator, tasks
 from streaming import StreamingDataset
 
 from composer_masking.audit.foundry.loading import source_of
-from composer_masking.audit.inspect.comparing import Comparer
-from composer_masking.audit.inspect.findings import Cases
-from composer_masking.data.finding import find_rows
+from composer_masking.audit.inspect.comparing import TextComparer
+from composer_masking.audit.inspect.findings import FindingCounts
+from composer_masking.data.finding import find_preprocessing, find_rows
 from composer_masking.data.notes import ABOUT_COLUMNS, WARNINGS
-from composer_masking.data.preprocessing import find_preprocessing
 from composer_masking.data.records import Record
 from composer_masking.data.rows import Chat, Row, Text
 from composer_masking.data.settings import read_settings
 from composer_masking.data.streams import read_record
-from composer_masking.data.token_rows import TokenRow
-from composer_masking.data.tokenizing import RowTokenizer
-from composer_masking.plan.contents import Kind
+from composer_masking.data.tokenizing import RowTokenizer, TokenRow
+from composer_masking.plan.dataset_info import RowKind
 
 _LOOKS_LIKE_WEIGHTS = re.compile(r"weight|(?<!attention_)mask|^(train|loss)\b")
 _IN_ANY_TEXT = (
@@ -33,16 +31,18 @@ _OUR_NOTES = {"rows_too_long": "rows_dropped", "rows_empty": "rows_dropped"}
 
 
 class RowScan:
-    """``limit`` bounds the rows of a stream, which may be endless or far away."""
+    """Notes what happens to each row of the data. ``limit`` bounds the rows read of a stream."""
 
-    def __init__(self, cases: Cases, comparer: Comparer, dataset: Any, limit: int | None) -> None:
+    def __init__(
+        self, cases: FindingCounts, comparer: TextComparer, dataset: Any, limit: int | None
+    ) -> None:
         self.lengths: Counter[int] = Counter()
         self.other_columns: dict[str, None] = {}
         self._noted_columns: set[tuple[str, str]] = set()
         self._cases, self._comparer, self._dataset, self._limit = cases, comparer, dataset, limit
 
     def of_text(self) -> None:
-        """llm-foundry's ``text`` loader, whose rows have no answers."""
+        """Scan llm-foundry's ``text`` loader, whose rows have no answers."""
         self._cases.looked_for.add("column_ignored")
         for index, (_, record) in enumerate(self._streamed()):
             self._columns(record.values.keys() - {"text", "tokens"}, record.where)
@@ -55,8 +55,8 @@ class RowScan:
     def of_ours(self, options: Mapping[str, Any], max_new_tokens: int) -> None:
         settings, cases = read_settings(options), self._cases
         tokenizers = [
-            RowTokenizer(self._comparer.tokenizer, settings.reading, each)
-            for each in settings.sources
+            RowTokenizer(self._comparer.tokenizer, settings.reading, given)
+            for given in settings.sources
         ]
         found: Iterable[tuple[int, Record]] = (
             (at, record)
@@ -70,7 +70,7 @@ class RowScan:
             row, whole = tokenizers[source].whole(record)
             fitted = tokenizers[source].fitted(whole)
             self._note_ours(row, whole, fitted, tokenizers[source])
-            if row.kind == Kind.PROMPTS and settings.reading.decoder_only_format:
+            if row.kind == RowKind.PROMPTS and settings.reading.decoder_only_format:
                 for example in fitted.examples:
                     is_skipped = (
                         len(example.input_ids) + max_new_tokens > settings.reading.max_seq_len
@@ -106,7 +106,7 @@ class RowScan:
     def _found(
         self, kind: str, where: str, excerpts: Iterable[str | None], most: int | None = 1
     ) -> None:
-        found = [each for each in excerpts if each is not None][:most]
+        found = [excerpt for excerpt in excerpts if excerpt is not None][:most]
         self._cases.add(kind, len(found), where=where, example=next(iter(found), None))
 
     def _note_ours(self, row: Row, whole: TokenRow, fitted: TokenRow, reader: RowTokenizer) -> None:
@@ -125,24 +125,29 @@ class RowScan:
                     self.other_columns[detail] = None
                     kind = kind if _LOOKS_LIKE_WEIGHTS.search(detail) else "column_unread"
                 self._cases.add(kind, where=where, example=detail)
-        if row.kind == Kind.PROMPTS or not whole.examples:
+        if row.kind == RowKind.PROMPTS or not whole.examples:
             return
         sequences += [] if is_causal else [example.labels for example in whole.examples]
-        doubled = (comparer.misplaced_token(each, None) for each in sequences)
+        doubled = (comparer.misplaced_token(sequence, None) for sequence in sequences)
         self._found("special_token_misplaced", where, doubled)
         texts = [body for body, _ in row.bodies if isinstance(body, Text) and is_causal]
-        splits = (comparer.split_boundary(each.prompt, each.answer or "") for each in texts)
+        splits = (comparer.split_boundary(text.prompt, text.answer or "") for text in texts)
         self._found("boundary_split", where, splits)
         answers = [body.answer or "" for body, _ in row.bodies if isinstance(body, Text)]
         for body, _ in row.bodies:
             turns = (
-                [each for each in body.messages if each.is_answer] if isinstance(body, Chat) else []
+                [message for message in body.messages if message.is_answer]
+                if isinstance(body, Chat)
+                else []
             )
             turns = turns[-1:] if reader.reading.target_responses == "last" else turns
-            answers += [each.values["content"] for each in turns if each.weight != 0]
+            answers += [turn.values["content"] for turn in turns if turn.weight != 0]
         labels = [label for example in whole.examples for label in example.labels]
         self._found(
-            "text_dropped", where, (comparer.dropped_text(e, labels) for e in answers), None
+            "text_dropped",
+            where,
+            (comparer.dropped_text(answer, labels) for answer in answers),
+            None,
         )
 
     def _note_theirs(
@@ -195,13 +200,15 @@ class RowScan:
 
 
 def _texts_of(values: Mapping[str, Any], tokenizer: Any) -> tuple[list[tuple[str, str]], list[str]]:
-    """Each turn's prompt and answer as `finetuning` tokenizes them, and the answers as given."""
+    """Return each turn's prompt and answer as `finetuning` tokenizes them, and the raw answers."""
     if "turns" in values or "input_ids" in values:
         return [], []
     if "prompt" in values:
         answer = values.get("response", values.get("completion", ""))
         return [(values["prompt"], answer)], [answer]
-    contents = [each["content"] for each in values["messages"] if each["role"] == "assistant"]
+    contents = [
+        message["content"] for message in values["messages"] if message["role"] == "assistant"
+    ]
     answers = [
         content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
         for content in contents

@@ -8,6 +8,7 @@ import torch
 from composer.utils import dist
 from torch import Tensor
 
+from composer_masking.audit.check.reference.model import ModelUnderTest, cross_entropies, logits_in
 from composer_masking.audit.check.reference.rows import as_columns, pick_rows
 from composer_masking.audit.check.reference.shares import (
     ROWS,
@@ -18,7 +19,6 @@ from composer_masking.audit.check.reference.shares import (
     Shares,
     own_mask,
 )
-from composer_masking.audit.check.reference.subject import Subject, cross_entropies, logits_in
 from composer_masking.batches import by_name, with_values
 
 # How far two results may be apart, relative to their size, and still be one result rounded twice.
@@ -29,6 +29,8 @@ _GRADIENT_SAMPLES = 1024
 
 @dataclass(frozen=True)
 class Entry:
+    """What one entry of a model's own loss has turned out to be."""
+
     over: str
     is_trained: bool
     is_per_label: bool = False
@@ -52,8 +54,8 @@ class Rows:
             pick_rows(self.inputs, rows, num_rows), pick_rows(self.for_loss, rows, num_rows)
         )
 
-    def scoring(self, weights: Tensor, subject: Subject) -> "Rows":
-        """With these (rows, positions) weights, and no label where the weight is 0."""
+    def scoring(self, weights: Tensor, subject: ModelUnderTest) -> "Rows":
+        """Return the rows with these (rows, positions) weights, and no label where one is 0."""
 
         def rewrite(batch: Any) -> Any:
             named = by_name(batch, subject.declared.target_key)
@@ -71,8 +73,8 @@ class Rows:
 
         return Rows(rewrite(self.inputs), rewrite(self.for_loss))
 
-    def run(self, subject: Subject) -> tuple[Any, dict[str, Tensor]]:
-        """The outputs, and the entries by the names under which Composer logs them."""
+    def run(self, subject: ModelUnderTest) -> tuple[Any, dict[str, Tensor]]:
+        """Return the outputs, and the entries by the names under which Composer logs them."""
         with subject.on_device([self.inputs, self.for_loss]) as (inputs, for_loss):
             outputs = subject.model(inputs)
             if isinstance(inputs, dict):
@@ -83,8 +85,8 @@ class Rows:
         return outputs, dict(loss) if isinstance(loss, Mapping) else {"loss": loss}
 
 
-def classify_entries(subject: Subject, shares: Shares) -> dict[str, Entry]:
-    """Every rank must call, and all try the same rows."""
+def classify_entries(subject: ModelUnderTest, shares: Shares) -> dict[str, Entry]:
+    """Return what each entry of the loss is. All ranks must call, and all try the same rows."""
     pair, even, counts = _choose_pair(subject, shares)
     pair = pair.scoring(even, subject)
     outputs, values = pair.run(subject)
@@ -115,7 +117,7 @@ def classify_entries(subject: Subject, shares: Shares) -> dict[str, Entry]:
             return Entry(over, is_trained)
         # What was declared stands, unless something else explains the two rows far better.
         over = over or TARGETS
-        best = min(counts, key=lambda each: max(misfit(name, each), rounding))
+        best = min(counts, key=lambda kind: max(misfit(name, kind), rounding))
         if misfit(name, best) < misfit(name, over) / 10 and misfit(name, over) > rounding:
             over = best
         is_a_mean = not misfit(name, over) > _FIT_MARGIN * rounding
@@ -141,8 +143,8 @@ def classify_entries(subject: Subject, shares: Shares) -> dict[str, Entry]:
     return {**entries, "total": shared or classify("total", None, True)}
 
 
-def _choose_pair(subject: Subject, shares: Shares) -> tuple[Rows, Tensor, dict[str, Any]]:
-    """The row with the most targets on any rank, beside another row's first target.
+def _choose_pair(subject: ModelUnderTest, shares: Shares) -> tuple[Rows, Tensor, dict[str, Any]]:
+    """Return the row with the most targets on any rank, beside another row's first target.
 
     Returns them, a mask of those targets, and what each row counts for under each kind of mean.
     """
@@ -162,30 +164,33 @@ def _choose_pair(subject: Subject, shares: Shares) -> tuple[Rows, Tensor, dict[s
         TOKENS: tokens[rows].tolist(),
         SUM: [1, 1],
     }
-    offers = dist.all_gather_object((merit, (pair, mask, counts)))
-    return max(offers, key=lambda offer: offer[0])[1]
+    requests = dist.all_gather_object((merit, (pair, mask, counts)))
+    return max(requests, key=lambda request: request[0])[1]
 
 
-def _signatures(values: dict[str, Tensor], subject: Subject) -> dict[str, Tensor]:
-    """Each scalar with a sample of its gradient, as rows can have one loss and still differ."""
+def _signatures(values: dict[str, Tensor], subject: ModelUnderTest) -> dict[str, Tensor]:
+    """Return each scalar with a sample of its gradient, as unlike rows can have one loss."""
     signatures = {}
     for name, value in values.items():
         if value.numel() == 1 and value.requires_grad:
             value.sum().backward(retain_graph=True)
         gradients = (
-            torch.zeros_like(each) if each.grad is None else each.grad
-            for each in subject.model.parameters()
-            if each.requires_grad
+            torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            for parameter in subject.model.parameters()
+            if parameter.requires_grad
         )
-        samples = [each.flatten()[:: 1 + each.numel() // _GRADIENT_SAMPLES] for each in gradients]
+        samples = [
+            gradient.flatten()[:: 1 + gradient.numel() // _GRADIENT_SAMPLES]
+            for gradient in gradients
+        ]
         signature = [value.detach().flatten()[:1], *samples]
-        signatures[name] = torch.cat([each.double().cpu() for each in signature])
+        signatures[name] = torch.cat([part.double().cpu() for part in signature])
         subject.model.zero_grad(set_to_none=True)
     return signatures
 
 
 def _mean_cross_entropy(
-    logits: Tensor | None, labels: Tensor, scored: Tensor, subject: Subject
+    logits: Tensor | None, labels: Tensor, scored: Tensor, subject: ModelUnderTest
 ) -> Tensor | None:
     if logits is None or logits.shape[:-1] != labels.shape or labels.is_floating_point():
         return None

@@ -11,14 +11,16 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from composer_masking.audit.check.reference.entries import Entry, Rows, classify_entries
+from composer_masking.audit.check.reference.model import ModelUnderTest, cross_entropies, logits_of
 from composer_masking.audit.check.reference.rows import without_trailing_padding
 from composer_masking.audit.check.reference.shares import ROWS, SEQUENCES, TARGETS, Shares
-from composer_masking.audit.check.reference.subject import Subject, cross_entropies, logits_of
 from composer_masking.batches import by_name
 
 
 @dataclass
 class Measurement:
+    """A step's gradient, and its losses by name."""
+
     gradient: Tensor
     losses: dict[str, float]
     #: For a mean whose values cancel, their mean size, which its rounding goes with.
@@ -36,11 +38,17 @@ class _Part:
 
 
 def read_gradient(model: torch.nn.Module) -> Tensor:
-    """One vector on the CPU."""
-    parameters = [each for each in model.parameters() if each.requires_grad]
-    gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in parameters]
-    whole = (each.full_tensor() if isinstance(each, DTensor) else each for each in gradients)
-    return torch.cat([each.detach().flatten().float().cpu() for each in whole])
+    """Return the model's whole gradient as one vector on the CPU."""
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    gradients = [
+        torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        for parameter in parameters
+    ]
+    whole = (
+        gradient.full_tensor() if isinstance(gradient, DTensor) else gradient
+        for gradient in gradients
+    )
+    return torch.cat([gradient.detach().flatten().float().cpu() for gradient in whole])
 
 
 def take_gradient(model: torch.nn.Module) -> Tensor:
@@ -49,10 +57,10 @@ def take_gradient(model: torch.nn.Module) -> Tensor:
     return gradient
 
 
-class Reference:
+class GradientReference:
     """The right answer for one step. Each rank holds its own rows, and all ranks must call."""
 
-    def __init__(self, batch: Any, subject: Subject, teacher: Any = None) -> None:
+    def __init__(self, batch: Any, subject: ModelUnderTest, teacher: Any = None) -> None:
         self.subject, self.teacher = subject, teacher
         self.shares = Shares(batch, subject)
         self.shift = int(subject.rule.shifts(by_name(batch, subject.declared.target_key)))
@@ -65,7 +73,7 @@ class Reference:
         return [name for name, entry in self.entries.items() if self._is_logged_unweighted(entry)]
 
     def measure(self, *, unpadded: bool = False) -> Measurement:
-        """``unpadded`` cuts off each row's trailing padding, so that other kernels run."""
+        """Compute the gradient. ``unpadded`` drops trailing padding, so other kernels run."""
         subject, shares = self.subject, self.shares
         # Flash attention keeps a packed row's documents apart only if it meets no padding.
         unpadded |= getattr(subject.config, "_attn_implementation", None) == "flash_attention_2"
@@ -88,12 +96,12 @@ class Reference:
         gradient = subject.state.device.tensor_to_device(take_gradient(subject.model))
         dist.all_reduce(gradient)
         ranks = dist.all_gather_object(dict(losses))
-        names = dict.fromkeys(["total", *(name for each in ranks for name in each)])
-        totals = {name: sum(each.get(name, 0.0) for each in ranks) for name in names}
+        names = dict.fromkeys(["total", *(name for theirs in ranks for name in theirs)])
+        totals = {name: sum(theirs.get(name, 0.0) for theirs in ranks) for name in names}
         return Measurement(gradient.cpu(), totals)
 
     def _passes(self, rows: Rows, row: int) -> Iterator[list[_Part]]:
-        """The row's parts of the loss, a forward pass at a time."""
+        """Yield the row's parts of the loss, a forward pass at a time."""
         scored = self.shares.scored[row]
         if scored.any() and (self.subject.is_plain or self.teacher is not None):
             yield list(self._parts_from_logits(rows.inputs, row))
@@ -134,18 +142,18 @@ class Reference:
                 frozen = scored_logits(self.teacher)
             if frozen.shape != logits.shape:
                 tokenizers = (
-                    getattr(each, "tokenizer", None) for each in (subject.model, self.teacher)
+                    getattr(model, "tokenizer", None) for model in (subject.model, self.teacher)
                 )
-                real = max(len(each) for each in tokenizers if each is not None)
+                real = max(len(tokenizer) for tokenizer in tokenizers if tokenizer is not None)
                 logits, frozen = logits[:, :real], frozen[:, :real]
             learnt, taught = (
-                (each / declared.temperature).log_softmax(-1) for each in (logits, frozen)
+                (scores / declared.temperature).log_softmax(-1) for scores in (logits, frozen)
             )
             divergences = _divergence(declared.divergence, taught, learnt)
             yield weighed("distillation", declared.temperature**2 * divergences, declared.alpha)
 
     def _own_parts(self, rows: Rows, row: int) -> Iterator[_Part]:
-        """On one row, each entry is that row's mean, which its share makes a sum."""
+        # On one row, each entry is that row's mean, which its share makes a sum.
         _, values = rows.run(self.subject)
         for name, entry in self.entries.items():
             shares, value = self.shares.of[entry.over][row], values[name].float().flatten()
@@ -182,5 +190,5 @@ def _divergence(kind: str, taught: Tensor, learnt: Tensor) -> Tensor:
     return from_to(taught, learnt) if kind == "forward_kl" else from_to(learnt, taught)
 
 
-def _width(rows: Rows, subject: Subject) -> int:
+def _width(rows: Rows, subject: ModelUnderTest) -> int:
     return by_name(rows.inputs, subject.declared.target_key)["labels"].numel()

@@ -20,7 +20,7 @@ def pick_rows(batch: Any, rows: list[int], num_rows: int) -> Any:
 
 
 def without_trailing_padding(row: Any) -> Any:
-    """For a causal model's batch of one row."""
+    """Return a causal model's batch of one row, cut after its last real token."""
     real = row.get("attention_mask") if isinstance(row, Mapping) else None
     if real is None or not real.any():
         return row
@@ -34,7 +34,7 @@ def without_trailing_padding(row: Any) -> Any:
 
 
 def one_document_to_a_row(batch: Any, declared: Any) -> Any:
-    """What ``isolate_documents`` promises to train on. Each row keeps the batch's width."""
+    """Return what ``isolate_documents`` promises to train on. Each row keeps the batch's width."""
     named = by_name(batch, declared.target_key)
     marks = [key for key in ("sequence_id", "position_ids") if named.get(key) is not None]
     if not (declared.isolate_documents and marks):
@@ -67,7 +67,7 @@ def one_document_to_a_row(batch: Any, declared: Any) -> Any:
 
 
 def as_columns(values: Tensor) -> Tensor:
-    """(rows, positions), where a classifier's one label per row makes one column."""
+    """Return the values as (rows, positions). A classifier's labels make one column."""
     return values.reshape(len(values), -1)
 
 

@@ -6,8 +6,8 @@ import torch
 from composer.utils import dist
 from torch import Tensor
 
+from composer_masking.audit.check.reference.model import ModelUnderTest
 from composer_masking.audit.check.reference.rows import as_columns
-from composer_masking.audit.check.reference.subject import Subject
 from composer_masking.batches import by_name, with_values
 from composer_masking.counting import real_tokens
 from composer_masking.masks import document_starts
@@ -21,9 +21,9 @@ def own_mask(name: str) -> str:
 
 
 class Shares:
-    """This rank's part of one step. Every rank must build it, as the denominators are global."""
+    """What each of this rank's targets and rows should weigh. All ranks must build it."""
 
-    def __init__(self, batch: Any, subject: Subject) -> None:
+    def __init__(self, batch: Any, subject: ModelUnderTest) -> None:
         rule, declared = subject.rule, subject.declared
         named = by_name(batch, declared.target_key)
         labels = named["labels"]

@@ -14,12 +14,15 @@ from composer.utils import dist
 from torch import Tensor
 
 from composer_masking.audit.check.reference.gradient import Measurement, take_gradient
+from composer_masking.audit.check.reference.model import ModelUnderTest, logits_of
 from composer_masking.audit.check.reference.shares import Shares
-from composer_masking.audit.check.reference.subject import Subject, logits_of
+from composer_masking.errors import MaskingError
 
 
 @dataclass(frozen=True)
 class Tuning:
+    """What the reference needs to know of a run of DPO, KTO, PPO or GRPO."""
+
     objective: str
     arguments: Mapping[str, Any]
     #: The reference model, if one was given.
@@ -45,13 +48,17 @@ class _Example:
 
 
 class TuningReference:
-    """Each rank holds its own rows, and all ranks must call."""
+    """The right answer for one step of an objective. All ranks must make each call."""
 
     logged_unweighted: list[str] = []
     entries: dict[str, Any] = {}
     teacher = None
 
-    def __init__(self, batch: Any, subject: Subject, tuning: Tuning) -> None:
+    def __init__(self, batch: Any, subject: ModelUnderTest, tuning: Tuning) -> None:
+        if tuning.objective not in ("dpo", "kto", "ppo", "grpo"):
+            raise MaskingError(
+                f"no verdict: check has no second opinion on the objective {tuning.objective!r}"
+            )
         self.subject, self.tuning, self.shares = subject, tuning, Shares(batch, subject)
         self.shift = int(subject.rule.shift_labels)
         self._batch = batch
@@ -61,25 +68,33 @@ class TuningReference:
     def measure(self, *, unpadded: bool = False) -> Measurement:
         mine = list(self._examples())
         with torch.no_grad():
-            for each in mine:
-                each.logprobs, each.values = self._run(each.prompt, each.answer, each.weights)
-                each.frozen = self._run_frozen(each.prompt, each.answer, each.weights)
+            for example in mine:
+                example.logprobs, example.values = self._run(
+                    example.prompt, example.answer, example.weights
+                )
+                example.frozen = self._run_frozen(example.prompt, example.answer, example.weights)
         ranks = dist.all_gather_object(mine)
-        mine, everything = ranks[dist.get_global_rank()], [e for rank in ranks for e in rank]
-        self.reference_logprob = sum(float(each.frozen.sum()) for each in everything)
-        for each in everything:
-            each.logprobs.requires_grad_()
-            each.values.requires_grad_()
+        mine, everything = (
+            ranks[dist.get_global_rank()],
+            [example for rank in ranks for example in rank],
+        )
+        self.reference_logprob = sum(float(example.frozen.sum()) for example in everything)
+        for example in everything:
+            example.logprobs.requires_grad_()
+            example.values.requires_grad_()
         is_preference = self.tuning.objective in ("dpo", "kto")
         losses = self._preferences(everything, mine) if is_preference else self._policy(everything)
-        (losses["total"] + sum(0 * (e.logprobs + e.values).sum() for e in everything)).backward()
-        for each in mine:
-            logprobs, values = self._run(each.prompt, each.answer, each.weights)
-            (logprobs @ each.logprobs.grad + values @ each.values.grad).backward()
+        (
+            losses["total"]
+            + sum(0 * (example.logprobs + example.values).sum() for example in everything)
+        ).backward()
+        for example in mine:
+            logprobs, values = self._run(example.prompt, example.answer, example.weights)
+            (logprobs @ example.logprobs.grad + values @ example.values.grad).backward()
         gradient = self.subject.state.device.tensor_to_device(take_gradient(self.subject.model))
         dist.all_reduce(gradient)
         magnitudes = dict.fromkeys(["policy", "total"], float(losses.pop("magnitude", 0)))
-        logged = {name: float(each) for name, each in losses.items()}
+        logged = {name: float(loss) for name, loss in losses.items()}
         return Measurement(gradient.cpu(), logged, magnitudes)
 
     def _examples(self) -> Iterator[_Example]:
@@ -102,7 +117,7 @@ class TuningReference:
     def _run(
         self, prompt: list[int], answer: list[int], weights: Tensor, model: Any = None
     ) -> tuple[Tensor, Tensor]:
-        """The log-probability and the value at each of the answer's tokens; 0 without weight."""
+        """Return each answer token's log-probability and value, or 0 where it has no weight."""
         tokens = torch.tensor([prompt + answer[:-1] if self.shift else prompt])
         inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
         if self.shift:
@@ -147,18 +162,18 @@ class TuningReference:
             if name == "dpo":
                 margin, doubt = (
                     beta * (log_ratio(row[0]) - log_ratio(row[1])),
-                    settings.get("label_smoothing", 0),
+                    settings["label_smoothing"],
                 )
                 return -(1 - doubt) * F.logsigmoid(margin) - doubt * F.logsigmoid(-margin)
             sides = [
-                settings.get("desirable_weight" if each.is_desirable else "undesirable_weight", 1)
+                settings["desirable_weight" if example.is_desirable else "undesirable_weight"]
                 * (
                     1
                     - torch.sigmoid(
-                        (1 if each.is_desirable else -1) * beta * (log_ratio(each) - baseline)
+                        (1 if example.is_desirable else -1) * beta * (log_ratio(example) - baseline)
                     )
                 )
-                for each in row
+                for example in row
             ]
             return torch.stack(sides).mean()
 
@@ -166,23 +181,25 @@ class TuningReference:
         zero = torch.zeros((), dtype=torch.float64, requires_grad=True)
         total = sum((row[0].row_weight * loss_of(row) for row in counted), zero)
         losses = {name: total / (sum(row[0].row_weight for row in counted) or 1)}
-        chosen = [each for each in examples if each.is_desirable]
-        cross_entropy = sum((-each.weights @ each.logprobs for each in chosen), zero)
-        cross_entropy = cross_entropy / (sum(float(each.weights.sum()) for each in chosen) or 1)
+        chosen = [example for example in examples if example.is_desirable]
+        cross_entropy = sum((-example.weights @ example.logprobs for example in chosen), zero)
+        cross_entropy = cross_entropy / (
+            sum(float(example.weights.sum()) for example in chosen) or 1
+        )
         total = losses[name] + settings["chosen_weight"] * cross_entropy
         return {**losses, "chosen_cross_entropy": cross_entropy, "total": total}
 
     def _by_row(self, examples: list[_Example]) -> list[list[_Example]]:
-        ordered = sorted(examples, key=lambda each: each.row)
-        return [list(row) for _, row in groupby(ordered, lambda each: each.row)]
+        ordered = sorted(examples, key=lambda example: example.row)
+        return [list(row) for _, row in groupby(ordered, lambda example: example.row)]
 
     def _baseline(self, rows: list[list[_Example]], mine: list[_Example]) -> float:
         ratios, own = [], set(map(id, mine))
         for row, following in zip(rows, rows[1:] + rows[:1], strict=True):
-            for side, each in enumerate(row if len(rows) > 1 and id(row[0]) in own else []):
+            for side, example in enumerate(row if len(rows) > 1 and id(row[0]) in own else []):
                 other = following[side % len(following)]
-                room = max(self.tuning.max_seq_len - len(each.prompt) * self.shift, 0)
-                pair = each.prompt, other.answer[:room], other.weights[:room]
+                room = max(self.tuning.max_seq_len - len(example.prompt) * self.shift, 0)
+                pair = example.prompt, other.answer[:room], other.weights[:room]
                 with torch.no_grad():
                     ratios += (
                         [float((self._run(*pair)[0] - self._run_frozen(*pair)).sum())]
@@ -196,45 +213,57 @@ class TuningReference:
         settings, reduction = self.tuning.arguments, self.subject.declared.reduction
 
         def mean(values: list[Tensor]) -> Tensor:
-            sums = torch.stack([e.weights @ v for e, v in zip(examples, values, strict=True)])
-            counts = torch.stack([each.weights.sum() for each in examples])
+            sums = torch.stack(
+                [example.weights @ v for example, v in zip(examples, values, strict=True)]
+            )
+            counts = torch.stack([example.weights.sum() for example in examples])
             if reduction == "token_mean":
                 return sums.sum() / counts.sum()
             return (sums / counts if reduction == "sequence_mean" else sums).mean()
 
         if self.tuning.objective == "grpo":
             groups = {
-                id(each): [one.reward for one in row]
+                id(example): [one.reward for one in row]
                 for row in self._by_row(examples)
-                for each in row
+                for example in row
             }
-            rewards = [torch.tensor(groups[id(each)], dtype=torch.float64) for each in examples]
+            rewards = [
+                torch.tensor(groups[id(example)], dtype=torch.float64) for example in examples
+            ]
             pairs = zip(examples, rewards, strict=True)
-            advantages = [(e.reward - group.mean()) / (group.std() + 1e-4) for e, group in pairs]
-            gaps = [each.frozen - each.logprobs for each in examples]
-            name, weight, other = "kl", settings["kl_weight"], mean([e.exp() - e - 1 for e in gaps])
+            advantages = [
+                (example.reward - group.mean()) / (group.std() + 1e-4) for example, group in pairs
+            ]
+            gaps = [example.frozen - example.logprobs for example in examples]
+            name, weight, other = (
+                "kl",
+                settings["kl_weight"],
+                mean([gap.exp() - gap - 1 for gap in gaps]),
+            )
         else:
-            advantages = [self._advantages(each) for each in examples]
+            advantages = [self._advantages(example) for example in examples]
             errors = [
-                e.values - e.values.detach() - a for e, a in zip(examples, advantages, strict=True)
+                example.values - example.values.detach() - a
+                for example, a in zip(examples, advantages, strict=True)
             ]
             name, weight, other = (
                 "value",
-                settings.get("value_weight", 0.1),
-                mean([e**2 / 2 for e in errors]),
+                settings["value_weight"],
+                mean([error**2 / 2 for error in errors]),
             )
             together = torch.cat(advantages)
             advantages = [
-                (e - together.mean()) / (together.var() + 1e-8).sqrt() for e in advantages
+                (advantage - together.mean()) / (together.var() + 1e-8).sqrt()
+                for advantage in advantages
             ]
-        ratios = [(each.logprobs - each.logprobs.detach()).exp() for each in examples]
+        ratios = [(example.logprobs - example.logprobs.detach()).exp() for example in examples]
         surrogates = [-a * ratio for a, ratio in zip(advantages, ratios, strict=True)]
-        policy, size = mean(surrogates), mean([each.abs() for each in surrogates])
+        policy, size = mean(surrogates), mean([surrogate.abs() for surrogate in surrogates])
         return {"policy": policy, name: other, "total": policy + weight * other, "magnitude": size}
 
     def _advantages(self, example: _Example) -> Tensor:
         settings, values = self.tuning.arguments, example.values.detach()
-        gamma, lam = settings.get("gamma", 1.0), settings.get("lam", 0.95)
+        gamma, lam = settings["gamma"], settings["lam"]
         rewards = settings["kl_weight"] * (example.frozen - example.logprobs.detach())
         rewards[-1] += example.reward
         surprises = rewards + gamma * F.pad(values[1:], (0, 1)) - values

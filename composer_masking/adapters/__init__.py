@@ -1,1 +1,0 @@
-"""What is known about each family of models. Importing these does not import transformers."""

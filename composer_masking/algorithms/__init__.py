@@ -1,1 +1,0 @@
-"""One thin Composer algorithm per YAML key."""

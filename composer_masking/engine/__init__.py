@@ -1,0 +1,1 @@
+"""One exact step, under any trainer. Start reading at ``engine.py``."""

@@ -1,0 +1,223 @@
+"""The Engine: the exact gradient of one optimizer step, in a plain PyTorch loop."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import nn
+
+from composer_masking.batches import Batch
+from composer_masking.config import SkipOptions, WeightingOptions
+from composer_masking.counting import Counts
+from composer_masking.engine.inputs import as_one_batch, mappings_in
+from composer_masking.engine.pytorch import PyTorchHost
+from composer_masking.engine.step import StepRunner
+from composer_masking.errors import MaskingError, require_count, require_known
+from composer_masking.families.adapter import Adapter, HuggingFaceAdapter
+from composer_masking.families.switches import in_mode
+from composer_masking.families.transformer import Transformer
+from composer_masking.heads.base import LossSpec
+from composer_masking.loss import TOTAL, add_up
+from composer_masking.plan.costs import Budget
+from composer_masking.plan.examples import ExampleBatch, with_padding
+from composer_masking.plan.plan import Plan
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """The loss and the counts of one step, over all ranks."""
+
+    loss: float
+    #: ``total``, ``loss_generating`` and ``padding`` tokens, and the ``body_positions``,
+    #: ``head_positions`` and ``shared_positions`` of the work done for them.
+    counts: dict[str, int]
+
+
+class Engine:
+    """Compute the gradient of a whole step's cross-entropy, running only what it needs.
+
+    Each method takes this rank's rows of one step: a mapping of tensors with ``input_ids``,
+    ``labels`` and optionally ``attention_mask`` and ``loss_mask``, or a list of such mappings. All
+    ranks must make the same calls. For mixed precision, make them under ``torch.autocast``.
+
+    Args:
+        model: A Hugging Face causal or seq2seq model, on its device. It may have LoRA adapters and
+            gradient checkpointing, and be under DDP or FSDP2.
+        max_positions: The most positions in one microbatch. By default it is the size of the
+            largest mapping, padding included.
+        scaler: A ``GradScaler``. The gradient is then scaled, as after ``scaler.scale(loss)``.
+        options: Those of ``SkipMaskedTokens``, and those of ``LossTokenWeighting`` apart from
+            ``terms`` and ``target_key``.
+
+    >>> from transformers import GPT2Config, GPT2LMHeadModel
+    >>> model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=9))
+    >>> tokens = torch.tensor([[1, 2, 3, 4], [1, 2, 7, 8]])
+    >>> result = Engine(model).forward_backward({"input_ids": tokens, "labels": tokens})
+    >>> result.counts["loss_generating"], result.counts["body_positions"]
+    (6, 4)
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        max_positions: int | None = None,
+        scaler: torch.amp.GradScaler | None = None,
+        **options: Any,
+    ) -> None:
+        of_skipping = {option.name for option in fields(SkipOptions)}
+        of_weighting = {option.name for option in fields(WeightingOptions)} - {
+            "terms",
+            "target_key",
+        }
+        require_known("Engine", options, {"max_positions", "scaler", *of_skipping, *of_weighting})
+        self._skipping = SkipOptions(**{key: options[key] for key in of_skipping & options.keys()})
+        self._weighting = WeightingOptions(
+            **{key: options[key] for key in of_weighting & options.keys()}
+        )
+        if max_positions is not None:
+            require_count("max_positions", max_positions)
+        _require_language_model(model)
+        self.model, self.max_positions = model, max_positions
+        self._host = PyTorchHost(model, scaler)
+        self._steps: dict[tuple[bool, torch.dtype | None], StepRunner] = {}
+        self._num_steps = 0
+
+    def forward_backward(self, batch: Batch | Sequence[Batch]) -> StepResult:
+        """Add the gradient of the mean loss over all ranks' targets to each ``.grad``."""
+        host, local_loss = self._host, torch.zeros((), device=self._host.device)
+        with self._running(is_trained=True) as step, torch.enable_grad():
+            had_gradient = any(parameter.grad is not None for parameter in self.model.parameters())
+            plan = self._plan(step, batch)
+            for number, microbatch in enumerate(plan.microbatches, start=1):
+                run = step.model_pass(microbatch)
+                rows = host.to_device(microbatch.batch)
+                with host.gradient_sync(is_last=number == plan.num_microbatches):
+                    spec = step.loss_spec(rows, microbatch, plan)
+                    with host.autocast(), run.forward():
+                        outputs = self.model(**run.keywords(rows))
+                        terms = run.terms(outputs, spec)
+                    # The ranks' gradients will be averaged, and their parts should be summed.
+                    loss = add_up(terms, plan, outputs, scale=host.ranks.size)[TOTAL]
+                    del outputs, terms  # The logits need not outlive the forward pass.
+                    with run.backward():
+                        host.backward(loss)
+                local_loss = local_loss + loss.detach()
+            outcome = step.finalize(local_loss, [step.skipped_too_much(), had_gradient])
+
+        must_retry, had_gradient = map(any, outcome.numbers)
+        if must_retry:
+            self._discard_gradient(had_gradient)
+            return self.forward_backward(batch)
+        self._num_steps += 1
+        step.warn_if_not_finite(outcome, self._num_steps)
+        return StepResult(outcome.loss, plan.token_counts)
+
+    def evaluate(self, batch: Batch | Sequence[Batch]) -> StepResult:
+        """Return the mean cross-entropy in evaluation mode, without touching any gradient."""
+        host = self._host
+        with self._running(is_trained=False) as step, in_mode(host.module, training=False):
+            plan, local_loss = self._plan(step, batch), torch.zeros((), device=host.device)
+            with torch.no_grad(), host.autocast():
+                for _, predictions in step.planner.predict(step.runner, plan, LossSpec()):
+                    if not (term := predictions.cross_entropy_term()).is_empty:
+                        local_loss = local_loss + term.part(plan, scale=1)
+            ranks = host.ranks.gather([float(local_loss), step.skipped_too_much()])
+        losses, must_retry = zip(*ranks, strict=True)
+        return (
+            self.evaluate(batch) if any(must_retry) else StepResult(sum(losses), plan.token_counts)
+        )
+
+    def plan(self, batch: Batch | Sequence[Batch]) -> Plan:
+        """Return the ``microbatches`` and ``token_counts`` of a training step on these rows."""
+        with self._running(is_trained=True) as step:
+            return self._plan(step, batch)
+
+    @contextmanager
+    def _running(self, *, is_trained: bool) -> Iterator[StepRunner]:
+        """Lend the model to a StepRunner. Its start-up check is made once for each precision."""
+        host, key = self._host, (is_trained, self._host.autocast_dtype)
+        if is_trained and not any(value.requires_grad for value in self.model.parameters()):
+            raise MaskingError("no parameter of the model requires a gradient; unfreeze some")
+        host.reshard()
+        if key not in self._steps:
+            with torch.inference_mode(False), _gradients_set_aside(host.module):
+                adapter = HuggingFaceAdapter(host.module)
+                self._steps[key] = StepRunner(
+                    host, adapter, self._weighting, self._skipping, is_trained=is_trained
+                )
+        step = self._steps[key]
+        try:
+            step.rescan()
+            step.skipped_too_much()  # What has changed since the last step is known in time.
+            step.watch_hooks()
+            yield step
+        finally:
+            step.end_pass()
+            step.runner.hooks.close()
+            host.reshard()
+
+    def _plan(self, step: StepRunner, batch: Any) -> Plan:
+        planner = step.planner
+        planner.measure(lambda: mappings_in(batch)[0])
+
+        def join_mappings() -> tuple[Batch, list[Counts]]:
+            _require_cross_entropy(step.adapter)
+            return as_one_batch(batch, planner)
+
+        (joined, counts), _ = self._host.ranks.together(join_mappings)
+        largest = int(max(part.tokens + part.padding for part in counts))
+        budget = Budget(None, self.max_positions or largest, self.max_positions is not None)
+
+        def read(rows: Batch) -> list[ExampleBatch]:
+            source = planner.read(rows)  # Other rows than these may come from other ranks.
+            return [
+                with_padding(source, Counts.total(counts).padding) if rows is joined else source
+            ]
+
+        return step.plan(joined, budget, read)
+
+    def _discard_gradient(self, had_gradient: bool) -> None:
+        if had_gradient:
+            raise MaskingError(
+                "a hook changed the model's results in mid-step, so this step's gradient is wrong, "
+                "and it has been added to an earlier one; call zero_grad() and repeat those steps, "
+                "which will now skip less"
+            )
+        self.model.zero_grad(set_to_none=True)
+
+
+@contextmanager
+def _gradients_set_aside(model: nn.Module) -> Iterator[None]:
+    gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
+    try:
+        yield
+    finally:
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+
+
+def _require_language_model(model: Any) -> None:
+    transformer = Transformer.inside(model) if isinstance(model, nn.Module) else None
+    is_composers = hasattr(model, "eval_forward")
+    if transformer is None or is_composers or "labels" not in transformer.forward_args:
+        raise MaskingError(
+            f"the model is a {type(model).__name__}; give a Hugging Face model with an LM head, "
+            "such as one from AutoModelForCausalLM or AutoModelForSeq2SeqLM"
+        )
+    has_coefficient = transformer.router_coefficient_name is not None
+    if transformer.has_router_loss and not (has_coefficient and transformer.config.use_return_dict):
+        raise MaskingError(
+            f"the engine cannot find the router loss of {transformer.name} in its outputs; set "
+            "return_dict=True in its config, or turn that loss off with output_router_logits=False"
+        )
+
+
+def _require_cross_entropy(adapter: Adapter) -> None:
+    if adapter.measured is not None and adapter.measured.differs_from_cross_entropy:
+        raise MaskingError(
+            f"the loss of {adapter.name} is not the plain cross-entropy of its logits, which is "
+            "what the engine trains on; take out what changes it, or train under Composer"
+        )

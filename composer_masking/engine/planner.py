@@ -1,0 +1,178 @@
+"""From each rank's batch to the microbatches that it will run: measure, read, balance and cut."""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from composer_masking.batches import by_name
+from composer_masking.config import NO_SKIPPING, SkipOptions, WeightingOptions
+from composer_masking.counting import Counts
+from composer_masking.engine.host import Host
+from composer_masking.engine.model_pass import ModelPass
+from composer_masking.engine.rebalance import RebalanceRequest, rebalance
+from composer_masking.engine.runner import ModelRunner
+from composer_masking.engine.stages import Choice, Stages
+from composer_masking.families.adapter import Adapter
+from composer_masking.families.transformer import MeasuredLoss
+from composer_masking.heads.base import HeadOutput, LossSpec
+from composer_masking.masks import get_labels
+from composer_masking.plan.costs import Budget
+from composer_masking.plan.examples import ExampleBatch, read_examples
+from composer_masking.plan.layout import Microbatch
+from composer_masking.plan.plan import Plan, RankStats, make_plan
+from composer_masking.plan.rows import join, take_rows
+
+#: From a batch to its examples. A trainer that cuts its own batches gives one for each piece.
+Reader = Callable[[Any], list[ExampleBatch]]
+
+
+class Planner:
+    """Makes the ranks agree on one Plan, for training, evaluation and counting alike.
+
+    ``runners`` has the model's own, then those of any frozen models that run the same microbatches.
+    Every rank must make each call but :meth:`read`, and an error on one is raised on all.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        adapter: Adapter,
+        weighting: WeightingOptions,
+        skipping: SkipOptions = NO_SKIPPING,
+        runners: Sequence[ModelRunner] = (),
+    ) -> None:
+        self.host, self.adapter, self.weighting = host, adapter, weighting
+        self.stages = Stages(host, adapter, weighting, skipping, runners)
+        self._frozen = [runner.adapter for runner in runners[1:]]
+
+    def measure(
+        self, get_batch: Callable[[], Any], transform: Callable[[Any], Any] = lambda batch: batch
+    ) -> None:
+        """Measure the loss of any model that no test pins, on a row of the first batch."""
+        pending = [other for other in self._frozen if other.needs_measuring(WeightingOptions())]
+        pending += [self.adapter] if self.adapter.needs_measuring(self.weighting) else []
+        if not pending:
+            return
+        row, has_token_labels, error = None, False, None
+        try:
+            if (batch := get_batch()) is not None:
+                labels = get_labels(by_name(batch, self.weighting.target_key))
+                has_token_labels = labels.ndim == 2 and not labels.is_floating_point()
+                row = take_rows(batch, [0], len(labels))
+        except Exception as bad_batch:
+            error = bad_batch
+        ranks = self.host.ranks.gather([row is not None, has_token_labels], error)
+        if not all(has_row for has_row, _ in ranks):
+            return
+        for adapter in pending:
+            found = MeasuredLoss()
+            if all(can_measure for _, can_measure in ranks):
+                found = self._measure(adapter, row, transform)
+            is_agreed = set(self.host.ranks.gather_objects(found)) == {found}
+            adapter.measured = found if is_agreed else MeasuredLoss()
+
+    def read(self, batch: Any, *, runs_every_row: bool = False) -> ExampleBatch:
+        """Return the batch's examples, with the mask written in as the models need it."""
+        rule = self.adapter.rule(self.weighting, batch)
+        self.adapter.align_metrics(rule)
+        masker = self.adapter.masker(rule, self._frozen)
+        source = read_examples(batch, rule, self.weighting, masker, runs_every_row=runs_every_row)
+        return replace(source, max_seq_len=self.host.max_seq_len)
+
+    def plan(
+        self,
+        batch: Any,
+        budget: Budget,
+        read: Reader,
+        *,
+        may_skip: bool = True,
+        may_move: bool = True,
+    ) -> Plan:
+        """Plan a step. ``may_move`` lets this rank's rows run on other ranks."""
+        ranks, stages = self.host.ranks, self.stages
+
+        def choose(source: ExampleBatch) -> Choice:
+            choice = stages.choose(source, budget, may_skip=may_skip)
+            return replace(choice, layout=choice.layout.or_fallback(source, budget))
+
+        def plan_for(sources: list[ExampleBatch], num_microbatches: int | None = None) -> Plan:
+            return make_plan(
+                sources,
+                budget=budget,
+                reduction=self.weighting.reduction,
+                num_microbatches=num_microbatches,
+                **vars(choose(sources[0])),
+            )
+
+        if not (may_skip and stages.balances()):
+            return self.agree(lambda: plan_for(read(batch)))
+
+        def make_request() -> tuple[list[ExampleBatch], RebalanceRequest]:
+            loaded = read(batch)
+            paths = stages.choose(loaded[0], budget, may_skip=True).layout.paths(loaded[0])
+            return loaded, RebalanceRequest(loaded[0], paths if may_move else None)
+
+        (loaded, request), numbers = ranks.together(
+            make_request, lambda made: made[1].as_numbers(), RebalanceRequest.NUMBERS
+        )
+        result = rebalance(ranks, request, numbers)
+
+        def read_arrivals() -> list[ExampleBatch]:
+            if result.parts is None:
+                return loaded
+            if result.parts:
+                return read(join(result.parts, self.weighting.ignore_index))
+            # Its own rows are running elsewhere, and serve here only to make a filler.
+            idle = tuple(replace(example, is_needed=False) for example in loaded[0].examples)
+            return [replace(loaded[0], examples=idle)]
+
+        def as_loaded(plan: Plan) -> Plan:
+            # A rank reports the counts of its loader's rows, wherever those run.
+            counts = Counts.total(source.counts for source in loaded)
+            return plan.among([replace(plan.ranks[0], counts=counts, bytes_sent=result.bytes_sent)])
+
+        if not self.host.is_sharded:
+            return self.agree(lambda: as_loaded(plan_for(read_arrivals())))
+
+        # FSDP makes each microbatch last as long as the slowest rank's, so all should be of a size.
+        def count_microbatches(sources: list[ExampleBatch]) -> list[float]:
+            layout = choose(sources[0]).layout
+            return [sum(len(layout.cut(source, budget)) for source in sources)]
+
+        sources, counts = ranks.together(read_arrivals, count_microbatches, 1)
+        most = int(max(1, *(count for (count,) in counts)))
+        return self.agree(lambda: as_loaded(plan_for(sources, most)))
+
+    def agree(self, plan_locally: Callable[[], Plan]) -> Plan:
+        """Join this rank's plan to the others', in one collective."""
+        masks = self.weighting.custom_masks
+
+        def describe(plan: Plan) -> list[float]:
+            return replace(plan.ranks[0], fingerprint=self.host.batch_checksum()).as_numbers(masks)
+
+        num_numbers = len(RankStats().as_numbers(masks))
+        plan, ranks = self.host.ranks.together(plan_locally, describe, num_numbers)
+        return plan.among([RankStats.from_numbers(numbers, masks) for numbers in ranks])
+
+    def model_pass(self, runner: ModelRunner, microbatch: Microbatch) -> ModelPass:
+        head = self.stages.head(runner, microbatch)
+        return ModelPass(runner.adapter, head, microbatch, self.host.device)
+
+    def predict(
+        self, runner: ModelRunner, plan: Plan, spec: LossSpec
+    ) -> Generator[tuple[Microbatch, HeadOutput], None, None]:
+        """Run a plan forward only. Fillers run only where a forward pass is a collective."""
+        try:
+            for microbatch in plan.microbatches if self.host.is_sharded else plan.cut:
+                batch = self.host.to_device(microbatch.batch)
+                yield microbatch, self.model_pass(runner, microbatch).predict(batch, spec)
+        finally:
+            runner.forget_weights()
+
+    def _measure(self, adapter: Adapter, row: Any, transform: Callable[[Any], Any]) -> MeasuredLoss:
+        try:
+            with self.host.dry_run(adapter.model):
+                return adapter.measure(transform(self.host.to_device(row)))
+        except Exception:
+            # The model may have no loss of its own. Its shift then has to be declared.
+            return MeasuredLoss()

@@ -1,0 +1,170 @@
+"""All that a training step needs, whichever host drives its passes."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils import get_total_norm
+
+from composer_masking.batches import by_name
+from composer_masking.config import SkipOptions, WeightingOptions
+from composer_masking.distributed import local_part
+from composer_masking.engine.host import Host
+from composer_masking.engine.model_pass import ModelPass
+from composer_masking.engine.planner import Planner, Reader
+from composer_masking.engine.runner import ModelRunner
+from composer_masking.families.adapter import Adapter
+from composer_masking.heads.base import LossSpec, TeacherLoss
+from composer_masking.objectives.distillation import DistillationObjective
+from composer_masking.objectives.vocabulary import TEACHER_ROLES, require_same_kind
+from composer_masking.plan.costs import Budget
+from composer_masking.plan.documents import has_packed_rows, marks_documents
+from composer_masking.plan.examples import ExampleBatch
+from composer_masking.plan.layout import Microbatch
+from composer_masking.plan.plan import Plan
+
+
+class Outcome(NamedTuple):
+    """What the ranks have told each other at the end of a step."""
+
+    #: The mean of their losses.
+    loss: float
+    has_finite_gradient: bool
+    #: For each number that the host sent, every rank's.
+    numbers: list[tuple[float, ...]]
+
+
+class StepRunner:
+    """Plans each step, makes each microbatch's pass, and checks the result with the other ranks.
+
+    All ranks must build it together. A ``teacher`` comes with the objective that compares with it.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        adapter: Adapter,
+        weighting: WeightingOptions,
+        skipping: SkipOptions,
+        *,
+        is_trained: bool = True,
+        teacher: tuple[ModelRunner, DistillationObjective] | None = None,
+    ) -> None:
+        self.host, self.adapter, self._teacher = host, adapter, teacher
+        self.runner = ModelRunner(host, adapter, skipping, is_trained=is_trained)
+        self._runners = [self.runner, teacher[0]] if teacher else [self.runner]
+        self.planner = Planner(host, adapter, weighting, skipping, self._runners)
+        self._was_finite = True
+
+    def plan(self, batch: Any, budget: Budget, read: Reader, *, may_skip: bool = True) -> Plan:
+        """Mask, count, balance and cut this rank's batch, once the models have been measured."""
+        if self._teacher is not None:
+            require_same_kind(self.adapter, self._teacher[0].adapter, TEACHER_ROLES)
+
+        def read_and_warn(rows: Any) -> list[ExampleBatch]:
+            sources = read(rows)
+            self._warn_about_documents(sources[0])
+            return sources
+
+        plan = self.planner.plan(batch, budget, read_and_warn, may_skip=may_skip)
+        if reason := self.adapter.dependence_on_width(max(rank.width for rank in plan.ranks)):
+            self.host.warn(
+                f"the gradient depends on the cut, as {self.adapter.name} has {reason}; keep "
+                "max_seq_len within that width, or pad every row to one width"
+            )
+        return plan
+
+    def model_pass(self, microbatch: Microbatch) -> ModelPass:
+        return self.planner.model_pass(self.runner, microbatch)
+
+    def loss_spec(self, batch: Any, microbatch: Microbatch, plan: Plan) -> LossSpec:
+        """Run any teacher on a batch on the device, and return what the logits will train on."""
+        host, scale = self.host, 1.0
+        if host.scaler is not None:
+            scale = host.scaler.scale(torch.full((), 1 / plan.num_microbatches, device=host.device))
+        if self._teacher is None:
+            return LossSpec(gradient_scale=scale)
+        teacher, objective = self._teacher
+        if microbatch.targets or teacher.is_sharded:
+            with torch.no_grad(), host.autocast():
+                teacher_logits = self.planner.model_pass(teacher, microbatch).scored_logits(batch)
+        loss = TeacherLoss(
+            objective.name,
+            objective.alpha,
+            lambda logits, span: objective.losses(logits, teacher_logits(span)),
+        )
+        return LossSpec(1 - objective.alpha, [loss], scale)
+
+    def watch_hooks(self) -> None:
+        for runner in self._runners if self.runner.skips else ():
+            runner.hooks.watch_new_hooks()
+
+    def rescan(self) -> None:
+        for runner in self._runners if self.runner.skips else ():
+            runner.adapter.rescan()
+
+    def skipped_too_much(self) -> bool:
+        """Return whether a model or a hook has newly ruled out a stage that may have been used."""
+        found = [runner.note_modifications() for runner in self._runners if runner.skips]
+        return any(found)
+
+    def end_pass(self) -> None:
+        for runner in self._runners:
+            runner.forget_weights()
+
+    def finalize(
+        self, loss: Tensor | float, numbers: Sequence[float], error: Exception | None = None
+    ) -> Outcome:
+        """Share this rank's results in one collective, and raise any rank's error on all."""
+        ranks = self.host.ranks.gather([float(loss), self._has_finite_gradient(), *numbers], error)
+        losses, are_finite, *columns = zip(*ranks, strict=True)
+        return Outcome(sum(losses) / len(losses), all(are_finite), columns)
+
+    def warn_if_not_finite(self, outcome: Outcome, step: int) -> None:
+        """Warn at each step where a run stops being finite, and not at every step after it."""
+        is_finite = {"loss": math.isfinite(outcome.loss), "gradient": outcome.has_finite_gradient}
+        faulty = [name for name in is_finite if not is_finite[name]]
+        if faulty and self._was_finite:
+            warnings.warn(
+                f"step {step} has NaN or infinity in its {' and its '.join(faulty)}, which can "
+                "ruin the weights; resume from an earlier checkpoint with a lower learning rate or "
+                "a wider precision",
+                stacklevel=2,
+            )
+        self._was_finite = not faulty
+
+    def close(self) -> None:
+        for runner in self._runners:
+            runner.close()
+
+    def _has_finite_gradient(self) -> bool:
+        # A scaler overflows on purpose, and skips that step. Below 1, its scale is no cause.
+        if self.host.scaler is not None and self.host.scaler.get_scale() >= 1:
+            return True
+        found = (parameter.grad for parameter in self.adapter.model.parameters())
+        gradients = [local_part(grad) for grad in found if grad is not None]
+        gradients = [grad.coalesce().values() if grad.is_sparse else grad for grad in gradients]
+        # The norm is quick, and overflows before its entries do.
+        return bool(get_total_norm(gradients).isfinite()) or all(
+            grad.isfinite().all() for grad in gradients
+        )
+
+    def _warn_about_documents(self, source: ExampleBatch) -> None:
+        weighting = self.planner.weighting
+        named = by_name(source.unmasked, weighting.target_key)
+        for name in ("mask_document_boundaries", "isolate_documents"):
+            if getattr(weighting, name) and not marks_documents(named):
+                self.host.warn(
+                    f"{name} does nothing, as the batch has neither sequence_id nor position_ids; "
+                    "in llm-foundry's text loader, set dataset.eos_token_id"
+                )
+        attends = source.shifts and self.adapter.attends_across_documents(named)
+        if attends and has_packed_rows(named):
+            self.host.warn(
+                f"{self.adapter.name} attends across the documents of a packed row, as it does "
+                "without this library; to train them apart, set isolate_documents: true in "
+                "loss_token_weighting"
+            )

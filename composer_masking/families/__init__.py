@@ -1,0 +1,1 @@
+"""What is known about each model type. Importing these does not import Transformers."""

@@ -1,0 +1,381 @@
+"""The questions that a step asks of a model, and their answers for a Hugging Face model."""
+
+import math
+import sys
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from composer_masking.batches import Batch, by_name
+from composer_masking.config import IGNORE_INDEX, MeanOver, Unit, WeightingOptions
+from composer_masking.errors import MaskingError
+from composer_masking.families.modifications import Modification, is_stock
+from composer_masking.families.records import (
+    FLAT,
+    FLAT_ATTENTIONS,
+    FLAT_RELEASES,
+    Family,
+    LogitTransform,
+)
+from composer_masking.families.transformer import (
+    MeasuredLoss,
+    Transformer,
+    linear_parts,
+    measure_loss,
+)
+from composer_masking.masks import MaskRule, has_row_labels
+from composer_masking.patching import inherits
+from composer_masking.plan.documents import has_packed_rows, keep_documents_apart
+from composer_masking.plan.examples import ExampleBatch, LabelMasker
+from composer_masking.plan.flat import Flat
+from composer_masking.plan.layout import Layout
+
+
+class Adapter:
+    """Answers for a model with a loss of its own, of which only what it declares is known."""
+
+    #: Whether the user wrote the loss, so that it may be unreduced or apply ``loss_mask`` itself.
+    has_own_loss = True
+    #: Whether its outputs start with the loss, where it is given labels.
+    forward_returns_loss = False
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model: Any = model
+        self.name = type(model).__name__
+        self.transformer = Transformer.inside(model)
+        #: The model type's record, or that of an untested type if the model has its own loss.
+        self.family = Family()
+        #: The keys of a batch that reach the Hugging Face model, where that is known.
+        self.forward_args: Collection[str] = ()
+        self.measured: MeasuredLoss | None = None
+
+    # Which labels are targets.
+
+    def needs_measuring(self, weighting: WeightingOptions) -> bool:
+        return False
+
+    def measure(self, row: Batch) -> MeasuredLoss:
+        """Run the wrapped model's own loss on one row that is on the device."""
+        assert self.transformer is not None
+        return measure_loss(self.transformer, self.forward, row)
+
+    def shifts(self, weighting: WeightingOptions) -> bool | None:
+        """Return whether the loss shifts its labels, or None if nothing says."""
+        declared = weighting.shift_labels, getattr(self.model, "shift_labels", None)
+        return next((value for value in declared if isinstance(value, bool)), None)
+
+    @property
+    def loss_shift(self) -> int | None:
+        """How far the Hugging Face model's own loss shifts, as pinned or as measured."""
+        if self.measured is not None:
+            return self.measured.shift
+        return self.transformer.pinned_shift if self.transformer else None
+
+    @property
+    def has_decoder(self) -> bool | None:
+        """Whether the model is an encoder-decoder. None leaves that to the batch."""
+        return True if self.transformer is not None and self.transformer.has_decoder else None
+
+    def rule(self, weighting: WeightingOptions, batch: Any) -> MaskRule:
+        if has_row_labels(by_name(batch, weighting.target_key)):
+            return MaskRule.of(weighting, shifts=False)
+        shifts = self.shifts(weighting)
+        if shifts is None:
+            raise MaskingError(
+                f"cannot tell whether the loss of {self.name} shifts its labels; set shift_labels "
+                "in loss_token_weighting: true for a causal model, false for seq2seq or masked LM"
+            )
+        return MaskRule.of(weighting, shifts=shifts, has_decoder=self.has_decoder)
+
+    def masker(self, rule: MaskRule, frozen: Sequence["Adapter"]) -> LabelMasker:
+        """Return what this model, and the frozen ones that run the same batch, need of it."""
+
+        def fix_inputs(batch: Batch) -> Batch:
+            transformers = [adapter.transformer for adapter in (self, *frozen)]
+            if not any(
+                transformer and transformer.uses_flash_attention for transformer in transformers
+            ):
+                return {}
+            return keep_documents_apart(
+                batch, unsupported_reason=self._reads_padding(rule.shifts(batch))
+            )
+
+        return LabelMasker(self._ignored_label(rule), self._decoder_inputs, fix_inputs)
+
+    def align_metrics(self, rule: MaskRule) -> None:
+        """Make the model's metrics score the same targets as its loss, where that is ours to do."""
+
+    # What its loss holds.
+
+    @property
+    def is_cross_entropy(self) -> bool:
+        """Whether a test pins that the loss over the targets is their plain cross-entropy."""
+        return False
+
+    @property
+    def may_overwrite_logits(self) -> bool:
+        """Whether a fused loss may already have run on the logits when ``forward`` returns."""
+        return self.transformer is not None and self.transformer.is_patched
+
+    @property
+    def known_terms(self) -> Mapping[str, MeanOver]:
+        """What its entries are a mean over, where the user need not say."""
+        # MegaBlocks' load-balancing loss is a statistic of all tokens, with or without targets.
+        return {"lbl": Unit.TOKENS} if self.transformer and self.transformer.uses_megablocks else {}
+
+    def router_loss(self, outputs: Any) -> Tensor | None:
+        """Return the load-balancing loss that the model adds to its own, times its coefficient."""
+        return None
+
+    # What it may skip.
+
+    @property
+    def has_router_loss(self) -> bool:
+        return self.transformer is not None and self.transformer.has_router_loss
+
+    @property
+    def output_embedding(self) -> nn.Module | None:
+        return self.transformer.module.get_output_embeddings() if self.transformer else None
+
+    def why_not_regroup(self) -> Iterator[str]:
+        """Yield why its loss, when it is trained, needs stock's microbatches."""
+        if self.has_router_loss:
+            yield "an MoE router loss depends on which tokens share a microbatch"
+
+    def why_not_trim(self, *, shifts: bool) -> Iterator[str]:
+        if self.has_own_loss and not getattr(self.model, "supports_trimming", False):
+            yield (
+                f"{self.name} has a forward or loss of its own, and does not set "
+                "supports_trimming = True"
+            )
+        if self.transformer is not None:
+            yield from self.transformer.untested_parts(self.model)
+            yield from self.transformer.why_not_trim(shifts=shifts)
+        yield from (found.reason for found in self.modifications)
+
+    @cached_property
+    def modifications(self) -> list[Modification]:
+        """The modules and patches that its family's tests do not know, as of the latest scan."""
+        return list(self.transformer.modifications()) if self.transformer else []
+
+    def rescan(self) -> None:
+        vars(self).pop("modifications", None)
+
+    def dependence_on_width(self, width: float) -> str | None:
+        """Return why no layout can make the gradient of rows this wide independent of the cut."""
+        found = self.transformer.rope_threshold if self.transformer else None
+        if found is None or width <= found[1]:
+            return None
+        return (
+            f"RoPE of type {found[0]!r}, which rescales every position of a batch that is wider "
+            f"than {found[1]:,}, so a row's result depends on the rows beside it"
+        )
+
+    def why_not_gather(self) -> Iterator[str]:
+        yield f"{self.name} has a forward or loss of its own"
+
+    @property
+    def layout_without_padding(self) -> type[Layout] | None:
+        """The layout that rearranges this model's inputs, if its family has one."""
+        return None
+
+    def why_not_remove_padding(self) -> Iterator[str]:
+        yield from ()
+
+    def can_rearrange(self, source: ExampleBatch) -> bool:
+        """Return whether that layout would give each of this batch's targets the same context."""
+        return False
+
+    def attends_across_documents(self, batch: Batch) -> bool:
+        """Return whether it is known not to keep the documents of a packed row apart."""
+        return False
+
+    def why_not_chunk(self) -> Iterator[str]:
+        yield from self.why_not_gather()
+
+    @property
+    def head_parts(self) -> dict[nn.Module, float]:
+        return {} if self.output_embedding is None else linear_parts(self.output_embedding)
+
+    @property
+    def logit_transform(self) -> LogitTransform:
+        return self.family.logits(self.transformer and self.transformer.module)
+
+    # How to run it.
+
+    def with_body_inputs(self, batch: Batch, inputs: Batch, device: torch.device) -> Batch:
+        return {
+            **batch,
+            **{key: value.to(device, non_blocking=True) for key, value in inputs.items()},
+        }
+
+    def forward(self, batch: Any) -> Any:
+        return self.model(batch)
+
+    def forward_without_loss(self, batch: Any) -> Any:
+        return self.forward(dict(batch) if isinstance(batch, Mapping) else batch)
+
+    def loss(self, outputs: Any, batch: Any) -> Any:
+        """Return the model's own loss, from the outputs of :meth:`forward`."""
+        return self.model.loss(outputs, batch)
+
+    def _ignored_label(self, rule: MaskRule) -> int:
+        return rule.ignore_index
+
+    def _reads_padding(self, shifts: bool) -> str | None:
+        return f"{self.name} has a forward or loss of its own, which may read the attention mask"
+
+    def _decoder_inputs(self, labels: Tensor) -> Tensor | None:
+        if hasattr(self.model, "prepare_decoder_input_ids_from_labels"):
+            return self.model.prepare_decoder_input_ids_from_labels(labels=labels)
+        return self.transformer.decoder_inputs(labels) if self.transformer else None
+
+
+class HuggingFaceAdapter(Adapter):
+    """Answers for a Hugging Face model with its stock loss, with or without PEFT around it."""
+
+    has_own_loss = False
+    forward_returns_loss = True
+    transformer: Transformer
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        self.name, self.family = self.transformer.name, self.transformer.family
+        self.forward_args = self.transformer.forward_args
+
+    def needs_measuring(self, weighting: WeightingOptions) -> bool:
+        # A declared shift is checked too.
+        return self.measured is None and not self.is_cross_entropy
+
+    def shifts(self, weighting: WeightingOptions) -> bool | None:
+        declared, found = weighting.shift_labels, self.loss_shift
+        if found is None:
+            return declared
+        if found > int(not self.has_decoder):
+            raise MaskingError(
+                f"the loss of {self.name} shifts its labels further than its kind of model should, "
+                "so it does not score the targets; compute the loss from its logits in the loss() "
+                "of a HuggingFaceModel subclass, and set shift_labels"
+            )
+        if declared not in (None, bool(found)):
+            raise MaskingError(
+                f"shift_labels is {declared}, but the loss of {self.name} "
+                f"{'shifts' if found else 'does not shift'} its labels; leave shift_labels out"
+            )
+        return bool(found)
+
+    @property
+    def has_decoder(self) -> bool:
+        return self.transformer.has_decoder
+
+    def rule(self, weighting: WeightingOptions, batch: Any) -> MaskRule:
+        if not isinstance(batch, Mapping):
+            raise MaskingError(
+                f"the batch is a {type(batch).__name__}, but {self.name} takes its inputs by name; "
+                "have the collator return a mapping with 'input_ids' and 'labels'"
+            )
+        if weighting.target_key not in (None, "labels") and "labels" in batch:
+            raise MaskingError(
+                f"target_key is {weighting.target_key!r}, but the loss of {self.name} reads "
+                "'labels'; leave target_key out"
+            )
+        return super().rule(weighting, batch)
+
+    @property
+    def is_cross_entropy(self) -> bool:
+        return self.transformer.pinned_shift is not None and not self.transformer.is_patched
+
+    def router_loss(self, outputs: Any) -> Tensor | None:
+        name = self.transformer.router_coefficient_name
+        balance = outputs.get("aux_loss") if isinstance(outputs, Mapping) else None
+        is_added = self.measured is None or self.measured.adds_router_loss
+        if name is None or not isinstance(balance, Tensor) or not is_added:
+            return None
+        return getattr(self.transformer.module, name) * balance
+
+    def why_not_trim(self, *, shifts: bool) -> Iterator[str]:
+        yield from super().why_not_trim(shifts=shifts)
+        yield from self._untested_holder()
+
+    def why_not_gather(self) -> Iterator[str]:
+        yield from self._untested_holder()
+        yield from self.transformer.untested_parts(self.model)
+        if self.output_embedding is None:
+            yield f"{self.name} has no LM head"
+        yield from (found.reason for found in self.modifications if not found.is_in_the_body)
+
+    @property
+    def layout_without_padding(self) -> type[Layout] | None:
+        return Flat if self.family.trimming == FLAT else None
+
+    def why_not_remove_padding(self) -> Iterator[str]:
+        config, release = self.transformer.config, sys.modules["transformers"].__version__
+        is_flat = self.layout_without_padding is Flat
+        if is_flat and ".".join(release.split(".")[:2]) not in FLAT_RELEASES:
+            yield f"its tests cover Transformers {', '.join(FLAT_RELEASES)}, and not {release}"
+        if is_flat and config._attn_implementation not in FLAT_ATTENTIONS:
+            yield f"its attention is {config._attn_implementation!r}, which was not tested"
+        if config.output_attentions or config.output_hidden_states:
+            yield "the model returns attentions or hidden states, which would lose their rows"
+
+    def can_rearrange(self, source: ExampleBatch) -> bool:
+        batch, (real,) = source.batch, source.real
+        # A window would count the padding between real tokens.
+        has_gap = (real.byte().diff(prepend=torch.zeros_like(real[:, :1]).byte()) == 1).sum(1) > 1
+        is_kept_apart = not self.attends_across_documents(batch) and has_packed_rows(batch)
+        has_token_types = (
+            "token_type_ids" in batch and "token_type_ids" in self.transformer.forward_args
+        )
+        has_only_tokens = "input_ids" in batch and "inputs_embeds" not in batch
+        return has_only_tokens and not (has_gap.any() or is_kept_apart or has_token_types)
+
+    def attends_across_documents(self, batch: Batch) -> bool:
+        return not (self.transformer.uses_flash_attention and batch.get("position_ids") is not None)
+
+    def why_not_chunk(self) -> Iterator[str]:
+        yield from self.why_not_gather()
+        if not self.is_cross_entropy:
+            yield f"the loss of {self.name} is not the plain cross-entropy that was tested"
+        if not self.head_parts:
+            yield "the LM head is not a plain linear layer, with or without LoRA"
+        if not self.transformer.config.use_return_dict:
+            yield "the model returns a tuple"
+
+    def with_body_inputs(self, batch: Batch, inputs: Batch, device: torch.device) -> Batch:
+        batch = {**super().with_body_inputs(batch, inputs, device), "use_cache": False}
+        if "attention_mask" in inputs:
+            return batch
+        # A mask of four dimensions stops the model from building its own. Should any other
+        # attention get to use this one, the result is NaN and not merely wrong.
+        unused = torch.full((1, 1, 1, 1), math.nan, device=device)
+        return {**batch, "attention_mask": unused if self.family.always_builds_a_mask else None}
+
+    def keywords(self, batch: Batch, *, with_labels: bool = False) -> dict[str, Any]:
+        """Return the arguments with which to call the Hugging Face model."""
+        names = self.transformer.forward_args - (set() if with_labels else {"labels"})
+        return {key: value for key, value in {**batch, "use_cache": False}.items() if key in names}
+
+    def forward(self, batch: Any) -> Any:
+        return self.model(**self.keywords(batch, with_labels=True))
+
+    def forward_without_loss(self, batch: Any) -> Any:
+        return self.forward(self.keywords(batch))
+
+    def loss(self, outputs: Any, batch: Any) -> Any:
+        return outputs["loss"] if isinstance(outputs, Mapping) else outputs[0]
+
+    def _untested_holder(self) -> Iterator[str]:
+        is_peft = inherits(self.model, "peft.peft_model.PeftModel") and is_stock(self.model.forward)
+        if self.model is not self.transformer.module and not is_peft:
+            yield f"{type(self.model).__name__} has a forward of its own"
+
+    def _ignored_label(self, rule: MaskRule) -> int:
+        return IGNORE_INDEX
+
+    def _reads_padding(self, shifts: bool) -> str | None:
+        if self.has_router_loss:
+            return "the MoE router loss would count the padding"
+        return None if shifts else f"{self.name} is not causal, and would attend to the padding"

@@ -1,0 +1,120 @@
+"""Find the modules and patches in a model that its family's tests do not know.
+
+They are named and not measured: a module that starts at zero passes every probe, and mixes
+neighbouring positions a few steps later.
+"""
+
+import sys
+from collections.abc import Iterator
+from functools import partial
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch.nn.functional as F
+from torch import nn
+
+from composer_masking.patching import full_name
+
+_STOCK_PACKAGES = {
+    *sys.stdlib_module_names - {"unittest"},
+    *"torch transformers llmfoundry peft einops numpy packaging typing_extensions".split(),
+    *"flash_attn megablocks transformer_engine tabulate".split(),
+}
+# These modules treat each position alone, or only hold others.
+_POSITIONWISE = (
+    *(f"torch.nn.modules.{name}." for name in ("linear", "dropout", "container", "sparse", "loss")),
+    "torch.nn.modules.normalization.LayerNorm",
+    "torch.nn.modules.normalization.RMSNorm",
+    *(f"torch.nn.modules.activation.{name}" for name in ("GELU", "ReLU", "SiLU", "Tanh")),
+    "transformers.activations.",
+    "transformers.pytorch_utils.Conv1D",
+    "peft.tuners.lora.",
+    "peft.utils.other.",
+)
+# What llm-foundry builds its MPT of.
+_MPT_PARTS = (
+    "llmfoundry.models.",
+    "transformers.models.llama.modeling_llama.LlamaRotaryEmbedding",
+    "flash_attn.",
+    "megablocks.",
+    "transformer_engine.",
+)
+_LOSS_MODULE = "transformers.loss.loss_utils"
+_SHARED_MODULES = (_LOSS_MODULE, "transformers.integrations.sdpa_attention")
+
+
+class Modification(NamedTuple):
+    """A module, patch or hook that the tests of a model type do not know."""
+
+    reason: str
+    #: Whether it is over before the LM head, so that gathering the head's inputs is still exact.
+    is_in_the_body: bool
+
+
+def find_modifications(model: Any, cls: type) -> Iterator[Modification]:
+    """Yield the changes to a Hugging Face model. ``cls`` is its class before FSDP replaced that."""
+    head = model.get_output_embeddings()
+    in_the_head = {model, *(() if head is None else head.modules())}
+    family = {base.__module__ + "." for base in cls.__mro__ if ".models." in base.__module__}
+    is_mpt = any(name.startswith("llmfoundry.") for name in family)
+    known = (*_POSITIONWISE, *family, *(_MPT_PARTS if is_mpt else ()))
+    patches_of: dict[type, list[str]] = {}
+    for name, module in model.named_modules():
+        own = next(base for base in type(module).__mro__ if not _is_a_wrapper(base))
+        if own is nn.Module or getattr(module, "is_positionwise", False):
+            continue
+        is_in_the_body = module not in in_the_head
+        if module is not model and not full_name(own).startswith(known):
+            reason = f"{name} is a {own.__name__}, which the tests of this model type do not know"
+            yield Modification(reason, is_in_the_body)
+            continue
+        if own not in patches_of:
+            patches_of[own] = list(_patched({**vars(own), "forward": own.forward}))  # type: ignore[attr-defined]
+        shadowing = vars(module).keys() & {"forward", *vars(own)}
+        for method in [*patches_of[own], *_patched({key: vars(module)[key] for key in shadowing})]:
+            yield Modification(f"{name or own.__name__}.{method} has been patched", is_in_the_body)
+
+    homes = {patched.__module__ for patched in patches_of if ".models." in patched.__module__}
+    for home in [*sorted(homes), *_SHARED_MODULES, F.__name__]:
+        for name in _patched(vars(sys.modules[home]) if home in sys.modules else {}):
+            yield Modification(f"{home}.{name} has been patched", False)
+    attention = model.config._attn_implementation
+    registered = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
+    if attention in registered and not is_stock(registered[attention]):
+        yield Modification(f"the attention function {attention!r} has been patched", True)
+
+
+def has_patched_cross_entropy() -> bool:
+    """Return whether PyTorch's cross-entropy, or Transformers' call of it, has been replaced."""
+    around = getattr(sys.modules.get(_LOSS_MODULE), "fixed_cross_entropy", F.cross_entropy)
+    return any(_patched({"PyTorch's": F.cross_entropy, "Transformers'": around}))
+
+
+def is_stock(function: Any) -> bool:
+    """Return whether a function, and all that it wraps, is a known package's own code."""
+    while function is not None:
+        function = getattr(function, "_torchdynamo_orig_callable", function)
+        function = getattr(function, "__func__", function)
+        if isinstance(function, FunctionType):
+            home = function.__globals__.get("__name__", "")
+        else:
+            home = (function if isinstance(function, type) else type(function)).__module__
+        is_composers = home.startswith(("composer.models.", "composer.distributed."))
+        if isinstance(function, partial) or not (
+            home.partition(".")[0] in _STOCK_PACKAGES or is_composers
+        ):
+            return False
+        function = getattr(function, "__wrapped__", None)
+    return True
+
+
+def _patched(namespace: dict[str, Any]) -> Iterator[str]:
+    for name, value in namespace.items():
+        is_a_function = name == "__call__" or not (name.startswith("__") or name.isupper())
+        if is_a_function and callable(value) and not is_stock(value):
+            yield name
+
+
+def _is_a_wrapper(cls: type) -> bool:
+    # FSDP1 and checkpointing put a module around ours, and FSDP2 makes a subclass of it.
+    return cls.__module__.startswith(("torch.distributed.", "torch._dynamo.", "abc"))

@@ -1,0 +1,105 @@
+"""Switch parts of a model off: its dropout, its training mode, or PEFT's adapters."""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import nn
+
+from composer_masking.distributed import local_part
+from composer_masking.patching import inherits, patched
+
+_NOISE_SETTING = re.compile("dropout|pdrop|layerdrop|drop_prob|drop_rate|drop_p$|jitter")
+# LoRA adds the product of two matrices, of which these start at zero.
+_ZERO_AT_FIRST, _OTHER_FACTORS = {"lora_B", "lora_embedding_A"}, {"lora_A", "lora_embedding_B"}
+
+_SWITCHABLE = (
+    "peft.tuners.tuners_utils.BaseTunerLayer",
+    "peft.utils.other.AuxiliaryTrainingWrapper",
+)
+
+
+def disable_dropout(model: nn.Module) -> None:
+    """Set every dropout rate to 0, also those that attention layers keep as plain numbers.
+
+    >>> layer = nn.Dropout(0.5)
+    >>> disable_dropout(layer)
+    >>> layer.p
+    0.0
+    """
+    for settings, name in _rates(model):
+        settings[name] = 0.0
+
+
+@contextmanager
+def without_dropout(model: nn.Module) -> Iterator[None]:
+    saved = [(settings, name, settings[name]) for settings, name in _rates(model)]
+    disable_dropout(model)
+    try:
+        yield
+    finally:
+        for settings, name, rate in saved:
+            settings[name] = rate
+
+
+def _rates(model: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
+    """Yield the attributes of each module or config that has a rate, and the rate's name."""
+    for module in model.modules():
+        if "Dropout" in type(module).__name__ and isinstance(getattr(module, "p", None), float):
+            yield vars(module), "p"
+        for owner in (module, getattr(module, "config", None)):
+            settings = getattr(owner, "__dict__", {})
+            for name, value in settings.items():
+                if isinstance(value, float) and _NOISE_SETTING.search(name):
+                    yield settings, name
+
+
+@contextmanager
+def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
+    """Hold a model in training or evaluation mode, and then give each module its own back."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.train(training)
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
+@contextmanager
+def adapters_off(model: nn.Module) -> Iterator[None]:
+    """Switch a model's adapters off, without changing ``requires_grad`` as PEFT's switch does."""
+    with ExitStack() as stack:
+        for module in filter(_is_switchable, model.modules()):
+            stack.enter_context(patched(module, _disable_adapters=True))
+        yield
+
+
+def _is_switchable(module: nn.Module) -> bool:
+    return any(inherits(module, name) for name in _SWITCHABLE)
+
+
+def _added_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    """Yield each parameter of an adapter with the name of its kind, such as ``lora_A``."""
+    for module in filter(_is_switchable, model.modules()):
+        for name, parameter in module.named_parameters():
+            if (kind := name.partition(".")[0]) not in ("base_layer", "original_module"):
+                yield kind, parameter
+
+
+def trains_only_adapters(model: nn.Module) -> bool:
+    """Return whether switching the adapters off undoes all training. LoRA may train biases too."""
+    added = {id(parameter) for _, parameter in _added_parameters(model)}
+    return bool(added) and all(
+        id(parameter) in added for parameter in model.parameters() if parameter.requires_grad
+    )
+
+
+def adapters_are_idle(model: nn.Module) -> bool:
+    """Return whether this rank's part of them is new LoRA, which changes nothing."""
+    parameters = list(_added_parameters(model))
+    return bool(parameters) and all(
+        kind in _OTHER_FACTORS or (kind in _ZERO_AT_FIRST and not local_part(parameter).any())
+        for kind, parameter in parameters
+    )

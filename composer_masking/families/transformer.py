@@ -1,0 +1,258 @@
+"""What can be read from a Hugging Face model, or measured by running it."""
+
+import inspect
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from composer_masking.batches import Batch
+from composer_masking.config import IGNORE_INDEX
+from composer_masking.families.modifications import (
+    Modification,
+    find_modifications,
+    has_patched_cross_entropy,
+    is_stock,
+)
+from composer_masking.families.records import FAMILIES, Family
+from composer_masking.patching import full_name, inherits
+
+# Where a mixture of experts keeps the coefficient of the `aux_loss` that it adds to its loss.
+_ROUTER_COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
+_TESTED_CODE = ("transformers.models.", "llmfoundry.")
+# These compute `F.linear(input, weight, bias)` and nothing else.
+_LINEAR_FORWARDS = (
+    "torch.nn.modules.linear.Linear.forward",
+    "llmfoundry.models.layers.custom_embedding.SharedEmbedding.forward",
+)
+
+
+class Transformer:
+    """A Hugging Face model, inside whatever wraps it."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.config = module.config
+        # FSDP2 swaps a module's class for a subclass of its own.
+        self.cls = next(
+            base for base in type(module).__mro__ if not base.__module__.startswith("torch.")
+        )
+        self.name = self.cls.__name__
+        self.family = FAMILIES.get(self.config.model_type, Family())
+        self.forward_args = frozenset(inspect.signature(module.forward).parameters)
+        # A classifier built on an encoder alone keeps the config of its encoder-decoder.
+        self.has_decoder = (
+            self.config.is_encoder_decoder and "decoder_input_ids" in self.forward_args
+        )
+
+    @classmethod
+    def inside(cls, model: nn.Module) -> "Transformer | None":
+        """Return the outermost Hugging Face model in a module, or None."""
+        for module in model.modules():
+            if inherits(module, "transformers.modeling_utils.PreTrainedModel"):
+                return cls(module)
+        return None
+
+    @property
+    def has_tested_forward(self) -> bool:
+        # Remote code and fused kernels keep a model's name, but not its behaviour.
+        forward = self.module.forward
+        return full_name(forward).startswith(_TESTED_CODE) and is_stock(forward)
+
+    @property
+    def has_own_loss_function(self) -> bool:
+        if getattr(self.module, "_loss_function", None) is not None:
+            return True
+        listed = getattr(sys.modules.get("transformers.loss.loss_utils"), "LOSS_MAPPING", {})
+        return not is_stock(listed.get(getattr(self.module, "loss_type", None) or "ForCausalLM"))
+
+    @property
+    def is_patched(self) -> bool:
+        """Whether code that was not tested computes the loss."""
+        return (
+            not self.has_tested_forward or self.has_own_loss_function or has_patched_cross_entropy()
+        )
+
+    @property
+    def pinned_shift(self) -> bool | None:
+        """Whether its loss shifts the labels, if a test pins that."""
+        is_tested = full_name(self.cls).startswith(_TESTED_CODE) and self.has_tested_forward
+        is_tested &= self.name in self.family.classes.split() and not self.has_own_loss_function
+        return self.family.shifts if is_tested else None
+
+    @property
+    def router_coefficient_name(self) -> str | None:
+        return next((name for name in _ROUTER_COEFFICIENTS if hasattr(self.module, name)), None)
+
+    @property
+    def uses_megablocks(self) -> bool:
+        ffn_config = getattr(self.config, "ffn_config", None)
+        ffn_type = ffn_config.get("ffn_type") if isinstance(ffn_config, Mapping) else None
+        return ffn_type in ("mb_moe", "mb_dmoe")
+
+    @property
+    def has_router_loss(self) -> bool:
+        return bool(getattr(self.config, "output_router_logits", False)) or self.uses_megablocks
+
+    @property
+    def uses_flash_attention(self) -> bool:
+        return getattr(self.config, "_attn_implementation", None) == "flash_attention_2"
+
+    def decoder_inputs(self, labels: Tensor) -> Tensor | None:
+        """Return what a seq2seq model would derive from these labels; None if it does not say."""
+        if hasattr(self.module, "prepare_decoder_input_ids_from_labels"):
+            return self.module.prepare_decoder_input_ids_from_labels(labels=labels)
+        start = getattr(self.config, "decoder_start_token_id", None)
+        pad = getattr(self.config, "pad_token_id", None)
+        if start is None or pad is None:
+            return None
+        inputs = torch.cat([torch.full_like(labels[:, :1], start), labels[:, :-1]], dim=1)
+        return inputs.masked_fill(inputs == IGNORE_INDEX, pad)
+
+    def untested_parts(self, holder: nn.Module) -> Iterator[str]:
+        """Yield why no test shows that this model, inside ``holder``, can skip anything."""
+        if self.family.trimming is None:
+            yield f"model type {self.config.model_type!r} is not among those tested"
+        if not self.has_tested_forward:
+            yield f"{self.name}.forward is not the one that was tested"
+        # Prompt and prefix tuning add positions of their own, and ignore `position_ids`.
+        for module in holder.modules():
+            for adapter in getattr(module, "peft_config", {}).values():
+                if adapter.peft_type != "LORA":
+                    yield f"the adapter is not LoRA, but has a {type(adapter).__name__}"
+
+    def modifications(self) -> Iterator[Modification]:
+        if self.has_own_loss_function:
+            yield Modification("the model has a loss_function of its own", False)
+        yield from find_modifications(self.module, self.cls)
+
+    @property
+    def rope_threshold(self) -> tuple[str, int] | None:
+        """A kind of RoPE that rescales all positions once a batch is wider than this."""
+        kind, config = self._rope_kind, self.config
+        if kind not in ("dynamic", "longrope"):
+            return None
+        names = ["original_max_position_embeddings"] if kind == "longrope" else []
+        limits = (
+            getattr(config, name, None)
+            for name in [*names, "max_position_embeddings", "max_seq_len"]
+        )
+        return kind, next(filter(None, limits), 0)
+
+    def why_not_trim(self, *, shifts: bool) -> Iterator[str]:
+        # Of the tested types, those with segment embeddings are encoders unless told otherwise.
+        is_encoder = hasattr(self.config, "type_vocab_size") and not self.config.is_decoder
+        if shifts and is_encoder:
+            yield f"{self.name} attends in both directions"
+        if self._rope_kind in ("dynamic", "longrope", "xpos"):
+            yield f"{self._rope_kind} RoPE changes with the width of the batch"
+
+    @property
+    def _rope_kind(self) -> str | None:
+        rope = getattr(self.config, "rope_scaling", None) or {}
+        attention = getattr(self.config, "attn_config", None)
+        if isinstance(attention, Mapping) and attention.get("rope"):
+            rope = attention.get(f"rope_{attention.get('rope_impl')}_config") or {}
+        return rope.get("rope_type", rope.get("type"))
+
+
+@dataclass(frozen=True)
+class MeasuredLoss:
+    """What running a model on one row has shown about its own loss."""
+
+    #: How many leading labels go unscored: 0, 1, or 2 for two or more. None if it cannot tell.
+    shift: int | None = None
+    adds_router_loss: bool = False
+    #: Whether, router aside, the loss was something else than the cross-entropy of the logits.
+    differs_from_cross_entropy: bool = field(default=False, compare=False)
+
+
+def measure_loss(
+    transformer: Transformer, forward: Callable[[Batch], Any], row: Batch
+) -> MeasuredLoss:
+    """Find which labels the model's own loss scores, by running ``forward`` on one row.
+
+    A mean over no labels is NaN, or 0 where the model guards it. So a label is scored exactly if
+    it turns that into a number when it stands alone. Every rank runs the model equally often.
+    """
+    inputs = {
+        key: torch.ones_like(value) if key.endswith("attention_mask") else value
+        for key, value in row.items()
+        if key != "position_ids" and value is not None
+    }
+    labels, name = row["labels"], transformer.router_coefficient_name
+    label = labels.max().clamp(min=1)
+    if transformer.has_decoder and "decoder_inputs_embeds" not in inputs:
+        # The model would derive these from the labels, and some cannot from none.
+        inputs["decoder_input_ids"] = label.expand_as(labels).contiguous()
+
+    def run(columns: slice, router_coefficient: float = 0.0) -> tuple[Tensor, Tensor | None]:
+        only = torch.full_like(labels, IGNORE_INDEX)
+        only[:, columns] = label
+        if name is not None:
+            setattr(transformer.module, name, router_coefficient)
+        outputs = forward({**inputs, "labels": only})
+        if isinstance(outputs, Mapping):
+            return outputs["loss"], outputs.get("logits")
+        return outputs[0], outputs[1] if len(outputs) > 1 else None
+
+    coefficient = getattr(transformer.module, name) if name else None
+    try:
+        loss, logits = run(slice(None))
+        per_position = _cross_entropies(logits, label, labels.shape)
+        del logits
+        empty, *alone = (float(run(slice(*ends))[0]) for ends in [(0, 0), (0, 1), (1, 2)])
+        adds_router_loss = name is not None and math.isnan(run(slice(None), math.nan)[0])
+    finally:
+        if name is not None:
+            setattr(transformer.module, name, coefficient)
+    whole = float(loss)
+    is_scored = [math.isfinite(value) and value != empty for value in alone]
+    scores_only_labels = math.isnan(empty) or empty == 0
+    if not (scores_only_labels and math.isfinite(whole) and whole != empty):
+        return MeasuredLoss(None, adds_router_loss)
+    shift = [*is_scored, True].index(True)
+    if per_position is None:
+        return MeasuredLoss(shift, adds_router_loss)
+    gap = abs(whole - float(per_position[: len(per_position) - shift].mean()))
+    rounding = max(1e-5, 2 * torch.finfo(loss.dtype).eps) * (1 + abs(whole))
+    return MeasuredLoss(shift, adds_router_loss, differs_from_cross_entropy=gap > rounding)
+
+
+def _cross_entropies(logits: Any, label: Tensor, shape: torch.Size) -> Tensor | None:
+    """Return each position's cross-entropy for one label, or None if the logits do not fit."""
+    if not isinstance(logits, Tensor) or logits.shape[:-1] != shape or label >= logits.shape[-1]:
+        return None
+    return logits[0].float().logsumexp(1) - logits[0, :, int(label)]
+
+
+def linear_parts(head: nn.Module) -> dict[nn.Module, float]:
+    """Return the layers whose outputs, each times its factor, add up to the head's. LoRA's has two.
+
+    The result is empty for a head that is anything else.
+    """
+    factors: dict[nn.Module, float] = {}
+    module: Any
+    for module in head.modules():
+        if inherits(module, "peft.tuners.lora.layer.LoraLayer"):
+            is_scale_learnt = any(isinstance(scale, Tensor) for scale in module.scaling.values())
+            if any(module.use_dora.values()) or is_scale_learnt:
+                return {}
+            for name, layer in module.lora_B.items():
+                factors.update(dict.fromkeys(layer.modules(), module.scaling[name]))
+    layers = [layer for layer in head.modules() if isinstance(layer, nn.Linear | nn.Embedding)]
+    if not all(full_name(layer.forward) in _LINEAR_FORWARDS for layer in layers):
+        return {}
+    vocabulary = max((shape_of(layer)[0] for layer in layers), default=0)
+    return {layer: factors.get(layer, 1.0) for layer in layers if shape_of(layer)[0] == vocabulary}
+
+
+def shape_of(layer: Any) -> tuple[int, int]:
+    """Return the shape of a layer's weight, even if FSDP has sharded that."""
+    if isinstance(layer, nn.Embedding):
+        return layer.num_embeddings, layer.embedding_dim
+    return layer.out_features, layer.in_features

@@ -1,0 +1,1 @@
+"""A host connects the engine to one trainer."""

@@ -1,0 +1,1 @@
+"""The engine under Composer's Trainer. Start reading at ``step.py``."""

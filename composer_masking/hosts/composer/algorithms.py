@@ -1,0 +1,273 @@
+"""One Composer algorithm per YAML key. Each only adds its options to the step that they share."""
+
+import io
+from abc import abstractmethod
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import asdict, fields
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from composer import Algorithm, Evaluator, Event, Logger, State
+
+from composer_masking.config import (
+    DistillationOptions,
+    ObjectiveOptions,
+    Options,
+    PolicyOptions,
+    PreferenceOptions,
+    SkipOptions,
+    WeightingOptions,
+)
+from composer_masking.engine.host import WarnOnce
+from composer_masking.errors import MaskingError
+from composer_masking.hosts.composer.adapters import adapter_for
+from composer_masking.hosts.composer.evaluation import Evaluation
+from composer_masking.hosts.composer.fit import Fit, StepOptions
+from composer_masking.hosts.composer.frozen import Teacher, name_of
+from composer_masking.hosts.composer.link import (
+    Metrics,
+    TrainerLink,
+    load_arguments_of,
+    require_supported_composer,
+)
+from composer_masking.hosts.composer.outputs import log_groups_by_name
+from composer_masking.hosts.composer.reference import Reference, ReferenceOrigin
+from composer_masking.hosts.composer.step import train_step
+from composer_masking.objectives.base import build_objective
+from composer_masking.objectives.preferences import Preferences
+
+TUNING_STATE_VERSION = 2
+EVENTS = (
+    Event.INIT,
+    Event.FIT_START,
+    Event.BATCH_END,
+    Event.FIT_END,
+    Event.EVAL_STANDALONE_START,
+    Event.EVAL_BATCH_START,
+    Event.EVAL_BEFORE_FORWARD,
+    Event.EVAL_END,
+)
+
+
+class StepAlgorithm(Options, Algorithm):
+    """The base of the algorithms. The first in a Trainer answers its events for all of them."""
+
+    _shown_only_if_set: Collection[str] = ()
+
+    def __post_init__(self) -> None:
+        require_supported_composer()
+        super().__post_init__()
+
+    def __repr__(self) -> str:
+        # Composer stores this in checkpoints, so it must hold no memory address.
+        listed = ", ".join(f"{name}={value!r}" for name, value in self._shown().items())
+        return f"{type(self).__name__}({listed})"
+
+    def match(self, event: Event, state: State) -> bool:
+        return event in EVENTS and step_algorithms(state)[0] is self
+
+    def apply(self, event: Event, state: State, logger: Logger) -> None:
+        handle_event(event, state, logger, collect_options(step_algorithms(state)))
+
+    @abstractmethod
+    def configure(self, options: StepOptions) -> None:
+        """Write this algorithm's settings into the step's."""
+
+    def _shown(self) -> dict[str, Any]:
+        """Return the options for the repr, as released checkpoints have them."""
+        return {
+            option.name: _without_addresses(option.name, value)
+            for option in fields(self)
+            if (value := getattr(self, option.name)) != option.default
+            or option.name not in self._shown_only_if_set
+        }
+
+
+class LossTokenWeighting(WeightingOptions, StepAlgorithm):
+    """Make the gradient and the logged loss those of the whole batch, however it is cut.
+
+    Its arguments are those of :class:`WeightingOptions`.
+
+    >>> LossTokenWeighting("Sequence_Mean").reduction
+    'sequence_mean'
+    """
+
+    _shown_only_if_set = ("target_key", "isolate_documents")
+
+    def configure(self, options: StepOptions) -> None:
+        options.weighting = WeightingOptions.of(self)
+
+
+class SkipMaskedTokens(SkipOptions, StepAlgorithm):
+    """Compute the exact gradient without the work that the mask throws away.
+
+    Its arguments are those of :class:`SkipOptions`. A stage that would not be exact for the run
+    turns itself off, with a warning. Without ``LossTokenWeighting``, its defaults apply.
+
+    >>> SkipMaskedTokens(balance_ranks=False)
+    SkipMaskedTokens(trim_padding=True, sparse_logits=True, balance_ranks=False)
+    """
+
+    _shown_only_if_set = ("remove_padding", "share_prefixes", "chunk_logits", "balance_ranks")
+
+    def configure(self, options: StepOptions) -> None:
+        options.skipping = SkipOptions.of(self)
+
+
+class Distillation(DistillationOptions, StepAlgorithm):
+    """Train on ``(1 - alpha) · cross-entropy + alpha · T² · KL(teacher ‖ student)``.
+
+    Its arguments are those of :class:`DistillationOptions`. Both terms use the same targets and
+    weights, and each is logged. Without ``LossTokenWeighting``, its defaults apply.
+
+    >>> Distillation({"name": "hf_causal_lm", "pretrained_model_name_or_path": "gpt2"})
+    Distillation(teacher='gpt2', temperature=1.0, alpha=0.5)
+    """
+
+    _shown_only_if_set = ("divergence",)
+
+    @cached_property
+    def loaded_teacher(self) -> Teacher:
+        return Teacher(DistillationOptions.of(self))
+
+    def configure(self, options: StepOptions) -> None:
+        options.teacher = self.loaded_teacher
+
+
+class TuningAlgorithm(ObjectiveOptions, StepAlgorithm):
+    """An algorithm that puts a PolicyObjective in place of the model's own loss."""
+
+    reference: Any
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.policy_objective = build_objective(self)
+        uses_reference = self.policy_objective.uses_reference
+        self.loaded_reference = Reference(self.reference) if uses_reference else None
+
+    def configure(self, options: StepOptions) -> None:
+        if options.policy_objective is not None:
+            raise MaskingError(
+                "preference_tuning and policy_optimization are both listed; keep one"
+            )
+        options.policy_objective, options.reference = self.policy_objective, self.loaded_reference
+
+    def state_dict(self) -> dict[str, Any]:
+        reference = self.loaded_reference
+        origin = asdict(reference.origin) if reference and reference.origin else None
+        # As bytes, which a sharded checkpoint stores whole, whatever the shapes inside.
+        torch.save({**self.policy_objective.state_dict(), "origin": origin}, saved := io.BytesIO())
+        return {
+            **super().state_dict(),
+            "format_version": TUNING_STATE_VERSION,
+            "objective": self.objective,
+            "state": saved.getvalue(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        version, reference = state.get("format_version"), self.loaded_reference
+        if version not in range(1, TUNING_STATE_VERSION + 1):
+            raise MaskingError(
+                f"the checkpoint's {type(self).__name__} has format version {version}, and this "
+                f"release reads up to {TUNING_STATE_VERSION}; upgrade composer-masking"
+            )
+        if state["objective"] != self.objective:
+            return
+        saved = torch.load(io.BytesIO(state["state"]))
+        self.policy_objective.load_state_dict(saved)
+        if reference is not None and version == 1:
+            reference.resume_version_1()
+        elif reference is not None:
+            reference.resume(saved["origin"] and ReferenceOrigin(**saved["origin"]))
+
+    def _shown(self) -> dict[str, Any]:
+        hidden = {*self.unset, "sampling_batch_size"}
+        shown = {name: value for name, value in super()._shown().items() if name not in hidden}
+        return dict(sorted(shown.items(), key=lambda item: item[0] == "reference"))
+
+
+class PreferenceTuning(PreferenceOptions, TuningAlgorithm):
+    """Train a stock language model with DPO or KTO, on rows from ``masked_finetuning``.
+
+    Its arguments are those of :class:`PreferenceOptions`.
+
+    >>> PreferenceTuning("DPO", label_smoothing=0.1)
+    PreferenceTuning(objective='dpo', beta=0.1, chosen_weight=0.0, label_smoothing=0.1)
+    """
+
+
+class PolicyOptimization(PolicyOptions, TuningAlgorithm):
+    """Train a stock language model with PPO or GRPO, on prompts from ``masked_finetuning``.
+
+    Its arguments are those of :class:`PolicyOptions`.
+    """
+
+
+def handle_event(event: Event, state: State, logger: Logger, options: StepOptions) -> None:
+    """Answer one of the Trainer's events on behalf of all the algorithms in a run."""
+    objective, reference = options.policy_objective, options.reference
+    if event == Event.INIT:
+        if objective is not None:
+            objective.start(state.model, adapter_for(state.model))
+        if reference is not None:
+            reference.snapshot(state.model, load_arguments_of(state, logger))
+        return
+    link = TrainerLink.of(state)
+    if reference is not None:
+        reference.finalize(state, link.model)
+    # A fit that ended in an exception never reached FIT_END.
+    if event in (Event.FIT_START, Event.FIT_END):
+        link.restore()
+    if event == Event.FIT_START or link.adapter is None:
+        link.options, link.adapter, link.warn = options, adapter_for(link.model), WarnOnce()
+        log_groups_by_name(state, logger, hide_empty_steps=True)
+        link.surround_evaluations(partial(_evaluation, state, options))
+    if event == Event.FIT_START:
+        link.fit = Fit(state, link, options)
+        link.fit.take_over_the_cut()
+        link.direct_steps(partial(train_step, link.fit))
+    elif event == Event.BATCH_END:
+        link.fit.end_step(logger)
+    elif event == Event.EVAL_BATCH_START:
+        link.evaluation.start_batch()
+    elif event == Event.EVAL_BEFORE_FORWARD:
+        link.evaluation.before_forward()
+    elif event == Event.EVAL_END:
+        link.evaluation.end(logger)
+
+
+def _evaluation(
+    state: State, options: StepOptions, evaluator: Evaluator, metrics: Metrics
+) -> AbstractContextManager[None]:
+    evaluation = TrainerLink.of(state).evaluation = Evaluation(state, options)
+    return evaluation.running(evaluator, metrics)
+
+
+def step_algorithms(state: State) -> list[StepAlgorithm]:
+    return [algorithm for algorithm in state.algorithms if isinstance(algorithm, StepAlgorithm)]
+
+
+def collect_options(algorithms: list[StepAlgorithm]) -> StepOptions:
+    options = StepOptions()
+    kinds = [type(algorithm) for algorithm in algorithms]
+    for algorithm in algorithms:
+        if kinds.count(type(algorithm)) > 1:
+            raise MaskingError(f"{type(algorithm).__name__} is listed twice; keep one")
+        algorithm.configure(options)
+    objective, reduction = options.policy_objective, options.weighting.reduction
+    if objective is not None and options.teacher is not None:
+        raise MaskingError(f"distillation cannot be added to {objective.name}; keep one of them")
+    if isinstance(objective, Preferences) and reduction != "token_mean":
+        raise MaskingError(f"{objective.name} is always a mean over rows; leave reduction out")
+    return options
+
+
+def _without_addresses(name: str, value: Any) -> Any:
+    if name in ("teacher", "reference") and value is not None:
+        return name_of(value)
+    if isinstance(value, Mapping):
+        return {key: _without_addresses("", inner) for key, inner in value.items()}
+    is_plain = isinstance(value, str | int | float | None)
+    return value if is_plain else getattr(value, "__name__", "callable")

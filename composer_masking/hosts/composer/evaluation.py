@@ -1,0 +1,191 @@
+"""Make evaluation score the same targets as training, and skip what training skips.
+
+Composer gets each batch back uncut, so that it still knows which row to drop where the sampler has
+padded. The cut happens afterwards, inside the one ``eval_forward`` that it then calls.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from typing import Any
+
+from composer import Evaluator, Logger, State
+from composer.core.data_spec import default_split_batch
+from composer.devices import DeviceCPU
+from torch import Tensor
+from torchmetrics import Metric
+
+from composer_masking.batches import TargetKey, by_name
+from composer_masking.engine.planner import Planner
+from composer_masking.engine.policy import PolicyRunner
+from composer_masking.engine.runner import ModelRunner
+from composer_masking.errors import MaskingError
+from composer_masking.heads.base import LossSpec, TargetScores
+from composer_masking.hosts.composer.fit import StepOptions, make_policy_runner
+from composer_masking.hosts.composer.host import ComposerHost, has_microbatch_transforms
+from composer_masking.hosts.composer.link import TrainerLink
+from composer_masking.hosts.composer.outputs import update_metric
+from composer_masking.hosts.composer.readers import readers_of_evaluation
+from composer_masking.masks import DECODER_KEYS
+from composer_masking.objectives.base import ObjectiveMetrics
+from composer_masking.patching import patched
+from composer_masking.plan.costs import Budget
+from composer_masking.plan.dataset_info import dataset_info_of
+from composer_masking.plan.documents import unpack
+from composer_masking.plan.examples import ExampleBatch
+from composer_masking.plan.layout import AsGiven
+from composer_masking.plan.plan import make_plan
+
+# The values of `mode` for which Composer's HuggingFaceModel scores labels in a way of its own.
+IN_CONTEXT_MODES = ("icl_task", "generate")
+
+
+class _AllScores(list[TargetScores]):
+    """What ``eval_forward`` returns for a batch that it has cut."""
+
+
+class Evaluation:
+    """One evaluator's pass over its loader, with the models of the fit if there is one."""
+
+    def __init__(self, state: State, options: StepOptions) -> None:
+        self._state, self._link, self._options = state, TrainerLink.of(state), options
+        fit, self._weighting = self._link.fit, replace(options.weighting, terms={})
+        self._runner: ModelRunner | None = fit.step.runner if fit else None
+        self._policy: PolicyRunner | None = fit.policy if fit else None
+        self._planner = Planner(ComposerHost(state), self._link.adapter, self._weighting)
+        self._metrics: ObjectiveMetrics | None = None
+        self._unsupported_reason: str | None = None
+        self._may_skip = self._has_targets = self._skips = self._is_uncut = False
+
+    @contextmanager
+    def running(self, evaluator: Evaluator, metrics: Mapping[str, Metric]) -> Iterator[None]:
+        self._evaluator, options, adapter = evaluator, self._options, self._link.adapter
+        objective, info = options.policy_objective, dataset_info_of(evaluator.dataloader.dataloader)
+        with ExitStack() as stack:
+            is_automatic = evaluator.auto_microbatching
+            stack.enter_context(patched(self._link, evaluator_finds_its_size=is_automatic))
+            if objective and info and info.kinds.keys() <= set(objective.kinds):
+                if self._policy is None:
+                    policy: Any = make_policy_runner(self._state, options, self._own_runner(stack))
+                    self._policy = stack.enter_context(closing(policy))
+                self._metrics = self._policy.new_metrics()
+            adapter.rescan()
+            if options.skipping.sparse_logits and not any(adapter.why_not_gather()):
+                self._unsupported_reason = next(self._unsupported_reasons(evaluator, metrics), None)
+                if self._unsupported_reason is None:
+                    self._take_over_the_cut(stack)
+            yield
+
+    def _own_runner(self, stack: ExitStack) -> ModelRunner:
+        if self._runner is None:
+            runner = ModelRunner(self._planner.host, self._link.adapter, self._options.skipping)
+            self._runner = stack.enter_context(closing(runner))
+        return self._runner
+
+    def _take_over_the_cut(self, stack: ExitStack) -> None:
+        adapter, runners = self._link.adapter, [self._own_runner(stack)]
+        host = ComposerHost(self._state, is_quiet=True)  # Training has said which stages are off.
+        self._planner = Planner(host, adapter, self._weighting, self._options.skipping, runners)
+        self._may_skip, model = True, adapter.model
+        self._own_forward, self._own_update = model.eval_forward, model.update_metric
+        stack.enter_context(patched(self._evaluator.dataloader, split_batch=self._split))
+        stack.enter_context(patched(model, eval_forward=self._run, update_metric=self._update))
+
+    @property
+    def _budget(self) -> Budget:
+        return Budget(self._evaluator.device_eval_microbatch_size)
+
+    def start_batch(self) -> None:
+        planner, state, error = self._planner, self._state, None
+        if self._policy is not None and self._metrics is not None:
+            run = self._policy.context(self._budget)
+            state.batch = self._policy.objective.evaluate(state.batch, run, self._metrics)
+        self._has_targets = _has_targets(state.batch, planner.weighting.target_key)
+        batch = state.batch if self._has_targets else None
+        planner.measure(lambda: batch)
+        masked, may_skip, self._is_uncut = None, False, False
+        if batch is not None:
+            try:
+                masked = self._masked(batch)
+                may_skip = self._may_skip and self._has_every_input(masked)
+            except MaskingError as masking_error:
+                error = masking_error
+        self._skips = all(agrees for (agrees,) in planner.host.ranks.gather([may_skip], error))
+        if masked is not None and not (self._skips or planner.weighting.isolate_documents):
+            state.batch = masked
+        if self._has_targets and self._unsupported_reason is not None:
+            self._link.warn(
+                f"skip_masked_tokens: evaluation skips nothing, because {self._unsupported_reason}."
+            )
+
+    def before_forward(self) -> None:
+        # Documents become rows only now, once Composer has dropped any row that it repeated.
+        planner, state = self._planner, self._state
+        if self._has_targets and planner.weighting.isolate_documents and not self._skips:
+            rule = planner.adapter.rule(planner.weighting, state.batch)
+            batch = unpack(state.batch, rule, planner.weighting.target_key, keeps_width=False)
+            state.batch = self._masked(batch)
+
+    def end(self, logger: Logger) -> None:
+        if self._policy is not None and self._metrics is not None:
+            values, label = self._policy.summarise(self._metrics), self._evaluator.label
+            logger.log_metrics({f"metrics/{label}/{key}": value for key, value in values.items()})
+            self._state.eval_metric_values.update(values)
+
+    def _unsupported_reasons(
+        self, evaluator: Evaluator, metrics: Mapping[str, Metric]
+    ) -> Iterator[str]:
+        if evaluator.dataloader.split_batch is not default_split_batch:
+            yield "its DataSpec has a split_batch of its own"
+        if has_microbatch_transforms(evaluator.dataloader):
+            yield "its DataSpec has microbatch_transforms"
+        yield from readers_of_evaluation(self._state, self._planner.adapter, metrics)
+
+    def _read(self, batch: Any) -> list[ExampleBatch]:
+        return [self._planner.read(batch, runs_every_row=True)]
+
+    def _masked(self, batch: Any) -> Any:
+        sources = self._read(batch)
+        return make_plan(sources, AsGiven(), Budget()).microbatches[0].batch
+
+    def _has_every_input(self, batch: Any) -> bool:
+        # Without its labels, a seq2seq model cannot derive its decoder's inputs.
+        return not self._planner.adapter.has_decoder or bool(set(DECODER_KEYS[1:]) & batch.keys())
+
+    def _split(self, batch: Any, microbatch_size: Any) -> Any:
+        # Composer's second call for a batch is the one that drops the repeated row.
+        if not self._skips or self._is_uncut:
+            return default_split_batch(batch, microbatch_size)
+        self._is_uncut = True
+        return [batch]
+
+    def _run(self, batch: Any, outputs: Any = None) -> Any:
+        if not self._is_uncut:
+            return self._own_forward(batch, outputs)
+        self._is_uncut = False
+        assert self._runner is not None
+        # If a rank's only row is a repeated one, Composer discards all that the rank has scored.
+        may_move = len(batch["labels"]) > 1
+        batch = DeviceCPU().batch_to_device(batch)
+        plan = self._planner.plan(batch, self._budget, self._read, may_move=may_move)
+        predicted = self._planner.predict(self._runner, plan, LossSpec())
+        # Unlike a loop's variable, map lets go of one microbatch's logits before it makes the next.
+        return _AllScores(map(lambda pair: pair[1].scores(), predicted))  # noqa: C417
+
+    def _update(self, batch: Any, outputs: Any, metric: Metric) -> Any:
+        if not isinstance(outputs, _AllScores):
+            return self._own_update(batch, outputs, metric)
+        for scores in outputs:
+            update_metric(metric, scores)
+        return {}
+
+
+def _has_targets(batch: Any, target_key: TargetKey) -> bool:
+    try:
+        named = by_name(batch, target_key)
+    except MaskingError:
+        return False
+    mode, labels = named.get("mode"), named.get("labels")
+    if isinstance(batch, Mapping):
+        return labels is not None and not (isinstance(mode, str) and mode in IN_CONTEXT_MODES)
+    return isinstance(labels, Tensor) and labels.ndim in (1, 2)

@@ -1,0 +1,137 @@
+"""A model that is only consulted. It belongs to no module, optimizer or checkpoint."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from composer import State
+from composer.distributed import prepare_fsdp_module
+from composer.distributed.prepare_distributed import parallelize_composer_model
+from composer.utils import FSDPConfig, reproducibility
+from torch import nn
+
+from composer_masking.config import DistillationOptions, SkipOptions
+from composer_masking.engine.host import Host
+from composer_masking.engine.runner import ModelRunner
+from composer_masking.errors import MaskingError, describe_error
+from composer_masking.families.adapter import Adapter
+from composer_masking.hosts.composer.adapters import adapter_for
+from composer_masking.patching import patched
+
+ModelOrConfig = nn.Module | Mapping[str, Any]
+
+
+class FrozenModel:
+    """A teacher or a reference, made by all ranks together. If it ``is_ours``, FSDP shards it."""
+
+    def __init__(
+        self,
+        model: ModelOrConfig,
+        role: str,
+        state: State,
+        beside: nn.Module,
+        is_ours: bool = False,
+    ) -> None:
+        if isinstance(model, Mapping):
+            model, is_ours = build_frozen(model, role, state), True
+        freeze_beside(beside, model, role)
+        self.role, self.is_sharded = role, is_ours and state.fsdp_enabled
+        if self.is_sharded:
+            _shard(model, role, state)
+        else:
+            state.device.module_to_device(model)
+        self.adapter = adapter_for(model.eval())
+
+    def runner(self, host: Host, skipping: SkipOptions) -> ModelRunner:
+        return ModelRunner(host, self.adapter, skipping, role=self.role, is_sharded=self.is_sharded)
+
+
+class Teacher:
+    """Distillation's options, and its teacher. One from a config is built only once."""
+
+    def __init__(self, options: DistillationOptions) -> None:
+        self.options = options
+        self.frozen: FrozenModel | None = None
+
+    def load(self, state: State, student: Adapter) -> FrozenModel:
+        if self.frozen is None or not isinstance(self.options.teacher, Mapping):
+            self.frozen = FrozenModel(self.options.teacher, "teacher", state, student.model)
+        return self.frozen
+
+
+def name_of(model: ModelOrConfig) -> str:
+    if isinstance(model, Mapping):
+        return model.get("pretrained_model_name_or_path", model["name"])
+    return type(model).__name__
+
+
+def freeze_beside(model: nn.Module, frozen: nn.Module, role: str) -> None:
+    """Freeze a teacher or a reference, unless that would also freeze part of ``model``."""
+    trained = set(map(id, model.parameters()))
+    if any(id(parameter) in trained for parameter in frozen.parameters()):
+        raise MaskingError(
+            f"the {role} shares parameters with the trained model, and freezing it would freeze "
+            "them; pass a copy, such as copy.deepcopy(model)"
+        )
+    frozen.requires_grad_(False).eval()
+
+
+def _shard(model: Any, role: str, state: State) -> None:
+    config: Any = state.fsdp_config
+    no_backward = patched(config, activation_checkpointing=False, activation_cpu_offload=False)
+    # Under the trained model's seed, a copy on the meta device gets the same first weights.
+    with no_backward, reproducibility.seed_context(state.rank_zero_seed):
+        if not isinstance(config, FSDPConfig):
+            parallelize_composer_model(model, None, config, state.precision)
+            return
+        handles, modules = prepare_fsdp_module(
+            model, None, config, state.precision, state.device, state.auto_microbatching
+        )
+    # Composer removes these hooks, and puts them back, together with the trained model's.
+    state.automicrobatch_fsdp_hook_handles += handles
+    state.fsdp_modules.update({f"{role}.{name}": module for name, module in modules.items()})
+
+
+def build_frozen(config: Mapping[str, Any], role: str, state: State) -> nn.Module:
+    try:
+        from llmfoundry.utils.builders import build_composer_model
+        from llmfoundry.utils.config_utils import to_dict_container
+    except ImportError as error:
+        raise MaskingError(
+            f"a {role} given as a config needs llm-foundry; install the 'foundry' extra, "
+            "or pass a model"
+        ) from error
+    options = dict(to_dict_container(config))
+    device, is_synced = options.get("init_device", "cpu"), False
+    if state.fsdp_enabled:
+        is_synced = getattr(state.fsdp_config, "sync_module_states", False)
+    if device != "cpu" and not (device == "mixed" and is_synced):
+        raise MaskingError(
+            f"the {role}'s init_device is {device!r}, which would leave ranks without its "
+            "weights; use 'cpu', or 'mixed' under FSDP with sync_module_states"
+        )
+    name, dtype = options.pop("name"), options.pop("master_weights_dtype", None)
+    source = options.get("pretrained_model_name_or_path")
+    # Composer would warn that the checkpoint lacks a tokenizer, but this model is in none.
+    quietly = patched(logging.getLogger("composer.models.huggingface"), disabled=True)
+    # Building draws random numbers, which must be alike on all ranks and move nothing else.
+    with quietly, reproducibility.seed_context(state.rank_zero_seed):
+        try:
+            model = build_composer_model(name, options, None, master_weights_dtype=dtype)
+        except OSError as error:
+            raise MaskingError(
+                f"cannot load {source!r}, the {role}'s pretrained_model_name_or_path: "
+                f"{describe_error(error)}"
+            ) from error
+    model.tokenizer = load_tokenizer(source)
+    return model
+
+
+def load_tokenizer(name_or_path: str | None) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(name_or_path, trust_remote_code=False)
+    except Exception:
+        # Weights are often saved without a tokenizer. The sizes are still compared.
+        return None

@@ -1,0 +1,145 @@
+"""Notice what goes wrong during a step, and hold it until all ranks can act on it together."""
+
+from collections.abc import Collection, Iterable
+from enum import IntFlag
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from composer_masking.batches import Batch, by_name
+from composer_masking.config import WeightingOptions
+from composer_masking.errors import MaskingError
+from composer_masking.families.adapter import Adapter
+from composer_masking.plan.layout import Microbatch
+from composer_masking.plan.rows import ENCODER_KEYS
+
+_COUNTED_KEYS = ("labels", "loss_mask", "attention_mask", "decoder_attention_mask")
+
+
+class RetryReason(IntFlag):
+    """What has to be measured before the optimizer may step."""
+
+    NONE = 0
+    SHAPE = 1  # Is an entry of shape (1,) a scalar, or the loss of the only row?
+    GRAPH = 2  # What does compiled code hide about an entry?
+    WEIGHTS = 4  # Does an entry read loss_mask off the graph?
+    INPUTS = 8  # A callback has changed inputs that were already laid out anew.
+    LOGITS = 16  # A callback has trained on logits whose gradient was already taken.
+    MODEL = 32  # A hook has acted, or the model has been changed, since skipping was allowed.
+    INVALIDATES_THE_STEP = SHAPE | GRAPH | INPUTS | LOGITS | MODEL
+
+
+class DeferredErrors:
+    """The errors, warnings and reasons to retry that come to light during a step.
+
+    Raising at once would leave the other ranks waiting in backward, and reading a flag that is on
+    the device would stall it in every microbatch.
+    """
+
+    def __init__(self, retried: RetryReason = RetryReason.NONE) -> None:
+        #: The doubts for which this step is being run again.
+        self.retried = retried
+        self.retry_reasons = RetryReason.NONE
+        self.loss_keys: dict[str, None] = {}
+        #: The sum of the microbatches' losses, on the device.
+        self.loss: Tensor | float = 0.0
+        self._found: list[tuple[Tensor | bool, str | RetryReason, bool]] = []
+
+    def refuse(self, message: str, when: Tensor | bool = True) -> None:
+        self._found.append((when, message, True))
+
+    def warn(self, message: str, when: Tensor | bool = True) -> None:
+        self._found.append((when, message, False))
+
+    def request_retry(self, reason: RetryReason, refusal: str) -> None:
+        """Ask for a measurement, or refuse if one has been made and did not help."""
+        if reason & self.retried:
+            raise MaskingError(refusal)
+        self.retry_reasons |= reason
+
+    def retry_if(self, reason: RetryReason, when: Tensor | bool) -> None:
+        self._found.append((when, reason, False))
+
+    def note_loss_keys(self, keys: Iterable[str]) -> None:
+        self.loss_keys.update(dict.fromkeys(keys))
+
+    def read(self) -> tuple[list[str], list[str]]:
+        """Return the refusals and the warnings that apply, with one wait for the device."""
+        flags = [when for when, *_ in self._found if isinstance(when, Tensor)]
+        stacked = torch.stack([flag.to(flags[0].device) for flag in flags]) if flags else None
+        values = iter([] if stacked is None else stacked.tolist())
+        refusals: list[str] = []
+        warnings: list[str] = []
+        for when, finding, is_refusal in self._found:
+            if not (next(values) if isinstance(when, Tensor) else when):
+                continue
+            if isinstance(finding, RetryReason):
+                self.retry_reasons |= finding
+            else:
+                (refusals if is_refusal else warnings).append(finding)
+        self._found.clear()
+        return refusals, warnings
+
+
+class TargetGuard:
+    """Notices a change to a microbatch's labels or masks after its targets were counted."""
+
+    def __init__(self, batch: Any, weighting: WeightingOptions, deferred: DeferredErrors) -> None:
+        self._target_key, self._deferred = weighting.target_key, deferred
+        masks = (weighting.terms[over.name] for over in weighting.custom_masks)
+        named = self._by_name(batch)
+        self._before = {
+            key: named[key].detach().clone() if isinstance(named.get(key), Tensor) else None
+            for key in (*_COUNTED_KEYS, *(mask for mask in masks if isinstance(mask, str)))
+        }
+
+    def check(self, batch: Any, changed_by: str, *, fixed: Collection[str] | None = None) -> bool:
+        """Refuse any change, and return whether the batch can still be run.
+
+        Only the ``fixed`` keys, by default all, may neither come nor go: models pop and add some.
+        """
+        named, can_run = self._by_name(batch), True
+        for key, before in self._before.items():
+            after = named.get(key) if isinstance(named.get(key), Tensor) else None
+            message = (
+                f"{changed_by} changed {key} after the step's targets were counted; make the "
+                "change in the collator, in the DataSpec's batch_transforms or at "
+                "before_train_batch"
+            )
+            if before is not None and after is not None and after.shape == before.shape:
+                before = before.to(after.device, non_blocking=True)
+                changed = (after != before) & ~(after.isnan() & before.isnan())
+                self._deferred.refuse(message, when=changed.any())
+            elif (before is not None and after is not None) or (
+                before is not after and (fixed is None or key in fixed)
+            ):
+                self._deferred.refuse(message)
+                can_run = False
+        return can_run
+
+    def _by_name(self, batch: Any) -> Batch:
+        try:
+            return by_name(batch, self._target_key)
+        except MaskingError:
+            return {}
+
+
+class InputGuard:
+    """Notices a change to inputs that a layout has already rearranged, where it would be lost."""
+
+    def __init__(self, microbatch: Microbatch, adapter: Adapter, deferred: DeferredErrors) -> None:
+        self._deferred, batch = deferred, microbatch.batch
+        is_rearranged = microbatch.body_inputs is not None
+        self._keys = {*ENCODER_KEYS, *adapter.forward_args} - {"labels"} if is_rearranged else ()
+        self._before = {
+            key: batch[key].clone() for key in self._keys if isinstance(batch.get(key), Tensor)
+        }
+
+    def check(self, batch: Any) -> None:
+        for key in self._keys:
+            before, after = self._before.get(key), batch.get(key)
+            changed: Tensor | bool = before is not after
+            if before is not None and isinstance(after, Tensor) and after.shape == before.shape:
+                changed = (after != before.to(after.device, non_blocking=True)).any()
+            self._deferred.retry_if(RetryReason.INPUTS, when=changed)

@@ -1,0 +1,170 @@
+"""What Composer's State tells the engine: the device, the precision, and which ranks hold what."""
+
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from composer import DataSpec, State
+from composer.core import Precision, get_precision_context
+from composer.core.data_spec import default_split_batch
+from composer.distributed.shared_utils import generate_oom_hook
+from composer.utils import dist
+from torch.distributed.fsdp import FSDPModule
+
+from composer_masking.distributed import Ranks
+from composer_masking.engine.host import Host, WarnOnce
+from composer_masking.families.adapter import Adapter
+from composer_masking.hosts.composer.link import TrainerLink
+from composer_masking.patching import inherits
+from composer_masking.plan.dataset_info import max_seq_len_of
+from composer_masking.plan.plan import Plan
+from composer_masking.plan.rows import tensors_in
+
+# Transformer Engine's fp8 layers refuse any other number of positions.
+FP8_MULTIPLE = 16
+_AUTOCAST_DTYPES = {
+    Precision.AMP_FP16: torch.float16,
+    Precision.AMP_BF16: torch.bfloat16,
+    Precision.AMP_FP8: torch.bfloat16,
+}
+_SAM = "composer.algorithms.sam.sam.SAM"
+
+
+class ComposerHost(Host):
+    """Composer's Host, for the batches of ``data_spec`` if one is given.
+
+    ``readers`` yields whatever else reads a microbatch or its logits, and may rely on their shapes.
+    """
+
+    def __init__(
+        self,
+        state: State,
+        data_spec: DataSpec | None = None,
+        readers: Callable[[], Iterable[str]] = tuple,
+        *,
+        is_quiet: bool = False,
+    ) -> None:
+        self._state, self._link, self._readers = state, TrainerLink.of(state), readers
+        self.model, self.ranks = state.model, ranks_of(state)
+        self.warn = WarnOnce(is_quiet=True) if is_quiet else self._link.warn
+        self.is_sharded, self.parity_results = state.fsdp_enabled, self._link.parity_results
+        self.cuts_batches = (
+            data_spec is not None and data_spec.split_batch is not default_split_batch
+        )
+        self._has_transforms = data_spec is not None and has_microbatch_transforms(data_spec)
+        self.positions_multiple = FP8_MULTIPLE if state.precision == Precision.AMP_FP8 else 1
+
+    @property
+    def autocast_dtype(self) -> torch.dtype | None:
+        return _AUTOCAST_DTYPES.get(self._state.precision)
+
+    def autocast(self, *, allows_fp8: bool = True) -> AbstractContextManager[Any]:
+        state = self._state
+        return get_precision_context(state.precision, state.precision_config, allows_fp8)
+
+    def to_device(self, batch: Any) -> Any:
+        return self._state.device.batch_to_device(batch)
+
+    @property
+    def scaler(self) -> Any:
+        return self._state.scaler if self._state.precision == Precision.AMP_FP16 else None
+
+    @property
+    def max_seq_len(self) -> int:
+        # A size that was found by trying says what fits at the batch's own width, and no more.
+        is_found = self._state.auto_microbatching or self._link.evaluator_finds_its_size
+        return 0 if is_found else max_seq_len_of(self._state.dataloader)
+
+    def unsupported_reasons(self, stage: str, adapter: Adapter) -> Iterator[str]:
+        state, degree = self._state, tensor_parallel_degree(self._state)
+        if stage == "trim_padding":
+            if self.cuts_batches:
+                yield "the DataSpec has a split_batch of its own"
+            if self._has_transforms:
+                yield "the DataSpec's microbatch_transforms may rely on the padded width"
+            if declared_replicas(state) % degree:
+                yield "tensor-parallel ranks need equal shapes, and the loader sets no replication"
+            yield from self._readers()
+        elif stage == "sparse_logits":
+            layer_plan = getattr(state.tp_config, "layer_plan", None) or {}
+            head = adapter.output_embedding
+            for name, module in adapter.model.named_modules():
+                if module is head and name.replace("._fsdp_wrapped_module", "") in layer_plan:
+                    yield "the LM head is split by tensor parallelism"
+            yield from self._readers()
+        elif stage == "balance_ranks":
+            if max(declared_replicas(state), degree) > 1:
+                yield "several ranks hold the same rows"
+            if any(inherits(algorithm, _SAM) for algorithm in state.algorithms):
+                yield "SAM's step depends on which rows each rank holds"
+        else:
+            for algorithm in state.algorithms:
+                if algorithm.backwards_create_graph:
+                    yield f"{type(algorithm).__name__} needs second derivatives"
+            if degree > 1:
+                yield "tensor parallelism may split a microbatch by its rows or columns"
+
+    def batch_checksum(self) -> int:
+        checksum, state = 0, self._state
+        for value in tensors_in(state.batch) if tensor_parallel_degree(state) > 1 else ():
+            raw = value.detach().cpu().flatten().contiguous().view(torch.uint8)
+            checksum = zlib.crc32(raw.numpy().tobytes(), checksum)
+        return checksum
+
+    def sync_out_of_memory(self) -> None:
+        if self._state.dataloader is self._state.train_dataloader:
+            retry_if_any_rank_is_out_of_memory(self._state)
+
+    @contextmanager
+    def root_gathered(self, model: Any) -> Iterator[None]:
+        # Composer's `generate` does this for FSDP1 only, and a seq2seq model's skips the root.
+        root = model.model if isinstance(model.model, FSDPModule) else None
+        if root is not None:
+            root._get_fsdp_state()._lazy_init()
+            root.unshard()
+        yield
+        if root is not None:
+            root.reshard()
+
+
+def ranks_of(state: State) -> Ranks:
+    device = state.device.tensor_to_device(torch.zeros(0)).device
+    return Ranks.world(device) if dist.get_world_size() > 1 else Ranks(device)
+
+
+def retry_if_any_rank_is_out_of_memory(state: State) -> None:
+    """Meet any rank that is out of memory. It waits in a collective of Composer's, not in ours."""
+    if state.auto_microbatching and dist.get_world_size() > 1:
+        generate_oom_hook(state.device)()
+
+
+def has_microbatch_transforms(data_spec: DataSpec) -> bool:
+    transforms = (spec.microbatch_transforms for spec in (data_spec, DataSpec([])))
+    return len({id(getattr(transform, "__func__", transform)) for transform in transforms}) > 1
+
+
+def count_replicas(state: State, plan: Plan) -> int:
+    """Return how many ranks held each row in this step."""
+    # llm-foundry gives tensor-parallel ranks different rows unless the loader replicates them.
+    in_group = tensor_parallel_degree(state) if tensor_parallel_rows_agree(state, plan) else 1
+    return max(declared_replicas(state), in_group)
+
+
+def declared_replicas(state: State) -> int:
+    """Return what the loader says. Asked anew each time, as a callback may swap it."""
+    loader, world_size = state.dataloader, dist.get_world_size()
+    streamed = getattr(getattr(loader, "dataset", None), "replication", None) or 1
+    num_shards = getattr(getattr(loader, "sampler", None), "num_replicas", world_size)
+    return max(streamed, world_size // num_shards)
+
+
+def tensor_parallel_degree(state: State) -> int:
+    return getattr(state.tp_config, "tensor_parallel_degree", 1)
+
+
+def tensor_parallel_rows_agree(state: State, plan: Plan) -> bool:
+    degree, prints = tensor_parallel_degree(state), [rank.fingerprint for rank in plan.ranks]
+    # Composer makes tensor parallelism the last axis of its mesh: a group's ranks are neighbours.
+    return all(value == prints[rank - rank % degree] for rank, value in enumerate(prints))

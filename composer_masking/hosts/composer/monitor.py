@@ -1,0 +1,255 @@
+"""The callback ``token_count_monitor``, which logs what each step trained on."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from composer import Callback, Event, Logger, State
+from torch.distributed.checkpoint import DefaultLoadPlanner
+
+from composer_masking.batches import by_name
+from composer_masking.config import MonitorOptions, Unit, WeightingOptions
+from composer_masking.counting import Counts
+from composer_masking.engine.host import WarnOnce
+from composer_masking.engine.planner import Planner
+from composer_masking.errors import MaskingError, describe_error
+from composer_masking.hosts.composer.adapters import adapter_for
+from composer_masking.hosts.composer.algorithms import step_algorithms
+from composer_masking.hosts.composer.host import (
+    ComposerHost,
+    count_replicas,
+    ranks_of,
+    retry_if_any_rank_is_out_of_memory,
+)
+from composer_masking.hosts.composer.link import (
+    MicrobatchLoop,
+    StepGenerator,
+    TrainerLink,
+    after,
+    counts_one_token_type,
+    require_supported_composer,
+)
+from composer_masking.hosts.composer.outputs import log_groups_by_name
+from composer_masking.masks import MaskRule, has_row_labels
+from composer_masking.plan.costs import Budget
+from composer_masking.plan.dataset_info import dataset_info_of, dropped_weight_columns
+from composer_masking.plan.examples import ExampleBatch, read_examples
+from composer_masking.plan.layout import AsGiven
+from composer_masking.plan.plan import Plan, make_plan
+
+FORMAT_VERSION = 1
+ONE_COUNT_FOR_ALL = (
+    "the DataSpec's get_num_tokens_in_batch returns one number, so Composer takes every token for "
+    "a loss-generating one; pass composer_masking.get_token_counts, which returns each type"
+)
+
+
+class TokenCountMonitor(MonitorOptions, Callback):
+    """Log under ``tokens/`` what each step trained on. It changes nothing about the step.
+
+    Its arguments are those of :class:`MonitorOptions`. They apply only when none of this library's
+    algorithms is in the run, as those set the mask rule.
+
+    >>> TokenCountMonitor().state_dict()
+    {'format_version': 1, 'total': 0, 'loss_generating': 0}
+    """
+
+    def __post_init__(self) -> None:
+        require_supported_composer()
+        super().__post_init__()
+        self._weighting = WeightingOptions(**vars(MonitorOptions.of(self)))
+        self._cumulative = {"total": 0, "loss_generating": 0}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **self._cumulative}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("format_version") != FORMAT_VERSION:
+            raise MaskingError(
+                f"the checkpoint's token counts have format version {state.get('format_version')}, "
+                f"and this release reads {FORMAT_VERSION}; upgrade composer-masking"
+            )
+        self._cumulative = {key: int(state[key]) for key in self._cumulative}
+
+    def before_load(self, state: State, logger: Logger) -> None:
+        self._end_loading = allow_missing_state(state, type(self).__qualname__)
+
+    def after_load(self, state: State, logger: Logger) -> None:
+        self._end_loading()
+
+    def fit_start(self, state: State, logger: Logger) -> None:
+        for column in dropped_weight_columns(state.dataloader):
+            warnings.warn(
+                f"the train shards have a {column} column, which this loader drops; use the "
+                "loader masked_finetuning, with loss_token_weighting under algorithms",
+                stacklevel=2,
+            )
+        if not step_algorithms(state):
+            link = TrainerLink.of(state)
+            link.restore()
+            link.direct_steps(StockStepCounter(state, link, self._weighting).watch_step)
+            log_groups_by_name(state, logger, hide_empty_steps=False)
+
+    def eval_standalone_start(self, state: State, logger: Logger) -> None:
+        if not step_algorithms(state):
+            log_groups_by_name(state, logger, hide_empty_steps=False)
+
+    def fit_end(self, state: State, logger: Logger) -> None:
+        TrainerLink.of(state).restore()
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        # Only here, as SAM and an out-of-memory retry go through a step's other events again.
+        plan = TrainerLink.of(state).plan
+        if plan is None:
+            return
+        replicas, counts = count_replicas(state, plan), plan.global_counts
+        summed = {
+            **{f"step/{key}": count for key, count in plan.token_counts.items()},
+            "step/bytes_exchanged": sum(rank.bytes_sent for rank in plan.ranks),
+            "microbatch/empty": plan.empty_microbatches,
+        }
+        step = {key: round(count / replicas) for key, count in summed.items()}
+        for key in self._cumulative:
+            self._cumulative[key] += step[f"step/{key}"]
+        fewest, most = plan.targets_per_microbatch
+        rank_targets = [int(rank.counts.targets) for rank in plan.ranks]
+        values = {
+            **step,
+            "step/effective": counts.effective_targets / replicas,
+            "microbatch/loss_generating_min": fewest,
+            "microbatch/loss_generating_max": most,
+            "rank/loss_generating_min": min(rank_targets),
+            "rank/loss_generating_max": max(rank_targets),
+            "rank/body_positions_min": min(plan.body_positions_by_rank),
+            "rank/body_positions_max": max(plan.body_positions_by_rank),
+            **{f"cumulative/{key}": count for key, count in self._cumulative.items()},
+            **{
+                f"source/{name}/loss_generating": round(count / replicas)
+                for name, count in _targets_by_source(state, plan).items()
+            },
+        }
+        logger.log_metrics({f"tokens/{key}": value for key, value in values.items()})
+
+
+def _targets_by_source(state: State, plan: Plan) -> dict[str, float]:
+    dataset_info = dataset_info_of(state.dataloader)
+    if dataset_info is None or not dataset_info.source_names:
+        return {}
+    counts = [0.0] * len(dataset_info.source_names)
+    for microbatch in plan.cut:
+        sources = microbatch.batch["source_id"].tolist()
+        for source, row in zip(sources, microbatch.row_counts, strict=True):
+            counts[source] += row.targets
+    by_source = zip(*ranks_of(state).gather(counts), strict=True)
+    return dict(zip(dataset_info.source_names, map(sum, by_source), strict=True))
+
+
+class StockStepCounter:
+    """Counts a step that Composer weights by itself. It never changes the step, or ends the run."""
+
+    def __init__(self, state: State, link: TrainerLink, weighting: WeightingOptions) -> None:
+        self.state, self.link, self.weighting = state, link, weighting
+        self.planner = Planner(ComposerHost(state), adapter_for(link.model), weighting)
+        self.warn = WarnOnce()
+
+    def watch_step(self, loop: MicrobatchLoop) -> Any:
+        return loop.run(self._step(loop.microbatches))
+
+    def _step(self, pieces: list[Any]) -> StepGenerator:
+        yield after(Event.BEFORE_TRAIN_BATCH)
+        retry_if_any_rank_is_out_of_memory(self.state)
+        try:
+            self.planner.measure(lambda: pieces[0], self.link.data_spec.microbatch_transforms)
+            self.link.plan = self.planner.agree(lambda: self._plan_locally(pieces))
+        except Exception as error:
+            self.link.plan = None
+            self.warn(
+                "token_count_monitor logs nothing for a step that it cannot count: "
+                + describe_error(error),
+                topic="cannot count",
+            )
+
+    def _plan_locally(self, pieces: list[Any]) -> Plan:
+        rule = self._rule(pieces[0])
+        sources = [read_examples(piece, rule, self.weighting) for piece in pieces]
+        plan = make_plan(sources, AsGiven(), Budget())
+        (stats,) = plan.ranks
+        given = Counts.total(self._weights_given(source, rule) for source in sources)
+        counts = replace(stats.counts, weight=given.weight, weight_squared=given.weight_squared)
+        counts_prompts = counts.targets + len(plan.cut) * len(sources[0].examples) < counts.tokens
+        if counts_one_token_type(self.link.data_spec) or (
+            self.link.accumulates_on_tokens and counts_prompts and given.weight == counts.tokens
+        ):
+            self.warn(ONE_COUNT_FOR_ALL)
+        if any(map(self._loses_its_mask, sources)):
+            self.warn(
+                "the batch has a loss_mask, and no algorithm applies it; unless the model's own "
+                "loss does, add loss_token_weighting under algorithms"
+            )
+        return plan.among([replace(stats, counts=counts)])
+
+    def _loses_its_mask(self, source: ExampleBatch) -> bool:
+        named = by_name(source.batch, self.weighting.target_key)
+        if named.get("loss_mask") is None:
+            return False
+        unweighted = self._rule(source.batch).weights({**named, "loss_mask": None})
+        return not source.weights.equal(unweighted.cpu().double())
+
+    def _rule(self, batch: Any) -> MaskRule:
+        adapter, weighting = self.planner.adapter, self.weighting
+        is_per_row = has_row_labels(by_name(batch, weighting.target_key))
+        if not is_per_row and adapter.shifts(weighting) is None:
+            self.warn(
+                f"cannot tell whether {adapter.name} shifts its labels, so tokens are counted as "
+                "for a causal model; set shift_labels in token_count_monitor"
+            )
+            weighting = replace(weighting, shift_labels=True)
+        return adapter.rule(weighting, batch)
+
+    def _weights_given(self, source: ExampleBatch, rule: MaskRule) -> Counts:
+        # Composer gives the microbatch a share, and the model spreads it evenly over every label
+        # that is not ignored, whatever the masks say.
+        data_spec = self.link.data_spec
+        share: float
+        if self.link.accumulates_on_tokens:
+            share = data_spec.get_num_tokens_in_batch(source.batch, token_type=Unit.TARGETS.value)
+        else:
+            share = data_spec.get_num_samples_in_batch(source.batch)
+        labels = by_name(source.batch, self.weighting.target_key)["labels"]
+        labels = labels.reshape(len(labels), -1)[:, int(source.shifts) :]
+        num_scored = int((labels != rule.ignore_index).sum())
+        if not num_scored:
+            return Counts()
+        return Counts(weight=float(share), weight_squared=float(share) ** 2 / num_scored)
+
+
+def allow_missing_state(state: State, callback_name: str) -> Callable[[], None]:
+    """Do not ask a sharded checkpoint for this callback's state unless it has it.
+
+    A sharded load fails on any missing key, and autoresume drops ``load_ignore_keys``. Every other
+    key stays required. Returns the function that puts the user's load planner back.
+    """
+    config: Any = state.fsdp_config
+    if config is None or not state.fsdp_sharded_state_dict_enabled:
+        return lambda: None
+    planner: Any = config.load_planner or DefaultLoadPlanner()
+    set_up_planner = planner.set_up_planner
+
+    def set_up_without_missing_state(state_dict: Any, metadata: Any, *args: Any) -> None:
+        prefix = f"state.callbacks.{callback_name}."
+        if not any(key.startswith(prefix) for key in metadata.state_dict_metadata):
+            state_dict.get("state", {}).get("callbacks", {}).pop(callback_name, None)
+        set_up_planner(state_dict, metadata, *args)
+
+    planner.set_up_planner = set_up_without_missing_state
+    # FSDP2's config has a read-only load_planner, so a subclass supplies ours for both versions.
+    config_class = type(config)
+    members = {"load_planner": property(lambda _: planner)}
+    config.__class__ = type(config_class.__name__, (config_class,), members)
+
+    def restore() -> None:
+        config.__class__ = config_class
+        del planner.set_up_planner
+
+    return restore

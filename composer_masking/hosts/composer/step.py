@@ -1,0 +1,279 @@
+"""One training step under Composer, from top to bottom.
+
+Composer itself calls the model, the loss and backward, so that callbacks see its usual events. At
+each ``yield`` it works until that point, and these functions then prepare what it does next.
+"""
+
+import copy
+import functools
+import operator
+import zlib
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from composer import Event, State
+from torch import Tensor
+
+from composer_masking.engine.model_pass import ModelPass
+from composer_masking.errors import MaskingError
+from composer_masking.heads.base import ChunkedPredictions, DenseHead
+from composer_masking.hosts.composer.fit import Fit
+from composer_masking.hosts.composer.guards import (
+    DeferredErrors,
+    InputGuard,
+    RetryReason,
+    TargetGuard,
+)
+from composer_masking.hosts.composer.host import retry_if_any_rank_is_out_of_memory
+from composer_masking.hosts.composer.inference import (
+    ForwardPass,
+    inject_loss_mask,
+    traced_loss_mask,
+)
+from composer_masking.hosts.composer.link import (
+    MICROBATCH,
+    HookPoint,
+    MicrobatchLoop,
+    StepGenerator,
+    after,
+    before,
+)
+from composer_masking.hosts.composer.model_loss import ModelLoss, require_intact_logits
+from composer_masking.hosts.composer.outputs import LazyOutputs
+from composer_masking.loss import TOTAL, Term, add_up, silent_zero
+from composer_masking.plan.layout import Microbatch
+from composer_masking.plan.plan import Plan
+from composer_masking.plan.rows import tensors_in
+from composer_masking.reductions import SEQUENCE_MARK
+
+
+class RetryStep(Exception):
+    """The step was run on an assumption, and what it needs has been measured since."""
+
+    def __init__(self, reasons: RetryReason) -> None:
+        self.reasons = reasons
+
+
+def train_step(fit: Fit, loop: MicrobatchLoop) -> Any:
+    """Run the step, and again whenever something about the loss had to be measured first."""
+    retried, stages = RetryReason.NONE, fit.step.planner.stages
+    while True:
+        shows_graph = retried & RetryReason.GRAPH
+        try:
+            with torch.compiler.set_stance("force_eager") if shows_graph else nullcontext():
+                return loop.run(_step(fit, loop, DeferredErrors(retried)))
+        except RetryStep as retry:
+            retried |= retry.reasons
+        if retried & RetryReason.INPUTS:
+            stages.turn_off("remove_padding", "a callback changes a microbatch's inputs")
+        if retried & RetryReason.LOGITS:
+            stages.turn_off("chunk_logits", "a callback changes or trains on the logits")
+        loop.discard()
+
+
+def _step(fit: Fit, loop: MicrobatchLoop, deferred: DeferredErrors) -> StepGenerator:
+    yield after(Event.BEFORE_TRAIN_BATCH)  # The last moment at which callbacks may edit the batch.
+    retry_if_any_rank_is_out_of_memory(fit.state)
+    plan = fit.plan(fit.state.batch)
+    loop.microbatches[:] = [microbatch.batch for microbatch in plan.microbatches]
+    try:
+        for microbatch in plan.microbatches:
+            run = fit.step.model_pass(microbatch)
+            with _metrics_ignoring_fillers(fit.state, microbatch):
+                forward, added, guard = yield from _forward(fit, plan, run, deferred)
+                yield from _loss_and_backward(fit, run, forward, added, guard)
+                del forward, added  # Or the next forward pass would run beside these logits.
+    finally:
+        fit.end_pass()
+    fit.step.rescan()
+    deferred.retry_if(RetryReason.MODEL, when=fit.step.skipped_too_much())
+    retry_if_any_rank_is_out_of_memory(fit.state)
+    finalize_step(fit, plan, deferred)
+    fit.link.plan = plan
+
+
+def _forward(
+    fit: Fit, plan: Plan, run: ModelPass, deferred: DeferredErrors
+) -> Generator[HookPoint, None, tuple[ForwardPass, list[Term], TargetGuard]]:
+    """Run any teacher and the model. Return the pass, our objectives' terms, and a guard."""
+    state: Any = fit.state
+    head, microbatch = run.head, run.microbatch
+    guard = TargetGuard(microbatch.batch, fit.weighting, deferred)
+    input_guard = InputGuard(microbatch, fit.adapter, deferred)
+
+    yield before(MICROBATCH)
+    batch = state.batch
+    if not guard.check(batch, "microbatch_transforms"):
+        batch = fit.host.to_device(microbatch.batch)
+    state.batch = head.with_labels(batch, microbatch)  # Composer now copies this for the metrics.
+    yield before(Event.BEFORE_FORWARD)
+    state.batch = batch
+
+    yield after(Event.BEFORE_FORWARD)
+    if guard.check(state.batch, "a callback or the model", fixed=["loss_mask"]):
+        batch = state.batch
+    input_guard.check(batch)
+    fit.step.watch_hooks()
+    spec = fit.policy.spec if fit.policy else fit.step.loss_spec(batch, microbatch, plan)
+    retry_if_any_rank_is_out_of_memory(state)
+    loss_mask = traced_loss_mask(fit.adapter, plan, microbatch, batch, run.device)
+    batch = head.with_labels(inject_loss_mask(batch, loss_mask, to="forward"), microbatch)
+    guard = TargetGuard(batch, fit.weighting, deferred)
+    state.batch, SEQUENCE_MARK.was_compiled, lazy = run.inputs(batch), False, None
+    with run.forward():
+        yield before(Event.AFTER_FORWARD)  # Composer calls the model.
+        found = None if isinstance(head, DenseHead) else run.read(state.outputs, spec)
+        if isinstance(found, ChunkedPredictions):
+            lazy = state.outputs = LazyOutputs(state.outputs, found, fit.adapter)
+    state.batch = batch
+
+    # The objectives' terms come before the model's loss, as a fused one may overwrite the logits.
+    yield after(Event.BEFORE_LOSS)
+    outputs = state.outputs if lazy is None else lazy
+    forward = ForwardPass(
+        plan, microbatch, fit.adapter, head, outputs, loss_mask, deferred, spec.own_coefficient
+    )
+    added: list[Term] = []
+    with _refusing_later(deferred):
+        if spec.teacher_losses:
+            added += forward.head_output().teacher_terms(spec)
+        if fit.policy_step is not None:
+            added += fit.policy_step.terms(forward.head_output(), microbatch, batch)
+        if added:
+            require_intact_logits(forward)
+    state.batch = inject_loss_mask(state.batch, loss_mask, to="loss")
+    return forward, added, guard
+
+
+def _loss_and_backward(
+    fit: Fit, run: ModelPass, forward: ForwardPass, added: list[Term], guard: TargetGuard
+) -> StepGenerator:
+    """Turn the model's own loss into terms, and train on their part of the whole batch's loss."""
+    state, deferred, model = fit.state, forward.deferred, fit.adapter.model
+    model_loss = ModelLoss(forward, fit.inference)
+    lazy = forward.outputs if isinstance(forward.outputs, LazyOutputs) else None
+    with nullcontext() if lazy is None else lazy.standing_in(model, for_metrics=False):
+        yield before(Event.AFTER_LOSS)  # Composer calls the model's loss().
+    with _refusing_later(deferred):
+        state.loss = model_loss.reduce(state.loss)
+    as_reduced, versions = state.loss, _versions(state.loss)
+
+    yield after(Event.BEFORE_BACKWARD)
+    guard.check(state.batch, "a callback or the model", fixed=[])
+    own_loss = state.loss
+    if fit.policy is not None and own_loss is not as_reduced:
+        deferred.refuse(
+            f"a callback or an algorithm replaced the loss, which {fit.policy.objective.name} does "
+            "not train on; take it out"
+        )
+    if own_loss is not as_reduced or versions != _versions(own_loss):
+        fit.step.runner.hooks.suspect_the_readers()
+    if lazy is not None and run.microbatch.targets:
+        is_as_computed = state.outputs is lazy and lazy.is_trained_as_computed(own_loss)
+        deferred.retry_if(RetryReason.LOGITS, when=not is_as_computed)
+    state.loss = _scaled_loss(
+        model_loss, own_loss, added, state.outputs if lazy is None else lazy.own_loss, run.device
+    )
+    retry_if_any_rank_is_out_of_memory(state)
+    with run.backward():
+        yield before(Event.AFTER_BACKWARD)  # Composer calls backward.
+    state.loss = own_loss
+
+    yield after(Event.AFTER_BACKWARD)
+    with nullcontext() if lazy is None else lazy.standing_in(model, for_metrics=True):
+        yield after(MICROBATCH)  # Composer updates the train metrics.
+
+
+def _scaled_loss(
+    model_loss: ModelLoss, own_loss: Any, added: list[Term], outputs: Any, device: torch.device
+) -> Any:
+    """Return the loss that Composer logs and runs backward on, as a tensor or a dict."""
+    plan, deferred = model_loss.forward.plan, model_loss.forward.deferred
+    with _refusing_later(deferred):
+        terms = model_loss.terms(own_loss, added)
+        # Composer averages over all microbatches of all ranks.
+        parts = add_up(terms, plan, outputs, scale=plan.num_microbatches * len(plan.ranks))
+        if plan.global_counts.targets and all(t.is_empty or not t.is_trained for t in terms):
+            # SAM takes a rank's loss of exactly 0 for a failure, and skips the second pass that the
+            # other ranks wait for. This is far below anything that a log can show.
+            parts[TOTAL] = parts[TOTAL] + 1e-30
+        deferred.loss = deferred.loss + parts[TOTAL].detach()
+        if not (isinstance(own_loss, dict) or len(parts) > 2):
+            return parts[TOTAL]
+        deferred.note_loss_keys(parts)
+        return parts
+    # The step will be refused, but the other ranks wait in backward until then.
+    zero = torch.zeros((), device=device, requires_grad=True)
+    return zero + silent_zero(tensors_in([own_loss, outputs]), live=[])
+
+
+def finalize_step(fit: Fit, plan: Plan, deferred: DeferredErrors) -> None:
+    """Raise any rank's refusal on all, or RetryStep. Without a retry this takes one collective."""
+    refusals, warnings = deferred.read()
+    keys, ranks = list(deferred.loss_keys), fit.host.ranks
+    # What a step found under a wrong assumption says nothing.
+    is_sound = not deferred.retry_reasons & RetryReason.INVALIDATES_THE_STEP
+    error = MaskingError(refusals[0]) if refusals and is_sound else None
+    numbers = [deferred.retry_reasons, zlib.crc32(repr(keys).encode())]
+    outcome = fit.step.finalize(deferred.loss, numbers, error)
+    their_reasons, checksums = outcome.numbers
+    if reasons := functools.reduce(operator.or_, map(RetryReason, map(int, their_reasons))):
+        is_void = fit.inference.measure(reasons, partial(_dry_run_loss, fit), plan, deferred)
+        refusals, more_warnings = deferred.read()
+        warnings += more_warnings
+        votes = ranks.gather([is_void], MaskingError(refusals[0]) if refusals else None)
+        # After a forward pass alone, FSDP keeps gathered weights that the optimizer would not see.
+        if any(vote for (vote,) in votes) or fit.host.is_sharded:
+            raise RetryStep(reasons)
+    if len(set(checksums)) > 1:
+        # Composer would add up unrelated entries, or wait for one that never comes.
+        raise MaskingError(
+            f"the entries of the loss differ between ranks: {ranks.gather_objects(keys)}; "
+            "return the same keys in the same order, even when an entry is empty"
+        )
+    for message in warnings:
+        fit.host.warn(message)
+    fit.step.warn_if_not_finite(outcome, int(fit.state.timestamp.batch) + 1)
+
+
+def _dry_run_loss(fit: Fit, batch: Any, weights: Tensor | None) -> Any:
+    host, model = fit.host, fit.adapter.model
+    weights = None if weights is None else weights.to(host.device)
+    try:
+        with host.dry_run(model):
+            batch = fit.data_spec.microbatch_transforms(host.to_device(batch))
+            batch = inject_loss_mask(batch, weights, to="forward")
+            return model.loss(model(batch), inject_loss_mask(batch, weights, to="loss"))
+    except Exception:
+        return None  # A loss may need gradients, for instance.
+
+
+def _versions(loss: Any) -> list[int]:
+    return [tensor._version for tensor in tensors_in(loss)]
+
+
+@contextmanager
+def _refusing_later(deferred: DeferredErrors) -> Iterator[None]:
+    try:
+        yield
+    except MaskingError as error:
+        deferred.refuse(str(error))
+
+
+@contextmanager
+def _metrics_ignoring_fillers(state: State, microbatch: Microbatch) -> Iterator[None]:
+    # Composer updates copies, as skipping the update could skip a collective.
+    metrics = state.train_metrics
+    if not (microbatch.is_filler and metrics):
+        yield
+        return
+    for metric in metrics.values():
+        state.device.module_to_device(metric)
+    state.train_metrics = copy.deepcopy(metrics)
+    try:
+        yield
+    finally:
+        state.train_metrics = metrics

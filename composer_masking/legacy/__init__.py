@@ -1,0 +1,1 @@
+"""Classes that the YAML keys have superseded. They keep working, and gain no features."""

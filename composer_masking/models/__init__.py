@@ -1,1 +1,0 @@
-"""Ready ComposerModels for PPO and KTO, and the parts to write others from."""

@@ -1,0 +1,237 @@
+"""Microbatches, what examples need of one, and the layouts that leave their rows unchanged."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from composer_masking.batches import by_name
+from composer_masking.config import MeanOver, Unit
+from composer_masking.counting import Counts
+from composer_masking.errors import MaskingError
+from composer_masking.plan.costs import Budget
+from composer_masking.plan.examples import Example, ExampleBatch, with_pair_members
+from composer_masking.plan.rows import take_rows
+
+Group = Sequence[Example]
+
+
+@dataclass(frozen=True)
+class TokenPath:
+    """The positions that one example's targets depend on."""
+
+    example: Example
+    length: int
+    #: One number per position, equal only where the inputs are. Empty if nothing may be shared.
+    codes: np.ndarray = field(default_factory=lambda: np.zeros(0, dtype=np.int64))
+
+
+def in_prefix_order(paths: Sequence[TokenPath]) -> tuple[list[TokenPath], list[int]]:
+    """Sort the paths, and say how many positions each shares with the one before it.
+
+    No earlier path shares more with it than that one does.
+    """
+    ordered = sorted(paths, key=lambda path: path.codes.tobytes())
+    return ordered, [0, *(_common_length(a.codes, b.codes) for a, b in pairwise(ordered))]
+
+
+def as_one(paths: Sequence[TokenPath]) -> TokenPath:
+    """Return one path for a pair's examples. Others can share only what all of them do."""
+    if len(paths) == 1:
+        return paths[0]
+    _, shared = in_prefix_order(paths)
+    length = sum(path.length for path in paths) - sum(shared)
+    return TokenPath(paths[0].example, length, paths[0].codes[: min(shared[1:])])
+
+
+def _common_length(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+@dataclass(frozen=True)
+class Targets:
+    """A microbatch's targets in order, and where its Layout put each one's prediction."""
+
+    labels: Tensor
+    weights: Tensor
+    rows: Tensor
+    #: Where each prediction lands among the model's output positions, once those are flattened.
+    positions: Tensor
+    output_shape: tuple[int, ...]
+    #: How many columns a label lies after its prediction, in the model's own loss.
+    offset: int
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+
+@dataclass(frozen=True)
+class PrefixTree:
+    """What each position of a flat row attends to: its branch so far, and that branch's prefix."""
+
+    #: For each branch in the row's order, the length of its prefix and its own length.
+    branches: tuple[tuple[int, int], ...]
+    #: Where in the row each prefix and its branch lie, all end to end. None without any prefix.
+    keys: Tensor | None
+
+
+@dataclass(frozen=True)
+class Microbatch:
+    """One microbatch, and all that is known about it without asking the device."""
+
+    batch: Any  # Its rows, in the user's own form. This is what callbacks see.
+    targets: Targets
+    row_counts: tuple[Counts, ...]
+    label_weights: Mapping[MeanOver, Tensor]  # As in ExampleBatch, but laid out like these labels.
+    body_positions: int
+    #: The positions that a sparse head will gather, or None if the head runs on them all.
+    gathered_positions: int | None = None
+    may_chunk: bool = False  # Whether the head may take a chunk of the targets at a time.
+    is_filler: bool = False
+    #: What the model gets in place of the batch's own inputs, if the layout rearranges them.
+    body_inputs: Mapping[str, Tensor] | None = None
+    tree: PrefixTree | None = None
+    #: How many more positions the body would run if no prefix were shared.
+    shared_positions: int = 0
+
+    @cached_property
+    def counts(self) -> Counts:
+        return Counts.total(self.row_counts)
+
+    @property
+    def weights(self) -> Tensor:
+        return self.label_weights[Unit.TARGETS]
+
+    @property
+    def attention_scores(self) -> int:
+        """The pairs of a query and a key, which eager attention and a mask hold in memory."""
+        if self.tree is not None:
+            return sum(added * (prefix + added) for prefix, added in self.tree.branches)
+        return self.body_positions**2 // self.targets.output_shape[0]
+
+    @property
+    def head_positions(self) -> int:
+        return self.weights.numel() if self.gathered_positions is None else self.gathered_positions
+
+
+class Layout(ABC):
+    """How examples become microbatches, and where each target's prediction lands in them."""
+
+    reorders_rows = True
+
+    @abstractmethod
+    def cut(self, source: ExampleBatch, budget: Budget) -> list[Group]:
+        """Group the examples into no more, and no larger, microbatches than stock would run."""
+
+    @abstractmethod
+    def lay_out(self, source: ExampleBatch, group: Group) -> Microbatch:
+        """Make one microbatch of these examples."""
+
+    @abstractmethod
+    def cheapest_group(self, source: ExampleBatch, budget: Budget) -> Group:
+        """Return the least that the model can run, for a rank that only has to take its turn."""
+
+    def spread(
+        self, source: ExampleBatch, budget: Budget, cut: list[Group], num_microbatches: int
+    ) -> list[Group]:
+        """Cut again, for a rank that has to take this many turns in step with the others."""
+        return cut
+
+    def paths(self, source: ExampleBatch) -> list[TokenPath] | None:
+        """Return what each needed example has to run, or None if examples may not move."""
+        return None
+
+    def or_fallback(self, source: ExampleBatch, budget: Budget) -> "Layout":
+        """Return this layout, unless a plainer one would cost about as little for this batch."""
+        return self
+
+
+@dataclass(frozen=True)
+class Padded(Layout):
+    """The padded layout: rows as the loader padded and ordered them, as a trainer runs them."""
+
+    reorders_rows = False
+    #: What a microbatch's rows × width must be a multiple of, wherever stock's is.
+    positions_multiple: int = 1
+
+    def cut(self, source: ExampleBatch, budget: Budget) -> list[Group]:
+        if not isinstance(budget.rows, int | None):
+            raise MaskingError(
+                f"the microbatch size is {budget.rows!r}, and Composer's default split_batch "
+                "does not support floating point sizes; give a whole number without a decimal point"
+            )
+        # A classifier need not know how to ignore a label, so its rows without one are left out.
+        examples = [
+            example
+            for example in source.group_heads
+            if example.is_needed or not source.has_row_labels
+        ]
+        size = budget.rows_of(source)
+        starts = range(0, len(examples), size)
+        return [with_pair_members(examples[start : start + size]) for start in starts]
+
+    def lay_out(self, source: ExampleBatch, group: Group) -> Microbatch:
+        return rectangle(source, group, *rows_of(source, group), source.widths)
+
+    def cheapest_group(self, source: ExampleBatch, budget: Budget) -> Group:
+        # A classifier may normalise over its rows, which fails on one.
+        fits_one_row = not source.has_row_labels and all(
+            width % self.positions_multiple == 0 for width in source.widths
+        )
+        return source.examples[: 1 if fits_one_row else budget.rows_of(source)]
+
+
+class AsGiven(Layout):
+    """The layout of a piece that the trainer has cut already, and that may hold anything."""
+
+    reorders_rows = False
+
+    def cut(self, source: ExampleBatch, budget: Budget) -> list[Group]:
+        return [source.examples]
+
+    def lay_out(self, source: ExampleBatch, group: Group) -> Microbatch:
+        return rectangle(source, group, source.batch, source.label_weights, source.widths)
+
+    def cheapest_group(self, source: ExampleBatch, budget: Budget) -> Group:
+        return source.examples
+
+
+def rows_of(source: ExampleBatch, group: Group) -> tuple[Any, dict[MeanOver, Tensor]]:
+    """Return the group's rows of the batch, and of its label weights."""
+    rows = [example.row for example in group]
+    weights = {over: mask[rows] for over, mask in source.label_weights.items()}
+    return take_rows(source.batch, rows, len(source.examples)), weights
+
+
+def rectangle(
+    source: ExampleBatch,
+    group: Group,
+    batch: Any,
+    label_weights: Mapping[MeanOver, Tensor],
+    widths: list[int],
+) -> Microbatch:
+    """Return a microbatch with one example to a row, and one output position to a label."""
+    weights, offset = label_weights[Unit.TARGETS], int(source.shifts)
+    index = weights.flatten().nonzero()[:, 0]
+    targets = Targets(
+        labels=by_name(batch, source.target_key)["labels"].cpu().flatten()[index],
+        weights=weights.flatten()[index],
+        rows=index // weights[0].numel(),
+        positions=index - offset,
+        output_shape=tuple(weights.shape),
+        offset=offset,
+    )
+    return Microbatch(
+        batch=batch,
+        targets=targets,
+        row_counts=tuple(example.counts for example in group),
+        label_weights=label_weights,
+        body_positions=len(group) * sum(widths),
+    )

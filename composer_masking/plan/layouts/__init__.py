@@ -1,1 +1,0 @@
-"""The ways in which examples can become a microbatch, one to a file."""

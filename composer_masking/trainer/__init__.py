@@ -1,1 +1,0 @@
-"""The link to Composer's Trainer. Start reading at ``step.py``."""
