@@ -22,7 +22,6 @@ from .legacy.kto import KTOModel as KTOModel
 from .legacy.kto import KTOReference as KTOReference
 from .legacy.ppo import PPOModel as PPOModel
 from .legacy.ppo import PPORollouts as PPORollouts
-from .legacy.scoring import collate_completions as collate_completions
 from .legacy.scoring import score_labels as score_labels
 from .masks import build_loss_mask as build_loss_mask
 from .metrics import GroupedMean as GroupedMean
@@ -38,6 +37,7 @@ from .objectives.on_policy import kl_penalty as kl_penalty
 from .objectives.on_policy import ppo_policy_loss as ppo_policy_loss
 from .objectives.ppo import estimate_advantages as estimate_advantages
 from .objectives.ppo import ppo_value_loss as ppo_value_loss
+from .plan.rows import collate_completions as collate_completions
 from .reductions import masked_mean as masked_mean
 from .reductions import masked_var as masked_var
 from .reductions import masked_whiten as masked_whiten

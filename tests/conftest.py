@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.update(
@@ -15,11 +16,18 @@ import pytest  # noqa: E402
 
 from tests.support.ranks import Ranks  # noqa: E402
 
-# The ranks' server imports the stack on another core, while this process does the same.
-multiprocessing.forkserver.ensure_running()
-
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_sessionstart(session):
+    # The ranks' server imports the stack on another core, while this process does the same.
+    if not session.config.pluginmanager.has_plugin("dsession"):  # That one only directs workers.
+        multiprocessing.forkserver.ensure_running()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection of garbage would walk all that has been imported.
 
 
 @pytest.fixture(scope="session")

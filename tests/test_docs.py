@@ -12,11 +12,11 @@ from typer.testing import CliRunner
 
 from composer_masking.cli import app
 from tests.support import batches, models
-from tests.support.foundry import ROOT, byte_tokenizer, train_yaml, write_jsonl
+from tests.support.foundry import ROOT, byte_tokenizer, example, train_yaml, write_jsonl
 from tests.support.reference import language_model_reference
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-TUTORIAL = ROOT / "docs/tutorial.md"
+TUTORIAL, ENGINE = ROOT / "docs/tutorial.md", ROOT / "docs/engine.md"
 
 
 def blocks(page, language):
@@ -27,7 +27,7 @@ def snippets(language):
     return [
         pytest.param(code, id=page.name)
         for page in PAGES
-        if page != TUTORIAL
+        if page not in (TUTORIAL, ENGINE)
         for code in blocks(page, language)
     ]
 
@@ -94,3 +94,21 @@ def test_the_tutorial(tiny_hub, tmp_path, monkeypatch, capsys):
     assert logs["tokens/step/loss_generating"] == [sum(len(each) + 1 for each in trained)]
     exec(*blocks(TUTORIAL, "python"), {})
     assert "When do you open?" in capsys.readouterr().out
+
+
+def test_the_engines_loop_has_the_losses_of_make_train(tiny_hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = [
+        {"prompt": f"{n} + {n} = ", "response": "is " * (n % 3) + str(2 * n)} for n in range(32)
+    ]
+    data, printed = write_jsonl(tmp_path / "rows.jsonl", rows), []
+    loop, in_float16 = blocks(ENGINE, "python")
+    names = {"print": lambda loss, counts: printed.append(loss)}
+    exec(loop.replace("HuggingFaceTB/SmolLM2-135M", str(tiny_hub / "llama")), names)
+    same = ["train_loader.dataset.shuffle=false", "scheduler.t_warmup=0ba", "max_duration=1ep"]
+    _, logs, _ = train_yaml(*example(tiny_hub, "quickstart", f"variables.data={data}", *same))
+    assert printed == pytest.approx(logs["loss/train/total"], rel=1e-5) and len(printed) == 4
+
+    before = names["model"].lm_head.weight.clone()
+    exec(in_float16, names)
+    assert not names["model"].lm_head.weight.equal(before)

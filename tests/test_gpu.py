@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from composer_masking import Distillation
-from tests.algorithms.test_flat_rows import QUIRKS, TREE, assert_flat
+from composer_masking import Distillation, Engine
+from tests.engine.test_families import QUIRKS, TREE, assert_flat
 from tests.support import kernels, models
 from tests.support.cases import CASES, expected_for
+from tests.support.engine import bare, gradient_of
 from tests.support.objectives import distillation_reference
 from tests.support.reference import language_model_reference, relative_error
 from tests.support.shims import half_precision_on_cpu
@@ -78,3 +79,15 @@ def test_distillation_and_evaluation(device):
     assert_exact([own, flat], expected)
     key = "metrics/eval/LanguageCrossEntropy"
     assert flat.last(key) == pytest.approx(own.last(key), rel=TOLERANCE)
+
+
+@pytest.mark.parametrize("name", ["fractional", "lora_head", "t5"])
+def test_the_engine_in_float32_and_under_a_scaler(device, name):
+    device, case = "cuda" if device == "gpu" else "cpu", CASES[name]
+    for is_half, tolerance in [(False, TOLERANCE), (True, 8 * torch.finfo(torch.float16).eps)]:
+        model = bare(case.model).to(device)
+        scaler = torch.amp.GradScaler(device, init_scale=1024, enabled=is_half)
+        with torch.autocast(device, torch.float16, enabled=is_half):
+            Engine(model, max_positions=64, scaler=scaler).forward_backward(case.batch)
+        gradient = gradient_of(model) / scaler.get_scale()
+        assert relative_error(gradient, expected_for(name).gradient) <= tolerance

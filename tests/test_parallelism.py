@@ -8,8 +8,9 @@ from composer.algorithms import SAM, GradientClipping
 from llmfoundry.tp import ffn_tp_strategy
 
 from composer_masking import Distillation, KTOReference
-from tests.models.test_kto import MIXES, make_case
+from tests.legacy.test_kto import MIXES, make_case
 from tests.support import batches, models, reference
+from tests.support.marks import quick_only
 from tests.support.objectives import distillation_reference
 from tests.support.reference import relative_error
 from tests.support.shims import RunsOutOfMemory, fsdp_config, fsdp_on_cpu, half_precision_on_cpu
@@ -69,7 +70,13 @@ def train_under(setup, model, batch, algorithms=None, **options):
         *(pytest.param("mpt_untied", batch, marks=pytest.mark.slow) for batch in BATCHES),
     ],
 )
-@pytest.mark.parametrize("setup", [setup for setup in SETUPS if setup != "hsdp"])
+@pytest.mark.parametrize(
+    "setup",
+    quick_only(
+        [setup for setup in SETUPS if setup != "hsdp"],
+        ["ddp_single", "ddp_multi", "ddp_forced", "fsdp1_checkpointing", "fsdp2_checkpointing"],
+    ),
+)
 def test_two_ranks(two_ranks, setup, model, batch):
     runs = two_ranks.run(train_under, setup, model, BATCHES[batch])
     assert_exact(runs, expected(model, batch))

@@ -46,7 +46,7 @@ class Engine:
         model: A Hugging Face causal or seq2seq model, on its device. It may have LoRA adapters and
             gradient checkpointing, and be under DDP or FSDP2.
         max_positions: The most positions in one microbatch. By default it is the size of the
-            largest mapping, padding included.
+            largest mapping on any rank, padding included.
         scaler: A ``GradScaler``. The gradient is then scaled, as after ``scaler.scale(loss)``.
         options: Those of ``SkipMaskedTokens``, and those of ``LossTokenWeighting`` apart from
             ``terms`` and ``target_key``.
@@ -124,6 +124,7 @@ class Engine:
                 for _, predictions in step.planner.predict(step.runner, plan, LossSpec()):
                     if not (term := predictions.cross_entropy_term()).is_empty:
                         local_loss = local_loss + term.part(plan, scale=1)
+                    del predictions  # Or its logits would stay while the next ones are made.
             ranks = host.ranks.gather([float(local_loss), step.skipped_too_much()])
         losses, must_retry = zip(*ranks, strict=True)
         return (
@@ -167,8 +168,11 @@ class Engine:
             _require_cross_entropy(step.adapter)
             return as_one_batch(batch, planner)
 
-        (joined, counts), _ = self._host.ranks.together(join_mappings)
-        largest = int(max(part.tokens + part.padding for part in counts))
+        def size_of_the_largest(made: tuple[Batch, list[Counts]]) -> list[float]:
+            return [max(part.tokens + part.padding for part in made[1])]
+
+        (joined, counts), sizes = self._host.ranks.together(join_mappings, size_of_the_largest, 1)
+        largest = int(max(size for (size,) in sizes))
         budget = Budget(None, self.max_positions or largest, self.max_positions is not None)
 
         def read(rows: Batch) -> list[ExampleBatch]:

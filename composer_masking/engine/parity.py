@@ -75,6 +75,8 @@ class ParityCheck:
             is_trained and adapter.loss_shift is not None and not acts_on_gradients
         )
         self._own: Tensor | None = None
+        #: The types that logits have come in. FSDP2 may compute in a narrower one than it stores.
+        self._logit_types: set[torch.dtype] = set()
 
     def failures(
         self, layout: Layout | None, head: Head | None, fallback_head: Head
@@ -117,7 +119,9 @@ class ParityCheck:
         with host.dry_run(model), _repeatable(model, is_training=self.takes_gradients):
             if self.takes_gradients:
                 return self._gradient(run, head.with_labels(batch, microbatch))
-            logits = run.scored_logits(batch)(slice(None)).float()
+            logits = run.scored_logits(batch)(slice(None))
+        self._logit_types.add(logits.dtype)
+        logits = logits.float()
         logits = logits[microbatch.batch["row"][microbatch.targets.rows].argsort(stable=True)]
         # A softmax sees only how a position's logits differ from each other.
         return logits - logits.mean(1, keepdim=True)
@@ -135,6 +139,7 @@ class ParityCheck:
                 router_loss = adapter.router_loss(outputs)
                 loss = found.means[0] + (0 if router_loss is None else router_loss)
             else:
+                self._logit_types.add(found.logits.dtype)
                 loss = adapter.loss(outputs, batch)
             with run.backward(), torch.autocast(run.device.type, enabled=False):
                 (_LOSS_SCALE * (loss["total"] if isinstance(loss, Mapping) else loss)).backward()
@@ -145,7 +150,7 @@ class ParityCheck:
 
     def _tolerance(self) -> float:
         types = {parameter.dtype for parameter in self._adapter.model.parameters()}
-        # FSDP may compute in a narrower type than it stores.
+        types |= self._logit_types
         for module in self._adapter.model.modules():
             types.add(
                 getattr(vars(module).get("mixed_precision"), "param_dtype", None) or torch.float32

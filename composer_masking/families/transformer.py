@@ -43,7 +43,7 @@ class Transformer:
         )
         self.name = self.cls.__name__
         self.family = FAMILIES.get(self.config.model_type, Family())
-        self.forward_args = frozenset(inspect.signature(module.forward).parameters)
+        self.forward_args = _forward_args(module)
         # A classifier built on an encoder alone keeps the config of its encoder-decoder.
         self.has_decoder = (
             self.config.is_encoder_decoder and "decoder_input_ids" in self.forward_args
@@ -169,6 +169,18 @@ class MeasuredLoss:
     adds_router_loss: bool = False
     #: Whether, router aside, the loss was something else than the cross-entropy of the logits.
     differs_from_cross_entropy: bool = field(default=False, compare=False)
+
+
+def _forward_args(module: nn.Module) -> frozenset[str]:
+    """Return the names that ``forward`` takes, or passes on to a base class through **kwargs."""
+    names: set[str] = set()
+    inherited = (vars(cls)["forward"] for cls in type(module).__mro__ if "forward" in vars(cls))
+    for forward in (module.forward, *inherited):
+        kinds = {name: p.kind for name, p in inspect.signature(forward).parameters.items()}
+        names |= {name for name, kind in kinds.items() if not kind.name.startswith("VAR_")}
+        if inspect.Parameter.VAR_KEYWORD not in kinds.values():
+            break
+    return frozenset(names - {"self"})
 
 
 def measure_loss(

@@ -68,7 +68,7 @@ class ChunkResults:
     cross_entropies: Tensor
     hits: Tensor
     #: The weighted means of the cross-entropy, then of each comparison. They are trained together:
-    #: only the sum that the recipe gives has the right gradient.
+    #: only the sum that the LossSpec gives has the right gradient.
     means: list[Tensor]
 
 

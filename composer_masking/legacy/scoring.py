@@ -1,6 +1,6 @@
 """Score a batch's labels under a Hugging Face model: what PPOModel and KTOModel share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,13 +8,12 @@ from composer import ComposerModel
 from torch import Tensor, nn
 
 from composer_masking.batches import Batch
-from composer_masking.config import IGNORE_INDEX
 from composer_masking.errors import MaskingError
 from composer_masking.families.switches import disable_dropout
 from composer_masking.families.transformer import Transformer
 from composer_masking.masks import MaskRule, get_token_labels
 from composer_masking.objectives.base import token_logprobs
-from composer_masking.plan.rows import pad_rows, take_rows
+from composer_masking.plan.rows import take_rows
 
 
 class Scores(NamedTuple):
@@ -66,31 +65,6 @@ def score_labels(language_model: Any, batch: Batch, *, hidden_states: bool = Fal
     if rule.shift_labels:
         return Scores(logprobs, weights, outputs.hidden_states[-1].roll(1, 1))
     return Scores(logprobs, weights, outputs.decoder_hidden_states[-1])
-
-
-def collate_completions(
-    prompts: Sequence[Sequence[int]],
-    completions: Sequence[Sequence[int]],
-    *,
-    is_encoder_decoder: bool = False,
-) -> dict[str, Tensor]:
-    """Make a right-padded batch whose targets are the completions' tokens.
-
-    >>> collate_completions([[5, 6], [7]], [[8], [9]])["labels"]
-    tensor([[-100, -100,    8],
-            [-100,    9, -100]])
-    """
-    pairs = list(zip(prompts, completions, strict=True))
-    if is_encoder_decoder:
-        inputs, labels = list(prompts), list(completions)
-    else:
-        inputs = [[*prompt, *completion] for prompt, completion in pairs]
-        labels = [[*[IGNORE_INDEX] * len(prompt), *completion] for prompt, completion in pairs]
-    return {
-        "input_ids": pad_rows(inputs, 0),
-        "attention_mask": pad_rows([[1] * len(row) for row in inputs], 0),
-        "labels": pad_rows(labels, IGNORE_INDEX),
-    }
 
 
 @torch.no_grad()

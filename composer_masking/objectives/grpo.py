@@ -16,6 +16,7 @@ def group_advantages(rewards: Tensor) -> Tensor:
 
     The deviation is the unbiased one. A group of equal rewards gets exactly 0.
 
+    >>> import torch
     >>> group_advantages(torch.tensor([[1.0, 3.0], [0.1, 0.1]]))
     tensor([[-0.7071,  0.7071],
             [ 0.0000,  0.0000]])

@@ -136,12 +136,12 @@ class Layout(ABC):
 
     @abstractmethod
     def cheapest_group(self, source: ExampleBatch, budget: Budget) -> Group:
-        """Return the least that the model can run, for a rank that only has to take its turn."""
+        """Return the least that the model can run, to make a filler."""
 
     def spread(
         self, source: ExampleBatch, budget: Budget, cut: list[Group], num_microbatches: int
     ) -> list[Group]:
-        """Cut again, for a rank that has to take this many turns in step with the others."""
+        """Cut again, for a rank that has to run this many microbatches in step with the others."""
         return cut
 
     def paths(self, source: ExampleBatch) -> list[TokenPath] | None:
@@ -149,7 +149,7 @@ class Layout(ABC):
         return None
 
     def or_fallback(self, source: ExampleBatch, budget: Budget) -> "Layout":
-        """Return this layout, unless a plainer one would cost about as little for this batch."""
+        """Return this layout, unless a simpler one would cost about as little for this batch."""
         return self
 
 

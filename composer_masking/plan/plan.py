@@ -188,7 +188,7 @@ def make_plan(
         sources: The device batch, or the pieces that a DataSpec has cut it into.
         gather_multiple: Let the head gather the targets' positions, in multiples of this.
         may_chunk: Let the head take a chunk of the targets at a time.
-        turns: How many microbatches the rank will run in step with the others, if that is known.
+        num_microbatches: How many microbatches each rank will run, if that is known.
     """
 
     def for_the_head(microbatch: Microbatch) -> Microbatch:
@@ -218,8 +218,8 @@ def make_plan(
     needed = max((microbatch.body_positions for microbatch in cut), default=0)
     if budget.is_strict and needed > budget.positions_of(sources[0]):
         raise MaskingError(
-            f"a row needs {needed:,} positions, but max_positions is {budget.positions:,}; raise "
-            "max_positions, or shorten the row"
+            f"an example needs {needed:,} positions, but max_positions is {budget.positions:,}; "
+            "raise max_positions, or shorten the example"
         )
     first, filler = sources[0], None
     if first.masker is not None:

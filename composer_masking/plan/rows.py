@@ -125,6 +125,31 @@ def pad_rows(
     return nn.utils.rnn.pad_sequence(tensors, True, value, padding_side=side)
 
 
+def collate_completions(
+    prompts: Sequence[Sequence[int]],
+    completions: Sequence[Sequence[int]],
+    *,
+    is_encoder_decoder: bool = False,
+) -> dict[str, Tensor]:
+    """Make a right-padded batch whose targets are the completions' tokens.
+
+    >>> collate_completions([[5, 6], [7]], [[8], [9]])["labels"]
+    tensor([[-100, -100,    8],
+            [-100,    9, -100]])
+    """
+    pairs = list(zip(prompts, completions, strict=True))
+    if is_encoder_decoder:
+        inputs, labels = list(prompts), list(completions)
+    else:
+        inputs = [[*prompt, *completion] for prompt, completion in pairs]
+        labels = [[*[IGNORE_INDEX] * len(prompt), *completion] for prompt, completion in pairs]
+    return {
+        "input_ids": pad_rows(inputs, 0),
+        "attention_mask": pad_rows([[1] * len(row) for row in inputs], 0),
+        "labels": pad_rows(labels, IGNORE_INDEX),
+    }
+
+
 def pad_examples(
     examples: Sequence[Mapping[str, Any]],
     row_weights: Sequence[float],

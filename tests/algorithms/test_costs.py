@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from composer_masking import SkipMaskedTokens
 from tests.support import models
 from tests.support.batches import causal, with_loss_mask
+from tests.support.marks import quick_only
 from tests.support.training import exact, train
 
 # On an accelerator, each of these waits for the device.
@@ -59,7 +60,7 @@ def test_two_small_collectives_a_step_and_four_to_balance(two_ranks, microbatch_
 
 
 @pytest.mark.parametrize("model", ["mpt_untied", "lora_head", models.dict_loss_with_total])
-@pytest.mark.parametrize("skip", [False, True])
+@pytest.mark.parametrize("skip", quick_only([False, True], [True]))
 def test_no_wait_for_the_device_in_any_microbatch(model, skip):
     def count_waits(algorithms):
         counter = CountOperators("before_train_batch", "after_train_batch")

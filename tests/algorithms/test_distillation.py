@@ -1,4 +1,5 @@
 import copy
+import itertools
 
 import peft
 import pytest
@@ -8,6 +9,7 @@ from composer import Callback
 from composer_masking import Distillation, MaskingError, SkipMaskedTokens
 from tests.support import batches, models, reference, zoo
 from tests.support.foundry import byte_tokenizer
+from tests.support.marks import quick_only
 from tests.support.objectives import distillation_reference
 from tests.support.training import (
     TOLERANCE,
@@ -29,8 +31,13 @@ PAIRS = {
 }
 
 
-@pytest.mark.parametrize("skip", [False, True])
-@pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.parametrize(
+    ("name", "skip"),
+    quick_only(
+        list(itertools.product(PAIRS, [False, True])),
+        [("causal", False), *((name, True) for name in PAIRS)],
+    ),
+)
 def test_exact(alone_and_on_two_ranks, name, skip):
     student, teacher_type, batch, reduction = PAIRS[name]
     teacher = models.tiny_transformer(teacher_type, seed=1)

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.cases import CASES, expected_for
+from tests.support.marks import quick_only
 from tests.support.reference import list_targets, relative_error
 from tests.support.training import TOLERANCE, assert_exact, exact, nan_keys, train
 
@@ -17,7 +18,13 @@ def train_stock(name, **options):
     return train(case.model, case.batch, microbatch_size=1, **options)
 
 
-@pytest.mark.parametrize("name", CASES)
+# The Engine runs every case of a Hugging Face model, so these are the host's own kinds.
+ON_THE_TRAINER = [name for name, case in CASES.items() if not isinstance(case.model, str)]
+ON_THE_TRAINER += "empty_rank no_targets fractional packed t5_no_decoder_keys masked_lm".split()
+ON_THE_TRAINER += ["sequence_mean_packed"]
+
+
+@pytest.mark.parametrize("name", quick_only(CASES, ON_THE_TRAINER))
 def test_exact_with_and_without_skipping(alone_and_on_two_ranks, name):
     plain, skipping = (alone_and_on_two_ranks(train_case, name, skip) for skip in (False, True))
     assert_exact(plain + skipping, expected_for(name))

@@ -3,8 +3,9 @@
 import pytest
 
 from composer_masking import KTOReference, MaskingError
-from tests.models.test_kto import MIXES, make_case
+from tests.legacy.test_kto import MIXES, make_case
 from tests.support import batches, models
+from tests.support.marks import quick_only
 from tests.support.reference import language_model_reference
 from tests.support.training import assert_exact, assert_refused, evaluator, exact, rank_rows, train
 
@@ -25,7 +26,7 @@ def train_and_evaluate(model, batch, algorithms, **options):
     return train(model, batch, algorithms, eval_dataloader=evaluator(rank_rows(batch)), **options)
 
 
-@each_marker
+@pytest.mark.parametrize("marker", quick_only(["sequence_id", "position_ids"], ["sequence_id"]))
 @pytest.mark.parametrize(
     ("model", "skip", "reduction"),
     [

@@ -8,35 +8,15 @@ import pytest
 import torch
 from composer import Algorithm, Callback, Event
 from composer.core.data_spec import default_split_batch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from llmfoundry.callbacks import LossPerpVsContextLengthLogger
 from torchmetrics import MeanMetric
 
 from composer_masking import SkipMaskedTokens
-from composer_masking.families.records import FAMILIES, RIGHT
 from tests.support import batches, models
 from tests.support.batches import WIDTH, causal
 from tests.support.cases import expected_for
-from tests.support.reference import language_model_reference, list_targets
+from tests.support.reference import language_model_reference
 from tests.support.training import assert_exact, evaluator, exact, make_trainer, train
-
-
-@pytest.mark.parametrize("model_type", sorted(FAMILIES))
-def test_every_listed_architecture_is_exact_and_cheaper(model_type):
-    if model_type in models.SEQ2SEQ:
-        kind, layouts = "seq2seq", [batches.seq2seq(24, decoder_keys=False)]
-    elif model_type in models.MASKED:
-        kind, layouts = "masked", [batches.masked_lm()]
-    else:
-        kind, layouts = "causal", [causal(), *[batches.left_padded()] * (model_type != "mpt")]
-    for batch in layouts:
-        run = train(model_type, batch, exact(skip=True))
-        assert_exact([run], language_model_reference(models.build_model(model_type), batch, kind))
-        assert not run.warned("is off")
-        assert run.last("tokens/step/head_positions") == len(list_targets(batch, kind))
-        if batch is layouts[0] or FAMILIES[model_type].trimming != RIGHT:
-            assert sum(map(math.prod, run.shapes)) < 0.75 * 8 * WIDTH
 
 
 def test_the_mpt_of_transformers_shares_its_type_with_llm_foundrys():
@@ -69,18 +49,6 @@ def test_the_monitor_logs_the_positions_that_the_model_really_ran(is_flat, shape
     assert seen == {"body": sum(map(math.prod, shapes)), "head": 62}
     assert seen == {part: run.last(f"tokens/step/{part}_positions") for part in seen}
     assert sum(map(math.prod, run.logit_shapes)) == 62 + len(shapes)
-
-
-@settings(max_examples=5)
-@given(st.lists(st.integers(1, WIDTH), min_size=8, max_size=8), st.integers(1, 8))
-def test_random_rows_are_exact_and_trimmed_to_widths_that_suit_tensor_cores(lengths, size):
-    batch = causal(lengths)
-    flat, trimmed = (
-        train("llama", batch, [SkipMaskedTokens(remove_padding=is_flat)], microbatch_size=size)
-        for is_flat in (True, False)
-    )
-    assert_exact([flat, trimmed], language_model_reference(models.build_model("llama"), batch))
-    assert {width % 8 for _, width in trimmed.shapes} == {0}
 
 
 def test_rows_and_tails_that_nothing_needs_are_dropped():

@@ -6,16 +6,17 @@ from typer.testing import CliRunner
 from composer_masking.cli import app
 from tests.audit.support import report, run
 from tests.support.foundry import ROOT
+from tests.support.marks import quick_only
 
 STOCK = "algorithms=null"
 
 
 @pytest.mark.parametrize(
     "name",
-    [
-        *"quickstart t5 packed_chat mpt_pretrain distillation mixture dpo".split(),
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("kto", "ppo", "grpo")),
-    ],
+    quick_only(
+        "quickstart t5 packed_chat mpt_pretrain distillation mixture dpo kto ppo grpo".split(),
+        ["quickstart", "distillation", "mixture"],
+    ),
 )
 def test_the_examples_pass(tiny_hub, name):
     found = report("check", tiny_hub, name)

@@ -11,7 +11,7 @@ from composer_masking import MaskingError
 from composer_masking.audit.check import revealing_rows
 from composer_masking.masks import MaskRule
 from tests.audit.support import report, run
-from tests.audit.test_engine import check, failure
+from tests.audit.test_checker import check, failure
 from tests.support import batches, models
 from tests.support.foundry import write_jsonl
 from tests.support.training import exact

@@ -14,6 +14,7 @@ from composer_masking.audit.inspect.rows import _OUR_NOTES
 from composer_masking.data.notes import ABOUT_COLUMNS, WARNINGS
 from tests.audit.support import report, run
 from tests.support.foundry import CHAT_TEMPLATE, ROOT, example, train_yaml, write_jsonl
+from tests.support.marks import quick_only
 from tests.support.templates import chat_tokenizer
 
 OURS = "train_loader.name=masked_finetuning"
@@ -251,7 +252,9 @@ def test_sources_weights_and_the_eval_loader(tiny_hub, tmp_path):
     assert evaluated["findings"][0]["where"].endswith("orders_eval.jsonl, line 2")
 
 
-@pytest.mark.parametrize("name", ["mixture", "dpo", "kto", "ppo", "grpo"])
+@pytest.mark.parametrize(
+    "name", quick_only(["mixture", "dpo", "kto", "ppo", "grpo"], ["mixture", "kto"])
+)
 def test_the_example_data_is_clean(tiny_hub, name):
     result = run("inspect", tiny_hub, name, "--strict", "max_seq_len=512")
     assert result.exit_code == 0, result.output

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from composer_masking import LossTokenWeighting
-from tests.audit.test_engine import Scales, check, failure, printed_cure
+from tests.audit.test_checker import Scales, check, failure, printed_cure
 from tests.support import batches, models
+from tests.support.marks import slow_on_two_ranks
 from tests.support.training import exact
 
 
@@ -55,6 +56,7 @@ def test_a_mean_over_rows_needs_no_algorithm():
         (models.tensor_loss, exact(terms={"loss": "total"}), {"loss": "loss_generating"}),
     ],
 )
+@slow_on_two_ranks
 def test_the_printed_terms_make_it_pass(on_ranks, loss, algorithms, terms):
     assert on_ranks(cure_for, loss, algorithms)[0] == {"terms": terms}
     assert on_ranks(check, loss, batches.causal(), [LossTokenWeighting(terms=terms)])[0].passed

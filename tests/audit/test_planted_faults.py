@@ -4,9 +4,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
 from composer_masking import Distillation, SkipMaskedTokens, reductions
 from composer_masking.attention import TreeAttention
+from composer_masking.cli import app
+from composer_masking.config import OBJECTIVES
 from composer_masking.engine.model_pass import ModelPass
 from composer_masking.engine.parity import ParityCheck
 from composer_masking.engine.planner import Planner
@@ -32,6 +35,8 @@ from tests.algorithms.test_own_loss import over_sequences, per_row, smoothed
 from tests.audit.support import report
 from tests.support import batches, models
 from tests.support.cases import WEIGHTED
+from tests.support.foundry import example
+from tests.support.marks import quick_only
 from tests.support.reference import language_model_reference
 from tests.support.training import assert_exact, exact, train
 from tests.tuning.support import config
@@ -221,9 +226,21 @@ TUNING_FAULTS = {
 }
 
 
-@pytest.mark.parametrize("name", TUNING_FAULTS)
+@pytest.mark.parametrize("name", quick_only(TUNING_FAULTS, ["dpo", "grpo"]))
 def test_a_fault_in_an_objective_from_yaml(tiny_hub, tmp_path, monkeypatch, name):
     _, *settings = config(tiny_hub, tmp_path, name)
     assert report("check", tiny_hub, name, *settings)["passed"]
     monkeypatch.setattr(*TUNING_FAULTS[name])
     assert not report("check", tiny_hub, name, *settings, status=1)["passed"]
+
+
+def test_an_objective_without_a_second_opinion_gets_no_verdict(tiny_hub, tmp_path, monkeypatch):
+    key = "algorithms.preference_tuning"
+    monkeypatch.setitem(OBJECTIVES, "new", OBJECTIVES["dpo"])
+    _, *settings = config(tiny_hub, tmp_path, "dpo")
+    arguments = example(
+        tiny_hub, "dpo", *settings, f"{key}.objective=new", f"{key}.label_smoothing=null"
+    )
+    monkeypatch.setattr(DPO, "losses", lambda self, log_ratios, batch: log_ratios)
+    result = CliRunner().invoke(app, ["check", *arguments])
+    assert result.exit_code == 2 and "no second opinion on the objective 'new'" in result.output

@@ -12,6 +12,7 @@ from composer_masking import MaskingError
 from tests.data.support import Loaded, chat, write_shards
 from tests.support import reference, shims
 from tests.support.foundry import NO_SKIPPING, byte_tokenizer, example, train_yaml, write_jsonl
+from tests.support.marks import quick_only
 from tests.support.reference import relative_error
 from tests.support.training import TOLERANCE
 
@@ -89,7 +90,9 @@ def test_the_gradient_and_each_sources_logs(tiny_hub, mixture, on_ranks, setting
 
 
 @pytest.mark.parametrize("name", ["quickstart", "t5"])
-@pytest.mark.parametrize("settings", [[], ["algorithms=null"]], ids=["algorithms", "alone"])
+@pytest.mark.parametrize(
+    "settings", quick_only([[], ["algorithms=null"]], [[]]), ids=["algorithms", "alone"]
+)
 def test_changing_the_name_keeps_the_gradient(tiny_hub, name, settings):
     arguments = example(tiny_hub, name, *FROZEN, "max_seq_len=256")
     (_, theirs, _), (_, ours, batches) = run(*arguments), run(*arguments, *settings, OURS)

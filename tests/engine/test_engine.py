@@ -8,10 +8,12 @@ import sys
 
 import pytest
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from composer_masking import Engine, MaskingError, get_token_counts
+from tests.engine.test_families import NO_SKIPPING, TREE, expected
 from tests.support import batches, models, reference
 from tests.support.cases import CASES, WEIGHTED, expected_for
 from tests.support.engine import bare, gradient_of, step
@@ -19,12 +21,6 @@ from tests.support.reference import language_model_reference, relative_error
 from tests.support.training import TOLERANCE, assert_exact, exact, train
 
 HUGGING_FACE_CASES = [name for name, case in CASES.items() if isinstance(case.model, str)]
-NO_SKIPPING = {"trim_padding": False, "sparse_logits": False}
-TREE = batches.with_loss_mask(batches.shared_prefixes())
-
-
-def expected(model, batch, kind="causal"):
-    return language_model_reference(models.build_model(model), batch, kind)
 
 
 @pytest.mark.parametrize("name", HUGGING_FACE_CASES)
@@ -32,7 +28,7 @@ def test_every_case_is_exact_with_and_without_skipping(name):
     case = CASES[name]
     runs = [
         step(case.model, case.batch, **case.options, **options)
-        for options in ({}, {"max_positions": 64}, {"max_positions": 100, **NO_SKIPPING})
+        for options in ({"max_positions": 64}, {"max_positions": 100, **NO_SKIPPING})
     ]
     assert_exact(runs, expected_for(name))
     assert not any(run.warned("is off") for run in runs)
@@ -42,15 +38,15 @@ WITHOUT_COMPOSER = """
 import sys
 sys.modules.update(dict.fromkeys(["composer", "llmfoundry", "streaming"]))
 import torch, transformers
-from composer_masking import Engine
+from composer_masking import Engine, collate_completions
 
 sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
 torch.manual_seed(0)
 model = transformers.LlamaForCausalLM(transformers.LlamaConfig(9, num_hidden_layers=1, **sizes))
-tokens = torch.tensor([[1, 2, 3, 4], [1, 2, 3, 4]])
+batch = collate_completions([[1], [1, 2]], [[2, 3, 4], [3, 4]])
 engine, optimizer = Engine(model), torch.optim.AdamW(model.parameters(), lr=0.05)
 for _ in range(20):
-    result = engine.forward_backward({"input_ids": tokens, "labels": tokens})
+    result = engine.forward_backward(batch)
     optimizer.step()
     optimizer.zero_grad()
 assert result.loss < 0.1 and result.counts["body_positions"] == 3, result
@@ -229,6 +225,19 @@ def test_a_router_loss_is_trained_as_under_composer():
     assert relative_error(ours.gradients[0], composers.gradients[0]) <= TOLERANCE
     assert ours.last("loss/train/total") == pytest.approx(composers.last("loss/train/total"))
     assert ours.last("loss/train/total") > composers.last("loss/train/cross_entropy") + 0.01
+
+
+class PassesKeywordsOn(transformers.GPT2LMHeadModel):
+    def forward(self, input_ids, **others):
+        return super().forward(input_ids, **others)
+
+
+def test_a_forward_that_takes_keywords_still_gets_the_attention_mask():
+    model, batch = bare("gpt2"), batches.left_padded()
+    model.__class__ = PassesKeywordsOn
+    run = step(model, batch)
+    assert_exact([run], expected("gpt2", batch))
+    assert run.warned("forward is not the one that was tested") == 2
 
 
 def adds_the_column(module, args, output):

@@ -1,23 +1,40 @@
 """The Engine under DDP and FSDP2, on real ranks."""
 
+import itertools
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from composer_masking import Engine
-from tests.engine.test_engine import NO_SKIPPING, TREE, expected
+from tests.engine.test_families import NO_SKIPPING, TREE, expected
 from tests.support import batches
 from tests.support.cases import CASES, expected_for
 from tests.support.engine import bare, gradient_of, parallel, step
+from tests.support.marks import quick_only
 from tests.support.reference import relative_error
 from tests.support.training import TOLERANCE, assert_exact, rank_rows
 
 each_setup = pytest.mark.parametrize("setup", ["ddp", "fsdp2"])
 
 
-@each_setup
-@pytest.mark.parametrize("name", ["empty_rank", "no_targets", "lora_head", "sequence_sum_t5"])
+@pytest.mark.parametrize(
+    ("name", "setup"),
+    quick_only(
+        list(
+            itertools.product(
+                ["empty_rank", "no_targets", "lora_head", "sequence_sum_t5"], ["ddp", "fsdp2"]
+            )
+        ),
+        [
+            ("empty_rank", "ddp"),
+            ("no_targets", "fsdp2"),
+            ("lora_head", "fsdp2"),
+            ("sequence_sum_t5", "ddp"),
+        ],
+    ),
+)
 def test_exact_with_unequal_numbers_of_rows(two_ranks, name, setup):
     case = CASES[name]
     for options in ({}, NO_SKIPPING):
@@ -30,10 +47,11 @@ def test_exact_with_unequal_numbers_of_rows(two_ranks, name, setup):
 
 @each_setup
 def test_rows_move_to_even_out_the_work_and_the_model_is_measured_together(two_ranks, setup):
+    batch = batches.causal([32, 31, 25, 30, 8, 12, 23, 4])
     busiest = []
     for balances in (True, False):
-        runs = two_ranks.run(step, "llama", TREE, setup=setup, cut=1, balance_ranks=balances)
-        assert_exact(runs, expected("llama", TREE))
+        runs = two_ranks.run(step, "llama", batch, setup=setup, cut=1, balance_ranks=balances)
+        assert_exact(runs, expected("llama", batch))
         busiest.append(max(sum(width for _, width in run.shapes) for run in runs))
     assert busiest[0] < busiest[1]
     runs = two_ranks.run(step, "persimmon", TREE, setup=setup, cut=1)
@@ -91,6 +109,14 @@ def test_a_loop_that_accumulates_and_evaluates_matches_one_process(two_ranks, se
 @each_setup
 def test_autocast(two_ranks, setup):
     runs = two_ranks.run(step, "llama", TREE, setup=setup, dtype=torch.bfloat16, max_positions=48)
+    assert_exact(runs, expected("llama", TREE), tolerance=4 * torch.finfo(torch.bfloat16).eps)
+    assert not runs[0].warned("is off")
+
+
+def test_fsdp2_that_computes_in_bf16_and_has_its_head_apart(two_ranks):
+    policy = torch.distributed.fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    options = {"setup": "fsdp2", "mp_policy": policy, "head_apart": True, "max_positions": 48}
+    runs = two_ranks.run(step, "llama", TREE, **options)
     assert_exact(runs, expected("llama", TREE), tolerance=4 * torch.finfo(torch.bfloat16).eps)
     assert not runs[0].warned("is off")
 

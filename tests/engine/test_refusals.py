@@ -9,8 +9,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from transformers.loss import loss_utils
 
 from composer_masking import Engine, MaskingError
-from tests.adapters.test_modifications import smoothed_cross_entropy
 from tests.algorithms.test_refusals import BAD_BATCHES, is_last_rank
+from tests.families.test_modifications import smoothed_cross_entropy
 from tests.support import models, zoo
 from tests.support.batches import causal
 from tests.support.engine import bare, step
@@ -30,7 +30,7 @@ ONLY_HERE = {
         "loss_mask": torch.ones(len(batch["labels"]), requires_grad=True),
     },
     "mapping 1 of the batch has": lambda b: [b, {**b, "position_ids": torch.arange(32)[None]}],
-    "a row needs 64 positions, but max_positions is 40": lambda batch: dict.fromkeys(
+    "an example needs 64 positions, but max_positions is 40": lambda batch: dict.fromkeys(
         ["input_ids", "labels"], torch.arange(128).view(2, 64).clamp(max=9) * torch.eye(2, 1).long()
     ),
 }

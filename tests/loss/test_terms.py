@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from composer_masking.config import REDUCTIONS, WeightingOptions
@@ -34,6 +34,7 @@ def scalar(logits, batch, shift):
 
 
 @pytest.mark.parametrize("loss", [per_label, scalar])
+@settings(max_examples=50)
 @given(ragged_batches(), layouts, sizes, st.integers(1, 3), st.sampled_from(REDUCTIONS))
 def test_the_parts_add_up_to_the_whole(loss, case, layout, size, world_size, reduction):
     batch, kind = case

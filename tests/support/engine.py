@@ -25,7 +25,7 @@ def gradient_of(model):
 
 
 @contextlib.contextmanager
-def parallel(model, setup, mesh_shape=None, **options):
+def parallel(model, setup, mesh_shape=None, head_apart=False, **options):
     """``setup`` is None, ddp or fsdp2."""
     if setup != "fsdp2":
         yield DistributedDataParallel(model, **options) if setup else model
@@ -35,9 +35,10 @@ def parallel(model, setup, mesh_shape=None, **options):
         names = ("replicate", "shard")[-len(shape) :]
         mesh = torch.distributed.init_device_mesh("cpu", shape, mesh_dim_names=names)
         for module in list(model.modules()):
-            if type(module).__name__.endswith(("DecoderLayer", "Block")):
-                fully_shard(module, mesh=mesh)
-        yield fully_shard(model, mesh=mesh)
+            is_a_layer = type(module).__name__.endswith(("DecoderLayer", "Block"))
+            if is_a_layer or (head_apart and module is model.get_output_embeddings()):
+                fully_shard(module, mesh=mesh, **options)
+        yield fully_shard(model, mesh=mesh, **options)
 
 
 def step(model, batch, *, setup=None, dtype=None, shard=True, cut=None, catch=(), **options):
@@ -73,4 +74,10 @@ def step(model, batch, *, setup=None, dtype=None, shard=True, cut=None, catch=()
     return Run(gradients, logs, shapes, [], has_gradient, {}, messages, error)
 
 
-_WRAPPING_OPTIONS = {"mesh_shape", "find_unused_parameters", "static_graph"}
+_WRAPPING_OPTIONS = {
+    "mesh_shape",
+    "head_apart",
+    "mp_policy",
+    "find_unused_parameters",
+    "static_graph",
+}

@@ -16,6 +16,9 @@ from torch import nn
 
 from composer_masking.families.records import FAMILIES, FLAT
 
+# Composer's wrapper imports every causal model. Done here, ranks get that from their server.
+transformers.MODEL_FOR_CAUSAL_LM_MAPPING.values()
+
 VOCAB = 40
 SEQ2SEQ = {"t5", "mt5", "bart", "mbart", "marian", "pegasus", "m2m_100"}
 MASKED = {"bert", "roberta", "xlm-roberta", "distilbert", "electra", "albert"}

@@ -30,6 +30,7 @@ TOLERANCE = 1e-5
 # Each Trainer would list Composer's installed files, and each collection walk the imported stack.
 collect_env.get_composer_commit_hash = functools.cache(collect_env.get_composer_commit_hash)
 gc.freeze()
+gc.set_threshold(20_000)
 # `streaming` numbers its shared memory across the machine, so each pytest worker gets a range.
 _WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 prefix._each_prefix_int = functools.partial(itertools.count, 10_000 * (1 + _WORKER))

@@ -5,7 +5,7 @@ import torch
 from composer import Callback
 
 from composer_masking import KTOReference, MaskingError
-from tests.models.test_kto import MIXES, make_case
+from tests.legacy.test_kto import MIXES, make_case
 from tests.support import batches, models
 from tests.support.cases import expected_for
 from tests.support.reference import language_model_reference, list_targets

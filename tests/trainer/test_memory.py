@@ -12,7 +12,7 @@ from llmfoundry.callbacks import ScheduledGarbageCollector
 
 from composer_masking import Distillation, KTOReference
 from tests.data.support import Loaded
-from tests.models.test_kto import MIXES, make_case
+from tests.legacy.test_kto import MIXES, make_case
 from tests.support import batches, models
 from tests.support.cases import WEIGHTED
 from tests.support.foundry import byte_tokenizer, write_jsonl

@@ -32,9 +32,8 @@ def test_exact(tiny_hub, tmp_path, two_ranks, kind, divergence, sizes, fsdp, ski
 
 
 @SLOW
-@pytest.mark.parametrize(("ranks", "fsdp", "size", "skips"), EVERY)
+@pytest.mark.parametrize(("kind", "ranks", "fsdp", "size", "skips"), EVERY)
 @pytest.mark.parametrize("divergence", ["forward_kl", "reverse_kl", "jensen_shannon"])
-@pytest.mark.parametrize("kind", ["llama", "t5"])
 def test_every_cut(tiny_hub, tmp_path, two_ranks, kind, divergence, ranks, fsdp, size, skips):
     where = two_ranks if ranks == 2 else None
     setting = f"device_train_microbatch_size={size}"

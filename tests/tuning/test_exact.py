@@ -8,20 +8,20 @@ import torch
 
 from composer_masking.heads import products
 from tests.support.foundry import NO_SKIPPING
+from tests.support.marks import quick_only
 from tests.support.reference import relative_error
 from tests.support.training import TOLERANCE
 from tests.tuning import support
 from tests.tuning.support import ROWS, config, key_of, run
 
 # The ranks, the FSDP version, the microbatch size, and whether anything is skipped.
-QUICK = [(1, None, 2, False), (2, 1, 1, True)]
+QUICK = [("t5", 1, None, 2, False), ("llama", 2, 1, 1, True)]
 EVERY = [
-    (*where, size, skips)
-    for where, size, skips in itertools.product(
-        [(1, None), (2, None), (2, 1), (2, 2)], [1, 2, 6], [True, False]
+    (model, *where, size, skips)
+    for model, where, size, skips in itertools.product(
+        ["llama", "t5"], [(1, None), (2, None), (2, 1), (2, 2)], [1, 2, 6], [True, False]
     )
 ]
-CUTS = [pytest.param(*each, marks=[] if each in QUICK else [pytest.mark.slow]) for each in EVERY]
 
 
 def assert_logged(logs, prefix, expected, step=0):
@@ -47,8 +47,7 @@ def assert_matches(result, objective, models, reduction="token_mean", rows=None)
     assert_logged(result.logs, "loss/train/", expected.losses)
 
 
-@pytest.mark.parametrize(("ranks", "fsdp", "size", "skips"), CUTS)
-@pytest.mark.parametrize("model", ["llama", "t5"])
+@pytest.mark.parametrize(("model", "ranks", "fsdp", "size", "skips"), quick_only(EVERY, QUICK))
 @pytest.mark.parametrize("objective", ROWS)
 def test_the_gradient_is_the_whole_batchs(
     tiny_hub, tmp_path, two_ranks, objective, model, ranks, fsdp, size, skips

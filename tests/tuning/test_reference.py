@@ -74,10 +74,8 @@ def saving(folder):
 
 @ways(
     "pretrained adapter",
-    "whole",
     "weights only",
-    "new adapter",
-    slow=["whole adapter", "adapter's weights only"],
+    slow=["whole", "new adapter", "whole adapter", "adapter's weights only"],
 )
 def test_the_first_loss_is_ln_2_and_a_resume_changes_nothing(tiny_hub, tmp_path, starts, way):
     arguments = [*dpo(tiny_hub, tmp_path), *starts[way]]

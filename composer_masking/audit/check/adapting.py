@@ -115,8 +115,8 @@ def shorten(config: dict[str, Any], tokenizer: Any) -> list[str]:
 
 def _has_default_reference(config: dict[str, Any]) -> bool:
     listed = config.get("algorithms") or {}
-    tuners = listed.keys() & {"preference_tuning", "policy_optimization"}
-    return any((listed[name] or {}).get("reference") is None for name in tuners)
+    tuning_algorithms = listed.keys() & {"preference_tuning", "policy_optimization"}
+    return any((listed[name] or {}).get("reference") is None for name in tuning_algorithms)
 
 
 def _can_load(config: dict[str, Any], world_size: int) -> bool:

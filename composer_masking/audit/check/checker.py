@@ -126,7 +126,7 @@ class Checker:
                 if with_weights and report.weights is None:
                     size = min(microbatch_sizes)
                     report.weights = self._explainer.stock_and_exact(batch, size, reference)
-            if report.passed and self.setup.tuner is None:
+            if report.passed and self.setup.tuning_algorithm is None:
                 self._check_revealing_rows(batches, further_batches, microbatch_sizes, report)
         if not any(report.targets):
             raise MaskingError("these rows have no targets, so they prove nothing; see `inspect`")
@@ -236,7 +236,7 @@ class Checker:
                 f"{adapter.name} attends across the documents of a packed row, in the reference "
                 "too; to train them apart, set isolate_documents: true in loss_token_weighting"
             )
-        if self.setup.tuner is not None:
+        if self.setup.tuning_algorithm is not None:
             yield "the policy was moved a little from its reference, and each step was the first"
 
     def _num_rows(self, batch: Any, *, most: bool = False) -> int:

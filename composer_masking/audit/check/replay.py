@@ -39,7 +39,7 @@ class ReplaySetup(Algorithm):
     """Readies the model for replays. It is the last algorithm, and acts before any wrapping."""
 
     def __init__(self, algorithms: Sequence[Algorithm], *, needs_a_twin: bool) -> None:
-        self.tuner = next(
+        self.tuning_algorithm = next(
             (algorithm for algorithm in algorithms if isinstance(algorithm, TuningAlgorithm)), None
         )
         self._distillation = next(
@@ -54,7 +54,7 @@ class ReplaySetup(Algorithm):
 
     def match(self, event: Event, state: State) -> bool:
         is_first_fit = event == Event.FIT_START and self._start is None
-        return event == Event.INIT or (is_first_fit and self.tuner is not None)
+        return event == Event.INIT or (is_first_fit and self.tuning_algorithm is not None)
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
         if event == Event.FIT_START:
@@ -63,7 +63,7 @@ class ReplaySetup(Algorithm):
         model = self._policy = state.model
         disable_dropout(model)
         self.cut_dependent = list(self._turn_off_cut_dependent_terms(model))
-        values: Any = self.tuner and self.tuner.policy_objective.values
+        values: Any = self.tuning_algorithm and self.tuning_algorithm.policy_objective.values
         if values:
             _move(values.parameter, torch.Generator().manual_seed(1))
         self.model = state.device.module_to_device(_copy(model)) if self._needs_a_twin else model
@@ -76,16 +76,18 @@ class ReplaySetup(Algorithm):
         )
 
     def tuning(self, state: State, max_seq_len: int) -> Tuning | None:
-        if self.tuner is None:
+        if self.tuning_algorithm is None:
             return None
-        objective: Any = self.tuner.policy_objective
-        reference = self.tuner.loaded_reference
+        objective: Any = self.tuning_algorithm.policy_objective
+        reference = self.tuning_algorithm.loaded_reference
         if reference is not None and reference.given is not None:
             self._whole(reference.frozen, reference.given, state)
         frozen = self._frozen and state.device.module_to_device(self._frozen)
         start = self._start if reference is not None and reference.given is None else None
         head = objective.values and objective.values.parameter.detach().clone()
-        return Tuning(objective.name, vars(self.tuner), frozen, start or [], head, max_seq_len)
+        return Tuning(
+            objective.name, vars(self.tuning_algorithm), frozen, start or [], head, max_seq_len
+        )
 
     def _whole(self, frozen: Any, given: Any, state: State) -> Any:
         # A sharded model cannot run one row at a time, as the ranks have other rows.
@@ -230,8 +232,10 @@ class Replayer:
     ) -> None:
         self.algorithms = list(algorithms)
         self.data_spec = data_spec
-        tuners = [algorithm for algorithm in algorithms if isinstance(algorithm, TuningAlgorithm)]
-        self.probe = _Probe(model, tunes=bool(tuners))
+        tuning_algorithms = [
+            algorithm for algorithm in algorithms if isinstance(algorithm, TuningAlgorithm)
+        ]
+        self.probe = _Probe(model, tunes=bool(tuning_algorithms))
         self.trainer = Trainer(
             model=model,
             algorithms=self.algorithms,
@@ -244,7 +248,10 @@ class Replayer:
             seed=0,
             **trainer_options,
         )
-        self._first_states = [(tuner, tuner.state_dict()) for tuner in tuners]
+        self._first_states = [
+            (tuning_algorithm, tuning_algorithm.state_dict())
+            for tuning_algorithm in tuning_algorithms
+        ]
         # Composer turns TF32 on, whose rounding is that of half precision.
         backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
         self._tf32 = [(backend, backend.allow_tf32) for backend in backends]

@@ -38,7 +38,7 @@ class DeferredErrors:
     """
 
     def __init__(self, retried: RetryReason = RetryReason.NONE) -> None:
-        #: The doubts for which this step is being run again.
+        #: The reasons for which this step is being run again.
         self.retried = retried
         self.retry_reasons = RetryReason.NONE
         self.loss_keys: dict[str, None] = {}
@@ -71,13 +71,13 @@ class DeferredErrors:
         values = iter([] if stacked is None else stacked.tolist())
         refusals: list[str] = []
         warnings: list[str] = []
-        for when, finding, is_refusal in self._found:
+        for when, what, is_refusal in self._found:
             if not (next(values) if isinstance(when, Tensor) else when):
                 continue
-            if isinstance(finding, RetryReason):
-                self.retry_reasons |= finding
+            if isinstance(what, RetryReason):
+                self.retry_reasons |= what
             else:
-                (refusals if is_refusal else warnings).append(finding)
+                (refusals if is_refusal else warnings).append(what)
         self._found.clear()
         return refusals, warnings
 

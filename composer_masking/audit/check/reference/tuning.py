@@ -160,11 +160,11 @@ class TuningReference:
 
         def loss_of(row: list[_Example]) -> Tensor:
             if name == "dpo":
-                margin, doubt = (
+                margin, smoothing = (
                     beta * (log_ratio(row[0]) - log_ratio(row[1])),
                     settings["label_smoothing"],
                 )
-                return -(1 - doubt) * F.logsigmoid(margin) - doubt * F.logsigmoid(-margin)
+                return -(1 - smoothing) * F.logsigmoid(margin) - smoothing * F.logsigmoid(-margin)
             sides = [
                 settings["desirable_weight" if example.is_desirable else "undesirable_weight"]
                 * (

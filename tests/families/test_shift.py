@@ -17,7 +17,7 @@ from tests.support.training import assert_exact, assert_refused, evaluator, exac
 
 
 def test_the_pinned_classes_are_those_whose_gradients_are_compared():
-    """In test_skip_masked_tokens. Their own loss must also say what the table says."""
+    """In engine/test_families. Their own loss must also say what the table says."""
     compared = map(models.build_model, FAMILIES)
     adapters = [*map(adapter_for, compared), adapter_for(models.tiny_transformer("mpt"))]
     assert {each.name for each in adapters} == {

@@ -17,9 +17,10 @@ from composer_masking import (
 )
 from composer_masking.testing import assert_microbatch_invariant
 from tests.algorithms.test_terms import TERMS, ManyTerms, terms_batch
-from tests.models import test_kto, test_ppo
+from tests.legacy import test_kto, test_ppo
 from tests.support import batches, models
 from tests.support.cases import CASES, expected_for
+from tests.support.marks import quick_only, slow_on_two_ranks
 from tests.support.reference import logits_of
 from tests.support.training import exact, rank_rows
 
@@ -43,7 +44,16 @@ def failure(*args, **kwargs):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name, case in CASES.items() if expected_for(name).gradient.any()]
+    "name",
+    quick_only(
+        [
+            name
+            for name in CASES
+            if name not in ("no_targets", "only_padding_labelled", "own_no_targets")
+        ],
+        "empty_rank left_padding per_row_weights packed lora_head t5_no_decoder_keys masked_lm "
+        "own_tuple own_guard own_weighted_folded own_unreduced sequence_mean_own".split(),
+    ),
 )
 def test_right_set_ups_pass(name):
     case = CASES[name]
@@ -67,9 +77,16 @@ def objective(name):
     return model, batch, [KTOReference(frozen), *exact(True)]
 
 
+@slow_on_two_ranks
 @pytest.mark.parametrize("name", ["terms", "distillation", "ppo", "kto"])
 def test_every_objective_passes(on_ranks, name):
     assert all(report.passed for report in on_ranks(check, *objective(name)))
+
+
+def test_a_pass_and_a_failure_on_two_ranks(two_ranks):
+    assert all(report.passed for report in two_ranks.run(check, *objective("terms")))
+    for message in two_ranks.run(failure, "llama", batches.labelled_padding(), foundry=True):
+        assert "Padding trained" in message
 
 
 def test_stock_passes_where_it_is_right():
@@ -107,6 +124,7 @@ FAULTS = {
 FAULTS["Stale counts"][1]["labels"][1, 6:] = -100
 
 
+@slow_on_two_ranks
 @pytest.mark.parametrize("name", FAULTS)
 def test_each_fault_is_named_and_no_other(on_ranks, name):
     *arguments, foundry = FAULTS[name]

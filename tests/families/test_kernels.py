@@ -8,6 +8,7 @@ from composer_masking import Distillation, MaskingError, SkipMaskedTokens
 from composer_masking.testing import assert_microbatch_invariant
 from tests.support import batches, kernels, models, reference
 from tests.support.cases import WEIGHTED, expected_for
+from tests.support.marks import quick_only
 from tests.support.reference import language_model_reference, relative_error
 from tests.support.training import assert_exact, assert_refused, exact, train, train_with_flash
 
@@ -15,7 +16,7 @@ PACKED = batches.packed("position_ids")
 BOUNDARIES = {"mask_document_boundaries": True}
 
 
-@pytest.mark.parametrize("skip", [False, True])
+@pytest.mark.parametrize("skip", quick_only([False, True], [True]))
 def test_flash_attention_keeps_documents_apart_in_every_cut(alone_and_on_two_ranks, skip):
     expected = language_model_reference(models.build_model("llama"), batches.unpacked())
     runs = alone_and_on_two_ranks(train_with_flash, "llama", PACKED, exact(skip, **BOUNDARIES))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from composer_masking import Distillation, KTOModel, KTOReference
-from tests.models.test_ppo import make_model, stale_batch
+from tests.legacy.test_ppo import make_model, stale_batch
 from tests.support.models import tiny_transformer
 from tests.support.objectives import pad_on_the_left
 from tests.support.training import exact, nan_keys, train
