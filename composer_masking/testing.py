@@ -1,4 +1,4 @@
-"""The engine of ``composer-masking check``, for your own test suite. It needs no llm-foundry."""
+"""The check of ``composer-masking check``, for your own test suite. It needs no llm-foundry."""
 
 import copy
 from collections.abc import Sequence

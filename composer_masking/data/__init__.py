@@ -1,1 +1,1 @@
-"""The loader ``masked_finetuning``: records, then rows, then tokens, then batches."""
+"""The data behind ``masked_finetuning``: records, then rows, then tokens, then batches."""

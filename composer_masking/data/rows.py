@@ -1,4 +1,4 @@
-"""Tell a record's layout, and check what it holds. No tokenizer is needed yet."""
+"""Tell a record's format, and check what it holds. No tokenizer is needed yet."""
 
 import os.path
 from dataclasses import dataclass, replace
@@ -85,7 +85,7 @@ Body = Text | Chat | Tokens | Turns
 
 @dataclass(frozen=True)
 class Row:
-    """A record whose layout has been told and checked, and which is not yet tokenized."""
+    """A record whose format has been told and checked, and which is not yet tokenized."""
 
     kind: RowKind
     #: One, or a pair's two. Each comes with whether it is desirable, if the row says.

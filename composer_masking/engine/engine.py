@@ -24,6 +24,10 @@ from composer_masking.plan.costs import Budget
 from composer_masking.plan.examples import ExampleBatch, with_padding
 from composer_masking.plan.plan import Plan
 
+_SKIPPING = {option.name for option in fields(SkipOptions)}
+# The other two describe a ComposerModel's own loss and batches.
+_WEIGHTING = {option.name for option in fields(WeightingOptions)} - {"terms", "target_key"}
+
 
 @dataclass(frozen=True)
 class StepResult:
@@ -67,16 +71,9 @@ class Engine:
         scaler: torch.amp.GradScaler | None = None,
         **options: Any,
     ) -> None:
-        of_skipping = {option.name for option in fields(SkipOptions)}
-        of_weighting = {option.name for option in fields(WeightingOptions)} - {
-            "terms",
-            "target_key",
-        }
-        require_known("Engine", options, {"max_positions", "scaler", *of_skipping, *of_weighting})
-        self._skipping = SkipOptions(**{key: options[key] for key in of_skipping & options.keys()})
-        self._weighting = WeightingOptions(
-            **{key: options[key] for key in of_weighting & options.keys()}
-        )
+        require_known("Engine", options, {"max_positions", "scaler", *_SKIPPING, *_WEIGHTING})
+        switches = {key: options.pop(key) for key in _SKIPPING & options.keys()}
+        self._skipping, self._weighting = SkipOptions(**switches), WeightingOptions(**options)
         if max_positions is not None:
             require_count("max_positions", max_positions)
         _require_language_model(model)
@@ -127,9 +124,9 @@ class Engine:
                     del predictions  # Or its logits would stay while the next ones are made.
             ranks = host.ranks.gather([float(local_loss), step.skipped_too_much()])
         losses, must_retry = zip(*ranks, strict=True)
-        return (
-            self.evaluate(batch) if any(must_retry) else StepResult(sum(losses), plan.token_counts)
-        )
+        if any(must_retry):
+            return self.evaluate(batch)
+        return StepResult(sum(losses), plan.token_counts)
 
     def plan(self, batch: Batch | Sequence[Batch]) -> Plan:
         """Return the ``microbatches`` and ``token_counts`` of a training step on these rows."""
@@ -176,10 +173,9 @@ class Engine:
         budget = Budget(None, self.max_positions or largest, self.max_positions is not None)
 
         def read(rows: Batch) -> list[ExampleBatch]:
-            source = planner.read(rows)  # Other rows than these may come from other ranks.
-            return [
-                with_padding(source, Counts.total(counts).padding) if rows is joined else source
-            ]
+            if rows is not joined:  # They have come from other ranks, which count them.
+                return [planner.read(rows)]
+            return [with_padding(planner.read(rows), Counts.total(counts).padding)]
 
         return step.plan(joined, budget, read)
 

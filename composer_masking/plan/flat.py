@@ -1,4 +1,4 @@
-"""One row without padding, in which each example adds only what follows its common prefix."""
+"""The flat layout: one row, in which each example adds only what follows its common prefix."""
 
 import math
 from collections import deque

@@ -1,4 +1,4 @@
-"""Several examples to a row, which MPT's ``sequence_id`` keeps apart."""
+"""The packed layout: several examples to a row, which MPT's ``sequence_id`` keeps apart."""
 
 import math
 from bisect import bisect_left, insort

@@ -1,4 +1,4 @@
-"""Build what a YAML describes as `llmfoundry train` would, and hand it to the engine."""
+"""Build what a YAML describes as `llmfoundry train` would, and hand it to the Checker."""
 
 import copy
 import itertools

@@ -1,4 +1,4 @@
-"""A model that is only consulted. It belongs to no module, optimizer or checkpoint."""
+"""A teacher or a reference model. It belongs to no module, optimizer or checkpoint."""
 
 import logging
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""YAML ``run_summary``, under ``loggers``."""
+"""The logger ``run_summary``, which shows a progress bar and the numbers that matter."""
 
 import math
 import re
