@@ -190,7 +190,7 @@ class WeightingOptions(Options):
 
 @options_for("skip_masked_tokens")
 class SkipOptions(Options):
-    """Which stages of skipping may run.
+    """Which stages of skipping may run, and how large a microbatch may be.
 
     Args:
         trim_padding: Group rows by length, and drop the rows and columns that nothing needs.
@@ -199,6 +199,9 @@ class SkipOptions(Options):
         share_prefixes: In that row, run each prefix that examples have in common only once.
         chunk_logits: Compute the logits of a few targets at a time. It needs ``sparse_logits``.
         balance_ranks: Move examples between ranks to even out the work. It needs ``trim_padding``.
+        keep_keys: Let a flat microbatch attend to the keys of another, so that a prefix is shared
+            by a whole step and an example may be longer than a microbatch.
+        max_positions: The most positions in one microbatch, in place of the trainer's size.
     """
 
     _: KW_ONLY
@@ -208,6 +211,8 @@ class SkipOptions(Options):
     share_prefixes: Switch = True
     chunk_logits: Switch = True
     balance_ranks: Switch = True
+    keep_keys: Switch = True
+    max_positions: Annotated[int | None, require_count] = None
 
 
 NO_SKIPPING = SkipOptions(trim_padding=False, sparse_logits=False)

@@ -54,10 +54,13 @@ def weighted_sum(values: Tensor, weights: Tensor) -> Tensor:
     return (torch.where(weights != 0, values, 0) * weights).sum()
 
 
-def add_up(terms: Sequence[Term], plan: Plan, outputs: Any, *, scale: float) -> dict[str, Tensor]:
+def add_up(
+    terms: Sequence[Term], plan: Plan, outputs: Any, *, scale: float, live: Iterable[Tensor]
+) -> dict[str, Tensor]:
     """Return each name's part of the batch's loss, and their total, which is a fresh tensor.
 
-    ``scale`` is the number of parts that will be averaged, where they should be summed.
+    ``scale`` is the number of parts that will be averaged, where they should be summed. The graph
+    behind ``live`` gets a gradient from elsewhere, even if no term needs it.
     """
     zero = terms[0].values.new_zeros((), dtype=torch.float32)
     logged = dict.fromkeys((term.name for term in terms), zero)
@@ -73,7 +76,7 @@ def add_up(terms: Sequence[Term], plan: Plan, outputs: Any, *, scale: float) -> 
     idle = [term.values for term in terms if term.is_empty]
     if not all(values.requires_grad for values in idle):
         idle += tensors_in(outputs)  # A model's own guard has returned a constant.
-    total = total + silent_zero(idle, live=trained)
+    total = total + silent_zero(idle, live=[*trained, *live])
     logged.pop(TOTAL, None)  # Last, whichever terms it came from: ranks compare the order.
     return {**logged, TOTAL: total}
 

@@ -14,7 +14,7 @@ from composer_masking.counting import Counts
 from composer_masking.engine.inputs import as_one_batch, mappings_in
 from composer_masking.engine.pytorch import PyTorchHost
 from composer_masking.engine.step import StepRunner
-from composer_masking.errors import MaskingError, require_count, require_known
+from composer_masking.errors import MaskingError, require_known
 from composer_masking.families.adapter import Adapter, HuggingFaceAdapter
 from composer_masking.families.switches import in_mode
 from composer_masking.families.transformer import Transformer
@@ -35,7 +35,8 @@ class StepResult:
 
     loss: float
     #: ``total``, ``loss_generating`` and ``padding`` tokens, and the ``body_positions``,
-    #: ``head_positions`` and ``shared_positions`` of the work done for them.
+    #: ``head_positions`` and ``shared_positions`` of the work done for them. ``no_grad_positions``
+    #: are those of the body that also ran once before, without gradients.
     counts: dict[str, int]
 
 
@@ -49,8 +50,8 @@ class Engine:
     Args:
         model: A Hugging Face causal or seq2seq model, on its device. It may have LoRA adapters and
             gradient checkpointing, and be under DDP or FSDP2.
-        max_positions: The most positions in one microbatch. By default it is the size of the
-            largest mapping on any rank, padding included.
+        max_positions: The most positions in one microbatch, which may be fewer than a row has. By
+            default it is the size of the largest mapping on any rank, padding included.
         scaler: A ``GradScaler``. The gradient is then scaled, as after ``scaler.scale(loss)``.
         options: Those of ``SkipMaskedTokens``, and those of ``LossTokenWeighting`` apart from
             ``terms`` and ``target_key``.
@@ -71,11 +72,10 @@ class Engine:
         scaler: torch.amp.GradScaler | None = None,
         **options: Any,
     ) -> None:
-        require_known("Engine", options, {"max_positions", "scaler", *_SKIPPING, *_WEIGHTING})
+        require_known("Engine", options, {"scaler", *_SKIPPING, *_WEIGHTING})
         switches = {key: options.pop(key) for key in _SKIPPING & options.keys()}
-        self._skipping, self._weighting = SkipOptions(**switches), WeightingOptions(**options)
-        if max_positions is not None:
-            require_count("max_positions", max_positions)
+        self._skipping = SkipOptions(max_positions=max_positions, **switches)
+        self._weighting = WeightingOptions(**options)
         _require_language_model(model)
         self.model, self.max_positions = model, max_positions
         self._host = PyTorchHost(model, scaler)
@@ -88,16 +88,18 @@ class Engine:
         with self._running(is_trained=True) as step, torch.enable_grad():
             had_gradient = any(parameter.grad is not None for parameter in self.model.parameters())
             plan = self._plan(step, batch)
-            for number, microbatch in enumerate(plan.microbatches, start=1):
+            step.start_pass(plan)
+            for index, microbatch in enumerate(plan.microbatches):
+                step.compute_keys(plan.key_passes[index])
                 run = step.model_pass(microbatch)
                 rows = host.to_device(microbatch.batch)
-                with host.gradient_sync(is_last=number == plan.num_microbatches):
+                with host.gradient_sync(is_last=index == plan.num_microbatches - 1):
                     spec = step.loss_spec(rows, microbatch, plan)
                     with host.autocast(), run.forward():
                         outputs = self.model(**run.keywords(rows))
                         terms = run.terms(outputs, spec)
                     # The ranks' gradients will be averaged, and their parts should be summed.
-                    loss = add_up(terms, plan, outputs, scale=host.ranks.size)[TOTAL]
+                    loss = add_up(terms, plan, outputs, scale=host.ranks.size, live=run.live)[TOTAL]
                     del outputs, terms  # The logits need not outlive the forward pass.
                     with run.backward():
                         host.backward(loss)
@@ -126,7 +128,7 @@ class Engine:
         losses, must_retry = zip(*ranks, strict=True)
         if any(must_retry):
             return self.evaluate(batch)
-        return StepResult(sum(losses), plan.token_counts)
+        return StepResult(sum(losses), {**plan.token_counts, "no_grad_positions": 0})
 
     def plan(self, batch: Batch | Sequence[Batch]) -> Plan:
         """Return the ``microbatches`` and ``token_counts`` of a training step on these rows."""
@@ -182,7 +184,7 @@ class Engine:
     def _discard_gradient(self, had_gradient: bool) -> None:
         if had_gradient:
             raise MaskingError(
-                "a hook changed the model's results in mid-step, so this step's gradient is wrong, "
+                "the model's results changed in mid-step, so this step's gradient is wrong, "
                 "and it has been added to an earlier one; call zero_grad() and repeat those steps, "
                 "which will now skip less"
             )

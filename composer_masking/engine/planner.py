@@ -4,6 +4,7 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from composer_masking.attention.cache import KeyCache
 from composer_masking.batches import by_name
 from composer_masking.config import NO_SKIPPING, SkipOptions, WeightingOptions
 from composer_masking.counting import Counts
@@ -44,6 +45,7 @@ class Planner:
         self.host, self.adapter, self.weighting = host, adapter, weighting
         self.stages = Stages(host, adapter, weighting, skipping, runners)
         self._frozen = [runner.adapter for runner in runners[1:]]
+        self._has_collective_passes = any(runner.is_sharded for runner in runners)
 
     def measure(
         self, get_batch: Callable[[], Any], transform: Callable[[Any], Any] = lambda batch: batch
@@ -152,20 +154,26 @@ class Planner:
 
         num_numbers = len(RankStats().as_numbers(masks))
         plan, ranks = self.host.ranks.together(plan_locally, describe, num_numbers)
-        return plan.among([RankStats.from_numbers(numbers, masks) for numbers in ranks])
+        plan = plan.among([RankStats.from_numbers(numbers, masks) for numbers in ranks])
+        if not (self._has_collective_passes and plan.kept_positions):
+            return plan
+        counts = self.host.ranks.gather(list(map(len, plan.key_passes)))
+        return replace(plan, num_key_passes=tuple(map(int, map(max, zip(*counts, strict=True)))))
 
-    def model_pass(self, runner: ModelRunner, microbatch: Microbatch) -> ModelPass:
+    def model_pass(self, runner: ModelRunner, microbatch: Microbatch, cache: KeyCache) -> ModelPass:
         head = self.stages.head(runner, microbatch)
-        return ModelPass(runner.adapter, head, microbatch, self.host.device)
+        return ModelPass(runner.adapter, head, microbatch, cache, runner.kernel)
 
     def predict(
         self, runner: ModelRunner, plan: Plan, spec: LossSpec
     ) -> Generator[tuple[Microbatch, HeadOutput], None, None]:
         """Run a plan forward only. Fillers run only where a forward pass is a collective."""
+        fillers = plan.microbatches[len(plan.cut) :] if self.host.is_sharded else ()
+        cache = KeyCache(plan.cut, self.host.device)
         try:
-            for microbatch in plan.microbatches if self.host.is_sharded else plan.cut:
+            for microbatch in [*plan.in_forward_order, *fillers]:
                 batch = self.host.to_device(microbatch.batch)
-                yield microbatch, self.model_pass(runner, microbatch).predict(batch, spec)
+                yield microbatch, self.model_pass(runner, microbatch, cache).predict(batch, spec)
         finally:
             runner.forget_weights()
 

@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import nn
 
+from composer_masking.attention.kernels import KERNELS, Kernel
 from composer_masking.config import SkipOptions
 from composer_masking.engine.hooks import HookWatch
 from composer_masking.engine.host import Host
@@ -18,6 +19,7 @@ from composer_masking.heads.base import DenseHead, Head
 from composer_masking.heads.chunked import ChunkedHead
 from composer_masking.heads.sparse import SparseHead
 from composer_masking.plan.costs import Costs, Rounding
+from composer_masking.plan.flat import Flat
 from composer_masking.plan.layout import Layout, Microbatch
 from composer_masking.plan.trimmed import Trimmed
 
@@ -48,6 +50,7 @@ class ModelRunner:
         #: Those that have come to light since the run began, and every hook that has acted.
         self._modifications: list[Modification] = []
         self._failures: dict[str, str | None] = {}
+        self._device = host.device
         if not self.skips:
             return
         adapter.rescan()
@@ -56,7 +59,18 @@ class ModelRunner:
             self._failures = host.parity_results.setdefault((adapter.model, is_trained), {})
         if not (self._failures or adapter.has_own_loss or adapter.output_embedding is None):
             self._check_parity(ParityCheck(host, adapter, is_trained=is_trained), skipping)
+        if reason := self._failures.get("kernel"):
+            host.warn(
+                f"skip_masked_tokens: attention uses SDPA and not PyTorch's flash kernel, because "
+                f"{reason}. That costs only speed."
+            )
         self.note_modifications()
+
+    @property
+    def kernel(self) -> type[Kernel] | None:
+        """The attention kernel for flat rows, if the start-up check has passed it."""
+        has_passed = self._failures.get("kernel", "unchecked") is None
+        return KERNELS[self._device.type] if has_passed else None
 
     @cached_property
     def sparse_head(self) -> SparseHead:
@@ -88,15 +102,14 @@ class ModelRunner:
 
     def why_not_remove_padding(self) -> Iterator[str]:
         yield from self.adapter.why_not_remove_padding()
-        yield from filter(
-            None, [self._failures.get("remove_padding", "it has had no start-up check")]
-        )
+        yield from self._start_up_failure("remove_padding")
+
+    def why_not_keep_keys(self) -> Iterator[str]:
+        return self._start_up_failure("keep_keys")
 
     def why_not_chunk(self) -> Iterator[str]:
         yield from self.adapter.why_not_chunk()
-        yield from filter(
-            None, [self._failures.get("chunk_logits", "it has had no start-up check")]
-        )
+        yield from self._start_up_failure("chunk_logits")
 
     def gains_by_chunking(self, microbatch: Microbatch) -> bool:
         # A few targets' logits take less memory than the copy of the head that chunks need.
@@ -133,12 +146,26 @@ class ModelRunner:
         chunks = options.chunk_logits and not any(adapter.why_not_chunk())
         layout = flat() if flat and rearranges else None
         head = self.chunked_head if chunks else None
-        of_layout, of_head = parity.failures(layout, head, self.sparse_head)
+        keeps = isinstance(layout, Flat) and options.keep_keys
+        if isinstance(layout, Flat) and parity.has_a_kernel:
+            failures["kernel"] = parity.kernel_failure()
+        parity.kernel = self.kernel
+        # Most models pass with everything on, which shows each stage in one go.
+        of_layout = of_head = of_keeping = None
+        if not keeps or parity.failure(Flat(), head or self.sparse_head, keeps_keys=True):
+            of_layout, of_head = parity.failures(layout, head, self.sparse_head)
+            if keeps and not of_layout:
+                of_keeping = parity.failure(Flat(), self.sparse_head, keeps_keys=True)
         if layout:
             failures["remove_padding"] = of_layout
+        if keeps:
+            failures["keep_keys"] = of_keeping
         if head:
             failures["chunk_logits"] = of_head
         self.forget_weights()
+
+    def _start_up_failure(self, stage: str) -> Iterator[str]:
+        return filter(None, [self._failures.get(stage, "it has had no start-up check")])
 
 
 def _around_the_logits(adapter: Adapter) -> list[nn.Module]:

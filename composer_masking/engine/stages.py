@@ -69,6 +69,14 @@ class Stages:
             and self._allows("sparse_logits", runners[0].found_at_run_time("sparse_logits"))
             and self._allows("sparse_logits", self._batch_reasons(source, 1))
         )
+        chunks = (
+            gathers
+            and may_skip
+            and wanted.chunk_logits
+            and self._run_allows("chunk_logits", self._why_not_chunk())
+            and self._allows("chunk_logits", runners[0].hooks.hooks_on_the_logits())
+            and self._allows("chunk_logits", self._missing_inputs(source))
+        )
         layout: Layout = AsGiven() if host.cuts_batches else Padded(multiple)
         if trims and may_skip:
             is_compiled = any(runner.is_compiled for runner in runners)
@@ -81,16 +89,12 @@ class Stages:
                     gathers and self._run_allows("remove_padding", self._why_not_remove_padding())
                 ),
                 is_sharded=host.is_sharded,
+                is_on_cpu=host.device.type == "cpu",
             )
-        if not (gathers and may_skip):
-            return Choice(layout, None, False)
-        chunks = (
-            wanted.chunk_logits
-            and self._run_allows("chunk_logits", self._why_not_chunk())
-            and self._allows("chunk_logits", runners[0].hooks.hooks_on_the_logits())
-            and self._allows("chunk_logits", self._missing_inputs(source))
-        )
-        return Choice(layout, multiple, chunks)
+        if isinstance(layout, Flat):
+            keeps_keys = wanted.keep_keys and self._run_allows("keep_keys", self._why_not_keep())
+            layout = replace(layout, keeps_keys=keeps_keys, holds_logits=not chunks)
+        return Choice(layout, multiple if gathers and may_skip else None, chunks)
 
     def balances(self) -> bool:
         """Return whether rows may move between ranks. Every rank gets the same answer."""
@@ -164,6 +168,10 @@ class Stages:
                 yield f"the {runner.role} cannot run the same layout"
             yield from _in(runner, runner.why_not_remove_padding())
 
+    def _why_not_keep(self) -> Iterator[str]:
+        for runner in self._runners:
+            yield from _in(runner, runner.why_not_keep_keys())
+
     def _why_not_chunk(self) -> Iterator[str]:
         yield from self._changed_terms()
         yield from self._runners[0].why_not_chunk()
@@ -181,6 +189,7 @@ def cheapest_layout(
     may_remove_padding: Callable[[], bool],
     *,
     is_sharded: bool,
+    is_on_cpu: bool = False,
 ) -> Layout:
     """Return the cheapest layout for models that may all be trimmed. The trained one is first.
 
@@ -190,7 +199,9 @@ def cheapest_layout(
     trimmed = Trimmed(
         trims_left=all(adapter.family.trimming in (BOTH_SIDES, FLAT) for adapter in adapters),
         rounding=replace(rounding, multiple=max(WIDTH_MULTIPLE, rounding.multiple)),
-        costs=Costs.of(transformer and transformer.config, is_sharded=is_sharded),
+        costs=Costs.of(
+            transformer and transformer.config, is_sharded=is_sharded, is_on_cpu=is_on_cpu
+        ),
     )
     is_allowed = skipping.remove_padding and source.shifts and kind and may_remove_padding()
     if not (is_allowed and all(adapter.can_rearrange(source) for adapter in adapters)):
@@ -198,7 +209,7 @@ def cheapest_layout(
     if kind is Packed:
         return Packed(trimmed)
     is_relative = all(adapter.family.has_relative_positions for adapter in adapters)
-    return Flat(trimmed, skipping.share_prefixes, is_relative, rounding)
+    return Flat(trimmed, skipping.share_prefixes, is_relative, rounding, skipping.keep_keys)
 
 
 def _in(runner: ModelRunner, reasons: Iterable[str]) -> Iterator[str]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
+from composer_masking.attention.cache import KeyCache
 from composer_masking.batches import by_name
 from composer_masking.config import SkipOptions, WeightingOptions
 from composer_masking.distributed import local_part
@@ -17,7 +18,7 @@ from composer_masking.engine.model_pass import ModelPass
 from composer_masking.engine.planner import Planner, Reader
 from composer_masking.engine.runner import ModelRunner
 from composer_masking.families.adapter import Adapter
-from composer_masking.heads.base import LossSpec, TeacherLoss
+from composer_masking.heads.base import LossSpec, ScoredLogits, TeacherLoss
 from composer_masking.objectives.distillation import DistillationObjective
 from composer_masking.objectives.vocabulary import TEACHER_ROLES, require_same_kind
 from composer_masking.plan.costs import Budget
@@ -58,6 +59,9 @@ class StepRunner:
         self._runners = [self.runner, teacher[0]] if teacher else [self.runner]
         self.planner = Planner(host, adapter, weighting, skipping, self._runners)
         self._was_finite = True
+        self._caches: dict[ModelRunner, KeyCache] = {}
+        #: The teacher's results for each kept microbatch, by its id, until that is trained on.
+        self._teacher_results: dict[int, ScoredLogits] = {}
 
     def plan(self, batch: Any, budget: Budget, read: Reader, *, may_skip: bool = True) -> Plan:
         """Mask, count, balance and cut this rank's batch, once the models have been measured."""
@@ -77,8 +81,21 @@ class StepRunner:
             )
         return plan
 
+    def start_pass(self, plan: Plan) -> None:
+        """Start to run a plan. Each microbatch needs ``compute_keys``, then a ``model_pass``."""
+        self._caches = {runner: KeyCache(plan.cut, self.host.device) for runner in self._runners}
+
+    def compute_keys(self, microbatches: Sequence[Microbatch]) -> None:
+        """Run microbatches without gradients, and keep their keys for those that follow."""
+        for microbatch in microbatches:
+            batch = self.host.to_device(microbatch.batch)
+            with self.host.autocast():
+                self.model_pass(microbatch.without_targets()).compute_keys(batch)
+            if self._teacher is not None:
+                self._teacher_results[id(microbatch)] = self._run_teacher(batch, microbatch)
+
     def model_pass(self, microbatch: Microbatch) -> ModelPass:
-        return self.planner.model_pass(self.runner, microbatch)
+        return self.planner.model_pass(self.runner, microbatch, self._caches[self.runner])
 
     def loss_spec(self, batch: Any, microbatch: Microbatch, plan: Plan) -> LossSpec:
         """Run any teacher on a batch on the device, and return what the logits will train on."""
@@ -88,13 +105,16 @@ class StepRunner:
         if self._teacher is None:
             return LossSpec(gradient_scale=scale)
         teacher, objective = self._teacher
-        if microbatch.targets or teacher.is_sharded:
-            with torch.no_grad(), host.autocast():
-                teacher_logits = self.planner.model_pass(teacher, microbatch).scored_logits(batch)
+        if microbatch.is_kept:
+            teacher_logits = self._teacher_results.pop(id(microbatch))
+            if teacher.is_sharded and plan.filler is not None:  # Other ranks run theirs now.
+                self._run_teacher(host.to_device(plan.filler.batch), plan.filler)
+        elif microbatch.targets or teacher.is_sharded:
+            teacher_logits = self._run_teacher(batch, microbatch)
         loss = TeacherLoss(
             objective.name,
             objective.alpha,
-            lambda logits, span: objective.losses(logits, teacher_logits(span)),
+            lambda logits, index: objective.losses(logits, teacher_logits(index)),
         )
         return LossSpec(1 - objective.alpha, [loss], scale)
 
@@ -109,9 +129,13 @@ class StepRunner:
     def skipped_too_much(self) -> bool:
         """Return whether a model or a hook has newly ruled out a stage that may have been used."""
         found = [runner.note_modifications() for runner in self._runners if runner.skips]
+        if self._caches and (reason := self._caches[self.runner].failure()):
+            self.planner.stages.turn_off("keep_keys", reason)
+            return True
         return any(found)
 
     def end_pass(self) -> None:
+        self._caches, self._teacher_results = {}, {}
         for runner in self._runners:
             runner.forget_weights()
 
@@ -139,6 +163,12 @@ class StepRunner:
     def close(self) -> None:
         for runner in self._runners:
             runner.close()
+
+    def _run_teacher(self, batch: Any, microbatch: Microbatch) -> ScoredLogits:
+        teacher = self._runners[1]
+        run = self.planner.model_pass(teacher, microbatch, self._caches[teacher])
+        with torch.no_grad(), self.host.autocast():
+            return run.scored_logits(batch)
 
     def _has_finite_gradient(self) -> bool:
         # A scaler overflows on purpose, and skips that step. Below 1, its scale is no cause.

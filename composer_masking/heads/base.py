@@ -16,6 +16,10 @@ from composer_masking.loss import CROSS_ENTROPY, Term
 from composer_masking.plan.layout import Microbatch, Targets
 from composer_masking.reductions import widest_float
 
+#: A span of a microbatch's targets, or their indices.
+TargetIndex = slice | Tensor
+ScoredLogits = Callable[[TargetIndex], Tensor]
+
 
 @dataclass(frozen=True)
 class TargetScores:
@@ -53,8 +57,8 @@ class TeacherLoss:
 
     name: str
     coefficient: float
-    #: From the logits of a span of the targets, and that span, to one loss per target.
-    losses: Callable[[Tensor, slice], Tensor]
+    #: From the logits of some targets, and which those are, to one loss per target.
+    losses: Callable[[Tensor, TargetIndex], Tensor]
 
 
 @dataclass(frozen=True)
@@ -188,8 +192,8 @@ class Head(ABC):
     def read(self, outputs: Any, microbatch: Microbatch, spec: LossSpec) -> HeadOutput:
         """Find the targets' predictions, from the model's outputs."""
 
-    def scored_logits(self, outputs: Any, microbatch: Microbatch) -> Callable[[slice], Tensor]:
-        """Return a function from any span of the targets to its logits."""
+    def scored_logits(self, outputs: Any, microbatch: Microbatch) -> ScoredLogits:
+        """Return a function from any of the targets to their logits."""
         predictions: Any = self.read(outputs, microbatch, LossSpec())
         return predictions.scored_logits().__getitem__
 

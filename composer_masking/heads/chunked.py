@@ -6,7 +6,7 @@ loss depends on that logit, so DDP and FSDP still find the backward pass where t
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -20,7 +20,9 @@ from composer_masking.heads.base import (
     HookedHead,
     Logprobs,
     LossSpec,
+    ScoredLogits,
     TargetScores,
+    TeacherLoss,
     find_logits,
 )
 from composer_masking.heads.products import (
@@ -30,7 +32,7 @@ from composer_masking.heads.products import (
     score_in_chunks,
 )
 from composer_masking.heads.sparse import with_gathered_labels
-from composer_masking.plan.layout import Microbatch
+from composer_masking.plan.layout import Microbatch, Targets
 
 
 @dataclass
@@ -77,14 +79,15 @@ class ChunkedHead(HookedHead):
 
     def read(self, outputs: Any, microbatch: Microbatch, spec: LossSpec) -> ChunkedPredictions:
         targets, pending = microbatch.targets, self._pending(microbatch)
-        scored = pending.at(targets.positions)
+        distinct, spec, for_each_target = _without_repeats(targets, spec)
+        scored = pending.at(distinct.positions)
         anchor = 0 * find_logits(outputs).flatten()[0].float()
         logprobs = None
         if spec.own_coefficient is None:
-            found, results = logprobs_in_chunks(scored, targets, spec)
-            logprobs = Logprobs(found.values + anchor, found.entropies)
+            found, results = logprobs_in_chunks(scored, distinct, spec)
+            logprobs = Logprobs(*map(for_each_target, (found.values + anchor, found.entropies)))
         else:
-            results = score_in_chunks(scored, targets, spec)
+            results = score_in_chunks(scored, distinct, spec)
 
         def make_logits() -> Tensor:
             if microbatch.gathered_positions is None:
@@ -93,11 +96,14 @@ class ChunkedHead(HookedHead):
             return F.pad(pending.at(index).compute(slice(None)), (0, 0, 0, targets.offset))[None]
 
         means = [anchor + mean for mean in results.means]
-        scores = TargetScores(microbatch, results.cross_entropies, results.hits)
+        scores = TargetScores(
+            microbatch, *map(for_each_target, (results.cross_entropies, results.hits))
+        )
         return ChunkedPredictions(means, scores, logprobs, make_logits)
 
-    def scored_logits(self, outputs: Any, microbatch: Microbatch) -> Callable[[slice], Tensor]:
-        return self._pending(microbatch).at(microbatch.targets.positions).compute
+    def scored_logits(self, outputs: Any, microbatch: Microbatch) -> ScoredLogits:
+        pending, positions = self._pending(microbatch), microbatch.targets.positions
+        return lambda index: pending.at(positions[index]).compute(slice(None))
 
     def forget_weights(self) -> None:
         self._copies = {}
@@ -136,6 +142,26 @@ class ChunkedHead(HookedHead):
         anchor, inputs, weight, bias = _DetachHead.apply(self._copies[layer], inputs, weight, bias)
         self._captured.products.append(Product(inputs, weight, bias))
         return anchor
+
+
+def _without_repeats(
+    targets: Targets, spec: LossSpec
+) -> tuple[Targets, LossSpec, Callable[[Tensor], Tensor]]:
+    """Merge the targets of one position and label, as examples with a common prefix have them.
+
+    Return those that remain, the spec for them, and what gives each target its result back.
+    """
+    pairs, which = ((targets.positions << 32) + targets.labels).unique(return_inverse=True)
+    if len(pairs) == len(targets):
+        return targets, spec, lambda values: values
+    chosen = torch.empty_like(pairs).scatter_(0, which, torch.arange(len(targets)))
+    distinct = replace(targets[chosen], weights=which.bincount(targets.weights))
+
+    def on_those(loss: TeacherLoss) -> TeacherLoss:
+        return replace(loss, losses=lambda logits, index: loss.losses(logits, chosen[index]))
+
+    spec = replace(spec, teacher_losses=list(map(on_those, spec.teacher_losses)))
+    return distinct, spec, lambda values: values[which.to(values.device, non_blocking=True)]
 
 
 class _DetachHead(torch.autograd.Function):

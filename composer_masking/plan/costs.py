@@ -11,26 +11,44 @@ from composer_masking.plan.examples import ExampleBatch
 # on current GPUs takes about as long as running a few thousand positions through it.
 MICROBATCH_PRICE = 16
 SHARDED_MICROBATCH_PRICE = 2048
+# The first is measured, in docs/speed.md. The second is a cautious guess.
+ENOUGH_ON_A_CPU, ENOUGH_ON_A_GPU = 512, 16384
 
 
 @dataclass(frozen=True)
 class Budget:
-    """How much a microbatch may hold: a trainer's microbatch size, or else so many positions."""
+    """How much a microbatch may hold: a trainer's microbatch size, so many positions, or both."""
 
     rows: float | None = None
     positions: int | None = None
-    #: Whether an example that needs more than ``positions`` is refused. If not, it runs alone.
+    #: Whether the user has chosen ``positions``. What cannot be cut to fit is then refused, where
+    #: it would otherwise run alone.
     is_strict: bool = False
+
+    @classmethod
+    def of(
+        cls, size: float | None, max_positions: int | None, *, is_found: bool = False
+    ) -> "Budget":
+        """Return a trainer's budget. A size that ``is_found`` by trying must also be kept to."""
+        if max_positions is None:
+            return cls(size)
+        return cls(size if is_found else None, max_positions, is_strict=True)
 
     def rows_of(self, source: ExampleBatch) -> int:
         """Return how many of the batch's padded rows fit."""
         if self.positions is not None:
-            return max(self.positions // sum(source.widths), 1)
-        return math.floor(require_number("the microbatch size", self.rows, 1, math.inf))
+            return max(self.positions_of(source) // sum(source.widths), 1)
+        return self._size
 
     def positions_of(self, source: ExampleBatch) -> int:
-        widths = (max(width, source.max_seq_len) for width in source.widths)
-        return self.positions or self.rows_of(source) * sum(widths)
+        if self.positions is not None and self.rows is None:
+            return self.positions
+        in_rows = self._size * sum(max(width, source.max_seq_len) for width in source.widths)
+        return min(in_rows, self.positions or in_rows)
+
+    @property
+    def _size(self) -> int:
+        return math.floor(require_number("the microbatch size", self.rows, 1, math.inf))
 
 
 @dataclass(frozen=True)
@@ -40,27 +58,24 @@ class Costs:
     microbatch: int = MICROBATCH_PRICE
     #: One position attending to one other.
     attention: float = 0.0
-    #: The memory that a second copy of a position's keys and values takes. Below 1.
-    gathered_memory: float = 0.0
+    #: The size past which a larger microbatch is no faster.
+    enough: float = math.inf
 
     @classmethod
-    def of(cls, config: Any, *, is_sharded: bool) -> "Costs":
+    def of(cls, config: Any, *, is_sharded: bool, is_on_cpu: bool = False) -> "Costs":
         """Estimate the costs from a Hugging Face config or None. No gradient depends on them."""
         price = SHARDED_MICROBATCH_PRICE if is_sharded else MICROBATCH_PRICE
+        enough = math.inf if is_sharded else ENOUGH_ON_A_CPU if is_on_cpu else ENOUGH_ON_A_GPU
 
         def size(*names: str) -> int | None:
             values = (getattr(config, name, None) for name in names)
             return next((value for value in values if isinstance(value, int) and value > 0), None)
 
         if (hidden := size("hidden_size", "d_model")) is None:
-            return cls(price)
+            return cls(price, enough=enough)
         inner = size("intermediate_size", "d_ff") or 4 * hidden
-        heads = size("num_attention_heads") or 1
-        key_size = (size("num_key_value_heads") or heads) * (size("head_dim") or hidden / heads)
-        # In a layer, a position takes 4h² + 3hi products and keeps about 10h + 3i numbers for the
-        # backward pass. A pair of positions takes 2h products.
-        attention = 2 / (4 * hidden + 3 * inner)
-        return cls(price, attention, min(2 * key_size / (10 * hidden + 3 * inner), 0.5))
+        # In a layer, a position takes 4h² + 3hi products, and a pair of positions takes 2h.
+        return cls(price, 2 / (4 * hidden + 3 * inner), enough)
 
     def of_sequence(self, length: int) -> float:
         return length + self.attention * length * (length + 1) / 2

@@ -131,6 +131,11 @@ class ExampleBatch:
         return [example for example in self.examples if example.row not in following]
 
     @property
+    def has_whole_answers(self) -> bool:
+        """Whether the loss needs all targets of an example, and of its pair, in one microbatch."""
+        return isinstance(self.batch, Mapping) and STAYS_WITH in self.batch
+
+    @property
     def has_row_labels(self) -> bool:
         return self.weights.ndim == 1
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -71,15 +71,34 @@ class Targets:
     def __len__(self) -> int:
         return len(self.weights)
 
+    def __getitem__(self, index: Tensor | slice) -> "Targets":
+        names = ("labels", "weights", "rows", "positions")
+        return replace(self, **{name: getattr(self, name)[index] for name in names})
+
 
 @dataclass(frozen=True)
 class PrefixTree:
     """What each position of a flat row attends to: its branch so far, and that branch's prefix."""
 
-    #: For each branch in the row's order, the length of its prefix and its own length.
+    #: For each branch in the row's order, the length of its prefix and its own length. A prefix
+    #: lies on the path of the branch before it, and the first one among the kept keys.
     branches: tuple[tuple[int, int], ...]
-    #: Where in the row each prefix and its branch lie, all end to end. None without any prefix.
-    keys: Tensor | None
+    #: How many positions' keys are being kept while it runs, or 0 if it reads none of them.
+    past: int = 0
+    #: If its own keys are kept, how many microbatches run between its two passes.
+    num_readers: int = 0
+
+    @property
+    def size(self) -> int:
+        return sum(added for _, added in self.branches)
+
+    @property
+    def longest_path(self) -> int:
+        return max(prefix + added for prefix, added in self.branches)
+
+    @property
+    def uses_cache(self) -> bool:
+        return bool(self.past or self.num_readers)
 
 
 @dataclass(frozen=True)
@@ -98,7 +117,8 @@ class Microbatch:
     #: What the model gets in place of the batch's own inputs, if the layout rearranges them.
     body_inputs: Mapping[str, Tensor] | None = None
     tree: PrefixTree | None = None
-    #: How many more positions the body would run if no prefix were shared.
+    #: How many more positions the body would run if no prefix were shared. Only the sum over a step
+    #: has that meaning, as an example counts where it ends.
     shared_positions: int = 0
 
     @cached_property
@@ -108,6 +128,17 @@ class Microbatch:
     @property
     def weights(self) -> Tensor:
         return self.label_weights[Unit.TARGETS]
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether other microbatches attend to its keys, for which it first runs on its own."""
+        return self.tree is not None and self.tree.num_readers > 0
+
+    def without_targets(self) -> "Microbatch":
+        """Return a kept microbatch as its first pass runs it, with next to nothing for the head."""
+        if not self.is_kept:
+            return self
+        return replace(self, targets=self.targets[:0], gathered_positions=1, may_chunk=False)
 
     @property
     def attention_scores(self) -> int:
@@ -128,7 +159,7 @@ class Layout(ABC):
 
     @abstractmethod
     def cut(self, source: ExampleBatch, budget: Budget) -> list[Group]:
-        """Group the examples into no more, and no larger, microbatches than stock would run."""
+        """Group the examples into microbatches that fit the budget, in the order they will run."""
 
     @abstractmethod
     def lay_out(self, source: ExampleBatch, group: Group) -> Microbatch:

@@ -35,6 +35,7 @@ class RankStats:
     filler_body_positions: float = 0
     filler_head_positions: float = 0
     shared_positions: float = 0
+    kept_positions: float = 0
     width: float = 0  # Of the loader's batch.
     bytes_sent: float = 0  # To other ranks, in balancing.
     fingerprint: float = 0  # Equal on ranks that hold the same rows, where that is asked.
@@ -64,6 +65,7 @@ class RankStats:
             body_positions=sum(microbatch.body_positions for microbatch in microbatches),
             head_positions=sum(microbatch.head_positions for microbatch in microbatches),
             shared_positions=sum(microbatch.shared_positions for microbatch in microbatches),
+            kept_positions=sum(each.body_positions for each in microbatches if each.is_kept),
             filler_body_positions=filler.body_positions if filler else 0,
             filler_head_positions=filler.head_positions if filler else 0,
         )
@@ -89,6 +91,8 @@ class Plan:
     reduction: str
     reorders_rows: bool = False
     extra_fillers: int = 0
+    #: Under FSDP, how many passes for keys each rank makes before each microbatch.
+    num_key_passes: tuple[int, ...] = ()
 
     def among(self, ranks: Sequence[RankStats]) -> "Plan":
         """Return this rank's plan, once it has heard from every rank."""
@@ -100,6 +104,27 @@ class Plan:
         if self.filler is None:
             return self.cut
         return self.cut + (self.filler,) * (self.num_microbatches - len(self.cut))
+
+    @cached_property
+    def key_passes(self) -> list[list[Microbatch]]:
+        """For each microbatch, those that run just before it, without gradients, for their keys."""
+        passes: list[list[Microbatch]] = [[] for _ in range(self.num_microbatches)]
+        for index, microbatch in enumerate(self.cut):
+            if microbatch.tree is not None and microbatch.is_kept:
+                passes[index - microbatch.tree.num_readers].insert(0, microbatch)
+        for before, count in zip(passes, self.num_key_passes, strict=False):
+            assert self.filler is not None
+            before += [self.filler] * (count - len(before))
+        return passes
+
+    @property
+    def in_forward_order(self) -> list[Microbatch]:
+        """The cut for a model without gradients, where a kept one runs once: before its readers."""
+        order = []
+        for before, microbatch in zip(self.key_passes, self.cut, strict=False):
+            order += [each for each in before if each.is_kept]
+            order += [] if microbatch.is_kept else [microbatch]
+        return order
 
     @cached_property
     def num_microbatches(self) -> int:
@@ -139,6 +164,10 @@ class Plan:
         return sum(int(rank.shared_positions) for rank in self.ranks)
 
     @property
+    def kept_positions(self) -> int:
+        return sum(int(rank.kept_positions) for rank in self.ranks)
+
+    @property
     def head_positions(self) -> int:
         return sum(
             int(rank.head_positions + self._fillers(rank) * rank.filler_head_positions)
@@ -164,6 +193,7 @@ class Plan:
             "loss_generating": int(counts.targets),
             "padding": int(counts.padding),
             "body_positions": self.body_positions,
+            "no_grad_positions": self.kept_positions,
             "head_positions": self.head_positions,
             "shared_positions": self.shared_positions,
         }
@@ -216,11 +246,8 @@ def make_plan(
         for group in groups_of(source)
     )
     needed = max((microbatch.body_positions for microbatch in cut), default=0)
-    if budget.is_strict and needed > budget.positions_of(sources[0]):
-        raise MaskingError(
-            f"an example needs {needed:,} positions, but max_positions is {budget.positions:,}; "
-            "raise max_positions, or shorten the example"
-        )
+    if budget.is_strict and needed > (budget.positions or needed):
+        raise _too_long(needed, budget, sources[0], is_flat=any(each.tree for each in cut))
     first, filler = sources[0], None
     if first.masker is not None:
         cheapest = layout.lay_out(first, layout.cheapest_group(first, budget))
@@ -230,6 +257,16 @@ def make_plan(
     return Plan(cut, filler, (stats,), reduction, layout.reorders_rows)
 
 
+def _too_long(needed: int, budget: Budget, source: ExampleBatch, *, is_flat: bool) -> MaskingError:
+    cause = "only the flat layout can cut inside an example, and only with keep_keys"
+    if is_flat and source.has_whole_answers:
+        cause = "DPO and KTO need a row's answers in one microbatch"
+    return MaskingError(
+        f"an example needs {needed:,} positions, but max_positions is {budget.positions:,}; raise "
+        f"max_positions or shorten the example, as {cause}"
+    )
+
+
 def _as_filler(microbatch: Microbatch, source: ExampleBatch, ignored_label: int) -> Microbatch:
     """Keep the inputs, so that the model runs as usual, and remove all that could count."""
     named, values = by_name(microbatch.batch, source.target_key), {}
@@ -237,14 +274,10 @@ def _as_filler(microbatch: Microbatch, source: ExampleBatch, ignored_label: int)
         values["labels"] = torch.full_like(named["labels"], ignored_label)
     if named.get("loss_mask") is not None:
         values["loss_mask"] = torch.zeros_like(named["loss_mask"])
-    targets = microbatch.targets
-    nothing = {
-        name: getattr(targets, name)[:0] for name in ("labels", "weights", "rows", "positions")
-    }
     return replace(
         microbatch,
         batch=with_values(microbatch.batch, values, source.target_key),
-        targets=replace(targets, **nothing),
+        targets=microbatch.targets[:0],
         row_counts=(Counts(),) * len(microbatch.row_counts),
         label_weights={over: 0 * mask for over, mask in microbatch.label_weights.items()},
         is_filler=True,

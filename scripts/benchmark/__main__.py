@@ -4,6 +4,7 @@ python scripts/benchmark first.jsonl second.jsonl --trl trl-env/bin/python
 """
 
 import argparse
+import runpy
 import sys
 import tempfile
 import warnings
@@ -33,12 +34,41 @@ def load_data(args: argparse.Namespace, tokenizer: Any) -> dict[str, list[worklo
         data["synthetic"] = workloads.synthetic_batches(max(args.rounds, 8), args.rows, args.width)
     if short := [name for name, batches in data.items() if len(batches) < args.rounds]:
         raise SystemExit(f"too few rows for {args.rounds} rounds in {', '.join(short)}")
-    name, first = next(iter(data.items()))
+    first = next(iter(data.values()))
+    if args.long_row:
+        return {"one long row": [workloads.dense_batch(first, 1, args.long_row)]}
     if args.preamble:
-        data[f"{name}, preamble"] = workloads.behind_a_preamble(first, args.preamble)
+        return {
+            f"{name}, preamble": workloads.behind_a_preamble(batches, args.preamble)
+            for name, batches in data.items()
+        }
     if not args.quick:
-        data[DENSE] = [workloads.dense_batch(first)]
+        data[DENSE] = [workloads.dense_batch(first, args.rows, args.width)]
     return data
+
+
+def our_side(args: argparse.Namespace, foundry: Foundry) -> dict[str, Any]:
+    """The contenders that run in this process. The first is what the gains are those of."""
+    budgets = [args.max_positions] if args.long_row else dict.fromkeys([None, args.max_positions])
+    bare_step, contenders = args.bare and runpy.run_path(str(args.bare))["step"], {}
+    for most in budgets:
+        suffix = f", max_positions {most}" if most else ""
+        contenders[OURS + suffix] = partial(foundry.step, ours={"max_positions": most})
+        if bare_step:
+            contenders[args.bare.stem + suffix] = partial(
+                foundry.bare_step, step=bare_step, most=most
+            )
+    # Stock pads each row to the full width, which at these widths takes minutes.
+    return contenders if args.long_row or args.preamble else contenders | {STOCK: foundry.step}
+
+
+def trl_settings(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
+    alone = {"size": 1, "sampling": "sequential"}
+    if args.long_row:
+        return {"TRL, gradient checkpointing": {**alone, "checkpoints": True}}
+    regrouped = {"size": args.microbatch_size, "sampling": "batch_rebalance"}
+    others = {"TRL, batch_rebalance": regrouped} if args.microbatch_size > 1 else {}
+    return {**others, "TRL, one row at a time": alone}
 
 
 def run(args: argparse.Namespace, stack: ExitStack) -> None:
@@ -49,13 +79,13 @@ def run(args: argparse.Namespace, stack: ExitStack) -> None:
         tokenizer = build_tokenizer(args.model, {})
         config = {"pretrained_model_name_or_path": args.model, "pretrained": True}
     data, foundry = load_data(args, tokenizer), Foundry(config, tokenizer, size, args.precision)
-    contenders, peers = {OURS: partial(foundry.step, ours=True), STOCK: foundry.step}, {}
+    contenders, peers = our_side(args, foundry), {}
     if args.trl:
         trl = stack.enter_context(Trl(args.trl, args.model, args.precision))
-        peers["TRL, batch_rebalance"] = partial(trl.step, size=size, sampling="batch_rebalance")
-        peers["TRL, one row at a time"] = partial(trl.step, size=1, sampling="sequential")
+        peers = {name: partial(trl.step, **each) for name, each in trl_settings(args).items()}
+    (warm_up,) = workloads.synthetic_batches(1, size, 64)
     for step in (contenders | peers).values():
-        step({key: value[:size] for key, value in next(iter(data.values()))[0].items()})
+        step(warm_up)
 
     results, reference = {}, None if args.quick or args.synthetic else f"{folder}/gradient.pt"
     for name, batches in data.items():
@@ -63,12 +93,11 @@ def run(args: argparse.Namespace, stack: ExitStack) -> None:
         spread = [int((turn + 0.5) * len(batches) / args.rounds) for turn in range(args.rounds)]
         if reference:
             save_reference_gradient(args.model, batches[spread[0]], reference)
-        field = contenders if name == DENSE else contenders | peers
-        results[name] = race(field, [batches[at] for at in spread], reference)
+        field = {key: contenders[key] for key in (OURS, STOCK)} if name == DENSE else None
+        results[name] = race(field or contenders | peers, [batches[at] for at in spread], reference)
     report.print_races(results)
-    planning = Planning(foundry.model.config, size)
+    planning = Planning(foundry.model.config, size, args.max_positions)
     report.print_planning(planning, data, results)
-    report.print_scaling(planning, args.rows, args.width)
     report.plot(results, args.plot)
 
 
@@ -79,7 +108,10 @@ def main() -> None:
     add("--model", default="HuggingFaceTB/SmolLM2-135M")
     add("--synthetic", type=int, metavar="HIDDEN_SIZE", help="a random model and rows, offline")
     add("--trl", type=Path, metavar="PYTHON", help="the interpreter of an environment with TRL")
-    add("--preamble", type=int, metavar="TOKENS", help="also run the first data behind one")
+    add("--bare", type=Path, metavar="FILE", help="also race its step(model, rows, max_positions)")
+    add("--max-positions", type=int, help="also run with this budget")
+    add("--preamble", type=int, metavar="TOKENS", help="put every row behind one")
+    add("--long-row", type=int, metavar="TOKENS", help="run the first file's text as one row")
     add("--width", type=int, default=512, help="max_seq_len")
     add("--rows", type=int, default=8, help="rows per step")
     add("--microbatch-size", type=int, default=2)
@@ -90,16 +122,15 @@ def main() -> None:
     add("--plot", type=Path, default=Path("benchmark.png"))
     args = parser.parse_args()
     if args.planning:
-        planning = Planning(AutoConfig.from_pretrained(args.model), args.microbatch_size)
+        config = AutoConfig.from_pretrained(args.model)
+        planning = Planning(config, args.microbatch_size, args.max_positions)
         report.print_scaling(planning, args.rows, args.width)
         return
     if bool(args.files) == bool(args.synthetic) or (args.synthetic and args.trl):
         parser.error("give either files or --synthetic, and --trl only with files")
     if (args.synthetic or 0) % 256:
         parser.error("--synthetic takes a multiple of 256")
-    if (args.preamble or 0) > args.width:
-        parser.error("--preamble may be at most --width")
-    paths = filter(None, [*args.files, args.trl])
+    paths = filter(None, [*args.files, args.trl, args.bare])
     if missing := [str(path) for path in paths if not path.is_file()]:
         parser.error(f"no such file: {', '.join(missing)}")
     warnings.simplefilter("ignore")

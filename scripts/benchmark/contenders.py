@@ -28,10 +28,24 @@ class Foundry:
         # A rate of 0 does all of AdamW's work and leaves every contender the same weights.
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.0)
 
-    def step(self, batch: Any, reference: str | None = None, *, ours: bool = False) -> Step:
+    def step(self, batch: Any, reference: str | None = None, *, ours: Any = None) -> Step:
+        """``ours`` has the options of skip_masked_tokens, if that is to run."""
         data_spec = composer.DataSpec([batch], get_num_tokens_in_batch=get_tokens_per_batch_func())
-        algorithms = [LossTokenWeighting(), SkipMaskedTokens()] if ours else []
+        algorithms = [] if ours is None else [LossTokenWeighting(), SkipMaskedTokens(**ours)]
         return self.time(data_spec, algorithms, reference)
+
+    def bare_step(self, batch: Any, reference: str | None = None, *, step: Any, most: Any) -> Step:
+        """Time a function ``step(model, rows, max_positions)`` that adds to ``.grad``."""
+        model, watch = self.model.model.train(), Stopwatch(self.model.model, reference)
+        attention, rows = model.config._attn_implementation, unpadded(batch)
+        self.optimizer.zero_grad()
+        watch.start()
+        step(model, rows, most or self.size * batch["labels"].shape[1])
+        watch.compare_gradient()
+        self.optimizer.step()
+        watch.stop()
+        model.config._attn_implementation = attention
+        return watch.step
 
     def time(
         self,
@@ -79,8 +93,8 @@ class Trl(subprocess.Popen):
         command = [python, Path(__file__).with_name("trl_worker.py"), model_name, precision]
         super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
-    def step(self, batch: Any, reference: str | None = None, *, size: int, sampling: str) -> Step:
-        return self.ask(rows=unpadded(batch), size=size, sampling=sampling, reference=reference)
+    def step(self, batch: Any, reference: str | None = None, **settings: Any) -> Step:
+        return self.ask(rows=unpadded(batch), reference=reference, **settings)
 
     def ask(self, **request: Any) -> Step:
         print(json.dumps(request), file=self.stdin, flush=True)

@@ -32,12 +32,10 @@ class Balance:
 
 
 class Planning:
-    def __init__(self, config: Any, microbatch_size: int) -> None:
-        fallback = Trimmed(trims_left=True, costs=Costs.of(config, is_sharded=False))
-        self.layout, self.size = (
-            Flat(fallback, has_relative_positions=True),
-            Budget(microbatch_size),
-        )
+    def __init__(self, config: Any, microbatch_size: int, max_positions: int | None) -> None:
+        costs = Costs.of(config, is_sharded=False, is_on_cpu=not torch.cuda.is_available())
+        self.layout = Flat(Trimmed(trims_left=True, costs=costs), has_relative_positions=True)
+        self.size = Budget.of(microbatch_size, max_positions)
 
     def plan(self, batch: Batch) -> Plan:
         source = _read(batch)

@@ -38,13 +38,14 @@ def print_planning(
     rows = []
     for name, batches in data.items():
         seconds, balance = planning.seconds(batches[0]), planning.balance(batches[:8])
+        ours = [steps for key, steps in results[name].items() if key.startswith(OURS)]
         rows.append(
             [
                 name,
                 f"{planning.positions_per_prefix(batches):.3f}",
                 f"{balance.busiest_before:.2f} → {balance.busiest_after:.3f}",
                 f"{1000 * seconds:.1f} ms",
-                f"{seconds / _seconds(results[name][OURS]):.3%}",
+                f"{seconds / min(map(_seconds, ours)):.3%}",
             ]
         )
     _print(["Data", "Positions per prefix", "Busiest of 8 ranks", "Planning", "Of a step"], rows)
@@ -71,13 +72,13 @@ def print_scaling(planning: Planning, size: int, width: int) -> None:
 def plot(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(11, 1.4 * len(results)), layout="constrained")
     heights = [len(contenders) for contenders in results.values()]
+    figure = Figure(figsize=(11, 0.3 * sum(heights) + 0.8), layout="constrained")
     grid = figure.subplots(
         len(results), 2, sharey="row", sharex="col", height_ratios=heights, squeeze=False
     )
     for (time_axes, memory_axes), (data, contenders) in zip(grid, results.items(), strict=True):
-        colours = ["#1b6ca8" if name == OURS else "#b5b5b5" for name in contenders]
+        colours = ["#1b6ca8" if name.startswith(OURS) else "#b5b5b5" for name in contenders]
         for axes, measure in ((time_axes, _seconds), (memory_axes, _peak_gib)):
             values = list(map(measure, contenders.values()))
             bars = axes.barh(list(contenders), values, color=colours)

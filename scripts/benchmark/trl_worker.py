@@ -44,9 +44,17 @@ class Worker:
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.0)
         self.frozen = None
 
-    def step(self, rows: list[Any], size: int, sampling: str, reference: str | None) -> Step:
+    def step(
+        self,
+        rows: list[Any],
+        size: int,
+        sampling: str,
+        reference: str | None,
+        checkpoints: bool = False,
+    ) -> Step:
         watch = Stopwatch(self.model, reference)
         vars(self.model).pop("forward", None)  # Each trainer wraps it in its chunked loss.
+        self.model.gradient_checkpointing_disable()
         if "chosen_ids" in rows[0]:
             self.frozen = self.frozen or copy.deepcopy(self.model).requires_grad_(False)
             build, configure = partial(TokenizedDPO, ref_model=self.frozen), trl.DPOConfig
@@ -65,7 +73,7 @@ class Worker:
                     max_length=None,
                     max_grad_norm=0.0,
                     bf16=self.precision == "amp_bf16",
-                    gradient_checkpointing=False,
+                    gradient_checkpointing=checkpoints,
                     use_cpu=not torch.cuda.is_available(),
                     save_strategy="no",
                     report_to=[],

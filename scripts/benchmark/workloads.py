@@ -50,22 +50,20 @@ def padded(rows: list[Row], width: int) -> Batch:
 
 
 def behind_a_preamble(batches: list[Batch], length: int) -> list[Batch]:
-    """The last rows' text comes before every row, as worked examples do, at twice the width."""
+    """The last rows' text comes before every row, as a system prompt does, in a wider batch."""
     preamble = _text(batches)[-length:].tolist()
     additions = {"input_ids": preamble, "labels": [-100] * len(preamble)}
+    width = 2 ** math.ceil(math.log2(length + batches[0]["labels"].shape[1]))
     return [
-        padded(
-            [{key: additions[key] + row[key] for key in row} for row in unpadded(batch)],
-            2 * batch["labels"].shape[1],
-        )
+        padded([{key: additions[key] + row[key] for key in row} for row in unpadded(batch)], width)
         for batch in batches
     ]
 
 
-def dense_batch(batches: list[Batch]) -> Batch:
+def dense_batch(batches: list[Batch], rows: int, width: int) -> Batch:
     """The same text run together into full rows, as in pretraining."""
-    tokens, shape = _text(batches), batches[0]["labels"].shape
-    input_ids = tokens.repeat(math.ceil(shape.numel() / len(tokens)))[: shape.numel()].view(shape)
+    tokens = _text(batches)
+    input_ids = tokens.repeat(math.ceil(rows * width / len(tokens)))[: rows * width].view(rows, -1)
     return {"input_ids": input_ids, "labels": input_ids.clone()}
 
 

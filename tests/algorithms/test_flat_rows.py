@@ -8,7 +8,7 @@ from composer import Callback
 from transformers import modeling_flash_attention_utils
 
 from composer_masking import Distillation, SkipMaskedTokens
-from composer_masking.attention import TreeAttention
+from composer_masking.attention.tree import TreeAttention
 from tests.engine.test_families import TREE, assert_flat
 from tests.support import batches, kernels, models
 from tests.support.objectives import distillation_reference

@@ -6,8 +6,9 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from composer_masking import Distillation, SkipMaskedTokens, reductions
-from composer_masking.attention import TreeAttention
+from composer_masking import Distillation, SkipMaskedTokens, loss, reductions
+from composer_masking.attention import cache
+from composer_masking.attention.tree import TreeAttention
 from composer_masking.cli import app
 from composer_masking.config import OBJECTIVES
 from composer_masking.engine.model_pass import ModelPass
@@ -102,7 +103,7 @@ FAULTS = {
     ),
     "flat layout: a row is lost": (
         *("llama", WEIGHTED, exact(True)),
-        changing(flat.Flat, "cut", lambda cut: [each[:4] for each in cut]),
+        changing(flat.Flat, "paths", without_the_last),
     ),
     "flat layout: a prefix is shared too far": (
         *("llama", batches.shared_prefixes(), exact(True)),
@@ -110,7 +111,16 @@ FAULTS = {
     ),
     "attention: its window": (
         *("llama", batches.shared_prefixes(), exact(True)),
-        changing(TreeAttention, "_rule", lambda rule: {**rule, "window": 12}),
+        changing(TreeAttention, "_rule", lambda rule: replace(rule, window=12)),
+    ),
+    "kept keys: their gradient is lost": (
+        *("llama", batches.causal(), exact(True)),
+        (cache._Stack, "exchange", lambda self, gradient, past: gradient[past:]),
+    ),
+    "kept keys: a prefix without targets is silenced": (
+        *("llama", batches.causal(), exact(True)),
+        (loss, "silent_zero", lambda dead, live, real=loss.silent_zero: real(dead, live[:-1])),
+        (cache.KeyCache, "failure", lambda _: None),
     ),
     "documents: they are not isolated": (
         *("llama", batches.packed(), exact(isolate_documents=True)),

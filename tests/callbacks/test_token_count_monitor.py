@@ -32,6 +32,7 @@ def test_every_key_on_two_ranks(two_ranks):
             "step/body_positions": 256,
             "step/head_positions": 256,
             "step/shared_positions": 0,
+            "step/no_grad_positions": 0,
             "step/bytes_exchanged": 0,
             "microbatch/loss_generating_min": 0,
             "microbatch/loss_generating_max": 28,

@@ -130,7 +130,7 @@ def test_max_positions_bounds_each_microbatch_or_the_error_names_one_that_does(
     try:
         plan = engine.plan(batch)
     except MaskingError as error:
-        assert f"but max_positions is {most};" in str(error)
+        assert model != "llama" and f"but max_positions is {most};" in str(error)
         engine.max_positions = int(str(error).split()[3])
         assert most < engine.max_positions <= batches.WIDTH * (1 + (model == "t5"))
         plan = engine.plan(batch)

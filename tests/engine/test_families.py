@@ -93,7 +93,7 @@ def test_flash_attention_gives_what_it_gives_without_skipping(model_type):
 
 
 def test_a_path_longer_than_one_mask(monkeypatch):
-    monkeypatch.setattr("composer_masking.attention._MASKED_QUERIES", 4)
+    monkeypatch.setattr("composer_masking.attention.sdpa._MASKED_QUERIES", 4)
     model = quirky("gemma2", "eager")
     assert_exact([step(model, TREE)], language_model_reference(model, TREE))
 

@@ -1,5 +1,6 @@
 """A model that someone has changed gets the gradient that it would get without skipping."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -12,7 +13,7 @@ from torch import nn
 from transformers.loss import loss_utils
 from transformers.trainer_utils import neftune_post_forward_hook
 
-from composer_masking.attention import TreeAttention
+from composer_masking.attention.tree import TreeAttention
 from tests.support import batches, models
 from tests.support.reference import language_model_reference, relative_error
 from tests.support.training import TOLERANCE, assert_exact, exact, train
@@ -211,7 +212,7 @@ def test_a_window_that_the_flat_layout_misreads_fails_the_start_up_check():
     window = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 0}
     model = models.wrap(models.tiny_transformer("qwen3", **window))
     rule = TreeAttention._rule
-    with mock.patch.object(TreeAttention, "_rule", lambda *a: {**rule(*a), "window": None}):
+    with mock.patch.object(TreeAttention, "_rule", lambda *a: replace(rule(*a), window=None)):
         run = train(model, BATCH, exact(skip=True))
     assert_exact([run], language_model_reference(model, BATCH))
     assert run.warned("remove_padding is off, because on a tiny input its gradient was") == 1

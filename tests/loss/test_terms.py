@@ -55,7 +55,7 @@ def test_the_parts_add_up_to_the_whole(loss, case, layout, size, world_size, red
             )
             model_loss = ModelLoss(forward, inference)
             own = model_loss.reduce(loss(logits, microbatch.batch, int(kind == "causal")))
-            part = add_up(model_loss.terms(own, []), plan, logits, scale=1)["total"]
+            part = add_up(model_loss.terms(own, []), plan, logits, scale=1, live=[])["total"]
             part.backward()
             total += float(part)
     assert not deferred.read()[0]

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from composer_masking.config import WeightingOptions
 from composer_masking.masks import MaskRule
 from composer_masking.plan.balancing import destinations, prefix_hashes
-from composer_masking.plan.costs import Costs, Rounding
+from composer_masking.plan.costs import Budget, Costs, Rounding
 from composer_masking.plan.examples import read_examples
 from composer_masking.plan.flat import Flat
 from composer_masking.plan.trimmed import Trimmed
@@ -38,57 +38,144 @@ def trees(draw):
     return batch
 
 
-def contexts(microbatch):
-    """The tokens that each position of the flat row attends to."""
-    tokens, tree = microbatch.body_inputs["input_ids"][0], microbatch.tree
-    keys = tokens if tree.keys is None else tokens[tree.keys]
-    paths = keys.split([prefix + added for prefix, added in tree.branches])
+def run_on_paper(microbatches):
+    """Yield each microbatch with the tokens that each of its positions attends to."""
+    stack = []
+    for microbatch in microbatches:
+        tree, tokens = microbatch.tree, iter(microbatch.body_inputs["input_ids"][0].tolist())
+        assert tree.past <= len(stack)
+        path, seen = stack[: tree.past], []
+        for prefix, added in tree.branches:
+            assert prefix <= len(path)
+            path = path[:prefix] + [next(tokens) for _ in range(added)]
+            seen += [path[: end + 1] for end in range(prefix, len(path))]
+        if tree.uses_cache:  # Whatever was above it is overwritten.
+            stack[tree.past :] = [each[-1] for each in seen]
+        yield microbatch, seen
+
+
+def assert_each_target_has_its_prefix(plan, batch):
+    expected = [batch["input_ids"][row, : end + 1].tolist() for row, end, *_ in list_targets(batch)]
+    steps = zip(plan.key_passes, plan.cut, strict=False)
+    in_training = [
+        each
+        for before, own in steps
+        for each in (*(kept.without_targets() for kept in before), own)
+    ]
+    for order in (in_training, plan.in_forward_order):
+        found = []
+        for microbatch, seen in run_on_paper(order):
+            targets, positions = microbatch.targets, microbatch.body_inputs["position_ids"][0]
+            assert microbatch.body_positions == len(seen)
+            for position, label in zip(targets.positions, targets.labels.tolist(), strict=True):
+                assert positions[position] == len(seen[position]) - 1
+                found.append([*seen[position], label])
+        assert sorted(found) == sorted(expected)
+    assert sum(each.counts.targets for each in plan.cut) == len(expected)
+    assert sum(map(len, plan.key_passes)) == sum(each.is_kept for each in plan.cut)
+
+
+def at_most(positions):
+    return Budget.of(None, positions)
+
+
+def sizes_of(rows, budget, width=None, **options):
+    """Each microbatch's positions in the order they run, negative for a pass without gradients."""
+    (plan,) = plans_for(batch_of(rows, width), "causal", Flat(**options), budget)
     return [
-        path[: end + 1].tolist()
-        for path, (prefix, _) in zip(paths, tree.branches, strict=True)
-        for end in range(prefix, len(path))
+        size
+        for before, own in zip(plan.key_passes, plan.cut, strict=True)
+        for size in (*(-each.body_positions for each in before), own.body_positions)
     ]
 
 
-@given(trees(), sizes, st.booleans(), st.sampled_from([Rounding(), Rounding(4, is_coarse=True)]))
-def test_each_target_is_predicted_once_from_its_own_prefix(batch, size, shares, rounding):
-    layout = Flat(Trimmed(costs=Costs(gathered_memory=0.2)), shares, rounding=rounding)
-    (plan,), found = plans_for(batch, "causal", layout, size), []
-    for microbatch in plan.cut:
-        seen, targets = contexts(microbatch), microbatch.targets
-        for position, label in zip(targets.positions, targets.labels.tolist(), strict=True):
-            assert microbatch.body_inputs["position_ids"][0, position] == len(seen[position]) - 1
-            found.append([*seen[position], label])
-        assert microbatch.body_positions == len(seen) <= size * batch["labels"].shape[1]
-    expected = [batch["input_ids"][row, : end + 1].tolist() for row, end, *_ in list_targets(batch)]
-    assert sorted(found) == sorted(expected)
-    assert len(plan.cut) <= math.ceil(len(batch["labels"]) / size)
+roundings = st.sampled_from([Rounding(), Rounding(4, is_coarse=True)])
 
 
-@given(trees())
-def test_where_they_fit_one_microbatch_each_needed_prefix_runs_once(batch):
-    (plan,) = plans_for(batch, "causal", Flat(), len(batch["labels"]))
+@given(trees(), sizes, st.booleans(), st.booleans(), roundings)
+def test_each_target_is_predicted_once_from_its_own_prefix(batch, size, shares, keeps, rounding):
+    layout = Flat(shares_prefixes=shares, rounding=rounding, keeps_keys=keeps)
+    (plan,) = plans_for(batch, "causal", layout, size)
+    assert_each_target_has_its_prefix(plan, batch)
+    assert all(each.body_positions <= size * batch["labels"].shape[1] for each in plan.cut)
+    if not keeps:
+        assert len(plan.cut) <= math.ceil(len(batch["labels"]) / size)
+        assert not plan.kept_positions
+
+
+@given(trees(), st.integers(1, 30), st.booleans())
+def test_at_any_budget_each_needed_position_runs_once(batch, most, holds_logits):
+    (plan,) = plans_for(batch, "causal", Flat(holds_logits=holds_logits), at_most(most))
+    assert_each_target_has_its_prefix(plan, batch)
+    assert all(each.body_positions <= most for each in plan.cut)
     assert sum(each.body_positions for each in plan.cut) == count_prefixes(batch)
+    apart = sum(
+        count_prefixes({k: v[None] for k, v in zip(batch, row, strict=True)})
+        for row in zip(*batch.values(), strict=True)
+    )
+    assert plan.shared_positions == apart - count_prefixes(batch)
+    if holds_logits:
+        assert all(len(each.targets) <= max(most, len(batch["labels"])) for each in plan.cut)
+    elif most >= count_prefixes(batch):
+        assert len(plan.cut) <= 1
 
 
-def test_the_cut_falls_where_the_least_is_shared():
+@given(trees(), st.integers(1, 20), st.integers(1, 2), st.booleans())
+def test_answers_that_belong_together_stay_whole_in_one_microbatch(batch, most, size, shares):
+    batch |= {"stays_with": torch.arange(len(batch["labels"])) // size}
+    (plan,) = plans_for(batch, "causal", Flat(shares_prefixes=shares), Budget(positions=most))
+    assert_each_target_has_its_prefix(plan, batch)
+    homes = [set(each.batch["stays_with"][each.targets.rows].tolist()) for each in plan.cut]
+    assert sum(map(len, homes)) == len(set().union(*homes))
+
+
+@pytest.mark.parametrize("most", [100, 101, 199, 230, 384, 512, 1000])
+@pytest.mark.parametrize("shared", [1, 2, 5, 40])
+def test_a_short_prefix_runs_again_only_while_that_adds_under_3_percent(most, shared):
+    random = np.random.default_rng(most)
+    rows = [
+        [7] * shared + random.integers(1, 4, random.integers(20, 300)).tolist() for _ in range(24)
+    ]
+    (plan,) = plans_for(batch := batch_of(rows), "causal", Flat(), at_most(most))
+    assert max(each.body_positions for each in plan.cut) <= most
+    assert plan.body_positions <= 1.03 * count_prefixes(batch)
+    assert_each_target_has_its_prefix(plan, batch)
+
+
+def test_what_is_kept_and_in_which_order_it_all_runs():
+    system = [9] * 20
+    assert sizes_of([[1] * 11, [2] * 11], at_most(10)) == [10, 10]
+    # Only as much is kept as makes the rest fit.
+    assert sizes_of([[1] * 14], at_most(10)) == [-3, 10, 3]
+    assert sizes_of([[1] * 29], at_most(10)) == [-9, -9, 10, 9, 9]
+    assert sizes_of([system + [n] * 6 for n in range(6)], at_most(20)) == [-20, 15, 15, 20]
+    # One row's keys are let go before the next one's are made.
+    assert sizes_of([[1] * 16, [2] * 16], at_most(10)) == [-5, 10, 5] * 2
+    # The beginning-of-text token is not worth two passes of its own.
+    assert sizes_of([[9] + [n] * 100 for n in range(2)], at_most(100)) == [100, 100]
+
+
+def test_turns_that_fork_from_one_long_path_share_their_microbatches():
+    rows = [[9] * (5 * turn) + [1] * 6 for turn in range(1, 11)]
+    assert sizes_of(rows, at_most(40)) == [-30, 5, 40, 25, 30]
+
+
+def test_without_kept_keys_the_cut_falls_where_the_least_is_shared():
     rows = [[first] * 20 + [last] * 5 for last in (3, 4, 5) for first in (1, 2)]
-    (plan,) = plans_for(batch_of(rows), "causal", Flat(), 2)
-    assert [each.body_positions for each in plan.cut] == [20 + 3 * 4] * 2
+    assert sizes_of(rows, 2, keeps_keys=False) == sizes_of(rows, 2) == [20 + 3 * 4] * 2
+
+
+def test_by_default_a_microbatch_is_only_as_large_as_saves_time():
+    options = {"fallback": Trimmed(costs=Costs(enough=100)), "width": 400}
+    apart, behind_a_prompt = ([[9] * shared + [n] * 51 for n in range(8)] for shared in (0, 300))
+    assert sizes_of(apart, 8, **options) == [100] * 4
+    assert sizes_of(apart, at_most(400), **options) == [400]
+    assert sizes_of(behind_a_prompt, 8, **options) == [700]
 
 
 def test_microbatches_that_cost_the_same_are_evened_out():
     (plan,) = plans_for(batch_of([[first] * 11 for first in range(1, 9)], 35), "causal", Flat(), 2)
     assert [each.body_positions for each in plan.cut] == [40, 40]
-
-
-def test_gathered_keys_and_values_count_towards_a_microbatchs_memory():
-    batch = batch_of([[1] * 30 + [last] * 2 for last in range(2, 10)])
-    plans = (
-        plans_for(batch, "causal", Flat(Trimmed(costs=Costs(gathered_memory=share))), 2)[0]
-        for share in (0.0, 0.3)
-    )
-    assert [len(plan.cut) for plan in plans] == [1, 2]
 
 
 def test_fsdps_price_for_a_microbatch_outweighs_a_little_padding():

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import types
+from itertools import pairwise
 from unittest import mock
 
 import torch
@@ -38,6 +39,57 @@ def _attend_to_each_sequence(query, key, value, cu_seqlens_q, cu_seqlens_k, **op
     return torch.cat(
         [_attend(*each, **options) for each in zip(queries, keys, values, strict=True)]
     )
+
+
+def _cuda_scores(query, key, bounds, is_causal, scale, window_size_left=None, window_size_right=0):
+    """Each sequence's slices and its masked scores, of shape (heads, queries, keys)."""
+    assert all(each.is_contiguous() for each in (query, key)) and window_size_right == 0
+    query_bounds, key_bounds, most_queries, most_keys = bounds
+    assert (query_bounds.diff().max(), key_bounds.diff().max()) == (most_queries, most_keys)
+    assert query_bounds.dtype == torch.int32
+    key = key.repeat_interleave(query.shape[1] // key.shape[1], 1)
+    for ends in zip(*(pairwise(each.tolist()) for each in bounds[:2]), strict=True):
+        rows, columns = (slice(*each) for each in ends)
+        scores = torch.einsum("qhd,khd->hqk", query[rows], key[columns]) * scale
+        places = torch.arange(scores.shape[2])
+        distance = (len(places) - scores.shape[1] + torch.arange(scores.shape[1]))[:, None] - places
+        is_hidden = (distance < 0) | (distance > (window_size_left or len(places)))
+        yield rows, columns, scores.masked_fill(is_hidden & is_causal, -torch.inf)
+
+
+def _cuda_forward(query, key, value, *arguments, **options):
+    *bounds, _, is_causal, _ = arguments
+    output, logsumexp = torch.empty_like(query), query.new_empty(query.shape[1], len(query))
+    value = value.repeat_interleave(query.shape[1] // key.shape[1], 1)
+    for rows, columns, scores in _cuda_scores(query, key, bounds, is_causal, **options):
+        output[rows] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), value[columns])
+        logsumexp[:, rows] = scores.logsumexp(-1)
+    return output, logsumexp, None, None, None
+
+
+def _cuda_backward(upstream, query, key, value, output, logsumexp, *arguments, **options):
+    """As FlashAttention does, it takes the weights from the log-sum-exp that it is given."""
+    *bounds, _, is_causal, _, _ = arguments
+    group = query.shape[1] // key.shape[1]
+    keys, values = (each.repeat_interleave(group, 1) for each in (key, value))
+    of_query, of_key, of_value = map(torch.empty_like, (query, keys, values))
+    for rows, columns, scores in _cuda_scores(query, key, bounds, is_causal, **options):
+        weights = (scores - logsumexp[:, rows, None]).exp()
+        of_weights = torch.einsum("qhd,khd->hqk", upstream[rows], values[columns])
+        mean = (upstream * output)[rows].sum(-1).T[..., None]
+        of_scores = weights * (of_weights - mean) * options["scale"]
+        of_query[rows] = torch.einsum("hqk,khd->qhd", of_scores, keys[columns])
+        of_key[columns] = torch.einsum("hqk,qhd->khd", of_scores, query[rows])
+        of_value[columns] = torch.einsum("hqk,qhd->khd", weights, upstream[rows])
+    return of_query, *(each.unflatten(1, (-1, group)).sum(2) for each in (of_key, of_value))
+
+
+def cuda_flash_kernel():
+    """PyTorch's variable-length kernel, as its schema and its meta function describe it."""
+    aten = mock.Mock(wraps=torch.ops.aten)
+    aten._flash_attention_forward = mock.Mock(side_effect=_cuda_forward)
+    aten._flash_attention_backward = mock.Mock(side_effect=_cuda_backward)
+    return mock.patch("composer_masking.attention.kernels.aten", aten)
 
 
 def _pad(values, indices, rows, width):

@@ -48,14 +48,15 @@ def ragged_batches(draw):
 
 
 def plans_for(batch, kind, layout, size, world_size=1, **weighting):
-    """Each rank's plan, after all have heard from each other."""
+    """Each rank's plan, after all have heard from each other. ``size`` may be a Budget."""
     weighting, plans = WeightingOptions(**weighting), []
     rule = MaskRule.of(weighting, shifts=kind == "causal", has_decoder=kind == "seq2seq")
+    budget = size if isinstance(size, Budget) else Budget(size)
     if kind != "causal" and isinstance(layout, Trimmed):
         layout = Trimmed(False, layout.rounding)
     for rank in range(world_size):
         rows = {key: value.tensor_split(world_size)[rank] for key, value in batch.items()}
         source = read_examples(rows, rule, weighting, LabelMasker())
         options = {"reduction": weighting.reduction, "gather_multiple": 1}
-        plans.append(make_plan([source], layout or Padded(), Budget(size), **options))
+        plans.append(make_plan([source], layout or Padded(), budget, **options))
     return [plan.among([each.ranks[0] for each in plans]) for plan in plans]

@@ -11,7 +11,7 @@ from tests.support.objectives import distillation_reference
 from tests.support.reference import relative_error
 from tests.support.training import TOLERANCE
 from tests.tuning.support import run
-from tests.tuning.test_exact import EVERY
+from tests.tuning.test_exact import EVERY, MAX_POSITIONS
 
 SLOW = pytest.mark.slow
 
@@ -29,6 +29,14 @@ SLOW = pytest.mark.slow
 )
 def test_exact(tiny_hub, tmp_path, two_ranks, kind, divergence, sizes, fsdp, skips):
     assert_exact(tiny_hub, tmp_path, two_ranks, kind, divergence, sizes, fsdp, skips)
+
+
+@pytest.mark.parametrize("fsdp", [1, pytest.param(2, marks=SLOW)])
+def test_a_sharded_teacher_keeps_its_own_keys(tiny_hub, tmp_path, two_ranks, fsdp):
+    setting = f"{MAX_POSITIONS}=40"
+    assert_exact(
+        tiny_hub, tmp_path, two_ranks, "llama", "forward_kl", (258, 258), fsdp, True, setting
+    )
 
 
 @SLOW

@@ -6,6 +6,7 @@ import itertools
 import pytest
 import torch
 
+from composer_masking import MaskingError
 from composer_masking.heads import products
 from tests.support.foundry import NO_SKIPPING
 from tests.support.marks import quick_only
@@ -14,6 +15,7 @@ from tests.support.training import TOLERANCE
 from tests.tuning import support
 from tests.tuning.support import ROWS, config, key_of, run
 
+MAX_POSITIONS = "algorithms.skip_masked_tokens.max_positions"
 # The ranks, the FSDP version, the microbatch size, and whether anything is skipped.
 QUICK = [("t5", 1, None, 2, False), ("llama", 2, 1, 1, True)]
 EVERY = [
@@ -59,6 +61,26 @@ def test_the_gradient_is_the_whole_batchs(
         assert_matches(result, objective, support.load_models(tiny_hub, model))
         assert result.logs["time/sample"][-1] == len(ROWS[objective])
         assert result.is_frozen_sharded == bool(fsdp)
+
+
+@pytest.mark.parametrize(
+    ("objective", "ranks", "fsdp"),
+    quick_only(
+        [(objective, *where) for objective in ROWS for where in [(1, None), (2, 1), (2, 2)]],
+        [("dpo", 2, 1), ("kto", 1, None), ("ppo", 1, None), ("grpo", 1, None)],
+    ),
+)
+def test_prompts_longer_than_a_microbatch(tiny_hub, tmp_path, two_ranks, objective, ranks, fsdp):
+    most = 21 if objective in support.KEYS else 5
+    arguments = [*config(tiny_hub, tmp_path, objective), f"{MAX_POSITIONS}={most}"]
+    for result in [run(*arguments)] if ranks == 1 else two_ranks.run(run, *arguments, fsdp=fsdp):
+        assert_matches(result, objective, support.load_models(tiny_hub, "llama"))
+        assert result.logs["tokens/step/no_grad_positions"][0]
+
+
+def test_answers_longer_than_a_microbatch_are_refused(tiny_hub, tmp_path):
+    with pytest.raises(MaskingError, match="needs 18 positions, .* need a row's answers in one"):
+        run(*config(tiny_hub, tmp_path, "dpo"), f"{MAX_POSITIONS}=12")
 
 
 @pytest.mark.parametrize("objective", ["dpo", "grpo"])

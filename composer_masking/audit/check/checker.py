@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -20,7 +21,7 @@ from composer_masking.audit.check.reference.gradient import GradientReference, M
 from composer_masking.audit.check.reference.model import Declared, ModelUnderTest
 from composer_masking.audit.check.reference.rows import one_document_to_a_row, pick_rows
 from composer_masking.audit.check.reference.tuning import TuningReference
-from composer_masking.audit.check.replay import Replayer, ReplaySetup, set_training_mode
+from composer_masking.audit.check.replay import Replay, Replayer, ReplaySetup, set_training_mode
 from composer_masking.audit.check.report import CheckReport
 from composer_masking.audit.check.tolerance import compare, rounding_noise, tolerance_for
 from composer_masking.batches import TargetKey, by_name
@@ -30,6 +31,7 @@ from composer_masking.hosts.composer.adapters import adapter_for
 from composer_masking.hosts.composer.algorithms import (
     Distillation,
     LossTokenWeighting,
+    SkipMaskedTokens,
     StepAlgorithm,
 )
 from composer_masking.hosts.composer.link import counts_one_token_type
@@ -39,6 +41,8 @@ from composer_masking.plan.dataset_info import max_seq_len_of
 from composer_masking.plan.documents import has_packed_rows
 
 _WRAPPING_OPTIONS = ("parallelism_config", "compile_config")
+# One replay cuts the longest example into this many microbatches.
+_PIECES = 3
 
 
 def read_declarations(
@@ -80,6 +84,10 @@ class Checker:
         algorithms = [algorithm for algorithm in algorithms if algorithm not in left_out]
         self.not_covered = ["dropout", *(type(algorithm).__name__ for algorithm in left_out)]
         self.has_weighting = any(isinstance(algorithm, StepAlgorithm) for algorithm in algorithms)
+        self._keeps_keys = any(
+            isinstance(algorithm, SkipMaskedTokens) and algorithm.keep_keys
+            for algorithm in algorithms
+        )
         is_wrapped = any(trainer_options.get(key) is not None for key in _WRAPPING_OPTIONS)
         self._is_compiled = trainer_options.get("compile_config") is not None
         self.setup = ReplaySetup(algorithms, needs_a_twin=is_wrapped)
@@ -174,12 +182,23 @@ class Checker:
         report.rows.append(sum(dist.all_gather_object(self._num_rows(batch))))
         step, reference = len(report.rows), cast(Any, None)
         cuts: set[Any] = set()
-        first = failure = None
+        first, failure, longest_path = cast(Measurement, None), None, 0
         depends_on_the_cut = needs_single_rows = False
         # Different sizes may give the same cut, and skipping may put short rows together at any.
         further = [
             (size, True) for size in (1, self._num_rows(batch, most=True)) if size not in sizes
         ]
+
+        def add(replay: Replay, size: int, **options: Any) -> None:
+            nonlocal depends_on_the_cut, failure
+            found, tolerance = replay.measurement, report.tolerance
+            comparison = compare(step, size, found, expected, tolerance)
+            comparison = replace(comparison, microbatches=max(map(len, replay.cut)), **options)
+            report.comparisons.append(comparison)
+            depends_on_the_cut |= not compare(step, size, found, first, tolerance).passed
+            if not comparison.passed and failure is None:
+                failure = Failure(batch, comparison, found, expected, reference)
+
         for number, (size, skips) in enumerate(
             [*((given, True) for given in sizes), *further, (1, False)]
         ):
@@ -187,6 +206,7 @@ class Checker:
                 break
             replay = self.replayer.run(batch, size, skips=skips)
             needs_single_rows &= size != 1
+            longest_path = max(longest_path, replay.longest_path)
             if number >= len(sizes) and replay.cut in cuts:
                 continue
             cuts.add(replay.cut)
@@ -197,15 +217,11 @@ class Checker:
                 is_uneven = partial(revealing_rows.is_uneven, reference.shares.scored.sum(1))
                 self._was_uneven |= is_uneven(1)
                 needs_single_rows = is_uneven(1) and not any(map(is_uneven, sizes))
-            assert first is not None
-            comparison = compare(step, size, replay.measurement, expected, report.tolerance)
-            comparison.microbatches, comparison.skips = max(map(len, replay.cut)), skips
-            report.comparisons.append(comparison)
-            depends_on_the_cut |= not compare(
-                step, size, replay.measurement, first, report.tolerance
-            ).passed
-            if not comparison.passed and failure is None:
-                failure = Failure(batch, comparison, replay.measurement, expected, reference)
+            add(replay, size, skips=skips)
+        if longest_path and self._keeps_keys:
+            # A real run may meet a longer prefix or example than these, and cut inside it.
+            size, most = min(sizes), math.ceil(longest_path / _PIECES)
+            add(self.replayer.run(batch, size, max_positions=most), size, max_positions=most)
         if failure is not None and report.passed:
             report.passed, report.depends_on_the_cut = False, depends_on_the_cut
             report.causes = self._explainer.causes(failure, report)

@@ -177,6 +177,15 @@ def wrong_reference() -> Cause:
     )
 
 
+def wrong_across_microbatches() -> Cause:
+    return Cause(
+        "kept_keys",
+        "Kept keys: the result is wrong once a prefix or an example is cut across microbatches.",
+        "Keep each example in one microbatch:",
+        "algorithms:\n  skip_masked_tokens:\n    keep_keys: false",
+    )
+
+
 def unexplained(has_weighting: bool) -> Cause:
     if not has_weighting:
         return Cause("unknown", "No known cause fits.", "Add the algorithm:", ADD_WEIGHTING)
@@ -274,6 +283,8 @@ class Explainer:
 
     def causes(self, failure: Failure, report: CheckReport) -> list[Cause]:
         batch, comparison, reference = failure.batch, failure.comparison, failure.reference
+        if comparison.max_positions is not None:
+            return [wrong_across_microbatches()]  # It is the last replay, and the others passed.
         if isinstance(reference, TuningReference):
             self.replayer.run(batch, comparison.microbatch_size)
             used = sum(dist.all_gather_object(self.replayer.probe.reference_logprob))

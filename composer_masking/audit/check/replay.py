@@ -28,6 +28,7 @@ from composer_masking.hosts.composer.frozen import build_frozen
 from composer_masking.hosts.composer.link import TrainerLink
 from composer_masking.hosts.composer.outputs import LazyOutputs
 from composer_masking.patching import patched
+from composer_masking.plan.costs import Budget
 from composer_masking.plan.dataset_info import FixedBatches, dataset_info_of
 from composer_masking.plan.rows import tensors_in
 
@@ -151,6 +152,8 @@ class Replay:
     weights: list[Tensor]
     #: For each rank, how many rows each of its microbatches has.
     cut: tuple[tuple[int, ...], ...]
+    #: The most positions on one path of a flat microbatch on any rank, or 0 if none was flat.
+    longest_path: int
 
 
 @dataclass(eq=False)
@@ -166,13 +169,14 @@ class _Probe(Callback):
     cut: list[int] = field(default_factory=list)
     stages: set[str] = field(default_factory=set)
     reference_logprob: float = 0.0
+    longest_path: int = 0
 
     def after_load(self, state: State, logger: Logger) -> None:
         TrainerLink.of(state).parity_results = {}  # Each replay is a fit.
 
     def before_train_batch(self, state: State, logger: Logger) -> None:
         self.batch, self.weights, self.cut = copy.deepcopy(state.batch), [], []
-        self.reference_logprob = 0.0
+        self.reference_logprob, self.longest_path = 0.0, 0
         set_training_mode(self.model)
 
     def before_forward(self, state: State, logger: Logger) -> None:
@@ -211,9 +215,12 @@ class _Probe(Callback):
             self.gradient = read_gradient(self.model)
         self.model.zero_grad(set_to_none=True)
         if (plan := TrainerLink.of(state).plan) is not None:
+            trees = [microbatch.tree for microbatch in plan.cut if microbatch.tree]
+            self.longest_path = max((tree.longest_path for tree in trees), default=0)
             used = {
-                "flat rows": any(microbatch.tree for microbatch in plan.cut),
-                "shared prefixes": plan.shared_positions,
+                "flat rows": trees,
+                "shared prefixes": plan.shared_positions > 0,
+                "kept keys": plan.kept_positions,
                 "balancing": any(rank.bytes_sent for rank in plan.ranks),
             }
             self.stages.update(name for name, is_used in used.items() if is_used)
@@ -265,10 +272,14 @@ class Replayer:
         *,
         without: tuple[type, ...] = (),
         skips: bool = True,
+        max_positions: int | None = None,
         weighting: Algorithm | None = None,
         watch_logits: bool = False,
     ) -> Replay:
-        """Train on one batch. A ``weighting`` takes the place of the listed one."""
+        """Train on one batch. A ``weighting`` takes the place of the listed one.
+
+        ``max_positions`` takes that of the size, and what cannot be cut so small runs whole.
+        """
         data_spec = copy.copy(self.data_spec)
         dataset_info = dataset_info_of(self.data_spec.dataloader)
         data_spec.dataloader = FixedBatches([copy.deepcopy(batch)], dataset_info)
@@ -285,6 +296,7 @@ class Replayer:
         ]
         state.algorithms = algorithms + ([weighting] if weighting else [])
         self.probe.watches_logits = watch_logits
+        TrainerLink.of(state).budget = Budget(positions=max_positions) if max_positions else None
         self.trainer.fit(
             train_dataloader=data_spec,
             device_train_microbatch_size=microbatch_size,
@@ -298,8 +310,10 @@ class Replayer:
         }
         for algorithm, first_state in self._first_states:
             algorithm.load_state_dict(first_state)
-        cut = tuple(map(tuple, dist.all_gather_object(sorted(self.probe.cut))))
-        return Replay(Measurement(gradient, losses), self.probe.batch, self.probe.weights, cut)
+        probe, measurement = self.probe, Measurement(gradient, losses)
+        cut = tuple(map(tuple, dist.all_gather_object(sorted(probe.cut))))
+        longest_path = max(dist.all_gather_object(probe.longest_path))
+        return Replay(measurement, probe.batch, probe.weights, cut, longest_path)
 
     def close(self) -> None:
         # Composer keeps every State until exit.

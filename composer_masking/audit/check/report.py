@@ -41,6 +41,8 @@ class Comparison:
     passed: bool
     microbatches: int = 0  # The most on any rank.
     skips: bool = True  # False if skip_masked_tokens was left out, to get another cut.
+    #: The budget that took the place of the size, to cut inside prefixes and examples.
+    max_positions: int | None = None
 
 
 @dataclass
@@ -83,7 +85,9 @@ def print_check(report: CheckReport, console: Console) -> None:
         errors = comparison.loss_errors.values()
         table.add_row(
             str(comparison.step),
-            str(comparison.microbatch_size) + "*" * (not comparison.skips),
+            f"{comparison.max_positions}†"
+            if comparison.max_positions
+            else str(comparison.microbatch_size) + "*" * (not comparison.skips),
             str(comparison.microbatches),
             f"{comparison.loss:.5f}",
             f"{comparison.reference_loss:.5f}",
@@ -94,6 +98,8 @@ def print_check(report: CheckReport, console: Console) -> None:
     console.print(table)
     if not all(comparison.skips for comparison in report.comparisons):
         console.print("* Without skip_masked_tokens, which gave every size the same cut.")
+    if any(comparison.max_positions for comparison in report.comparisons):
+        console.print("† In positions, which cuts inside prefixes and examples.")
     counts = sum(report.rows), sum(report.targets), report.world_size
     console.print(
         f"{', '.join(map(counted, counts, ['example', 'target', 'rank']))}, {report.precision}. "

@@ -165,6 +165,7 @@ class _Inspection:
             },
             per_row={key: _quantiles(histogram, spread) for key, histogram in histograms.items()},
             skipping=estimate.positions,
+            no_grad_positions=estimate.no_grad_positions,
             findings=list(epoch.cases.findings(Setup(loader["name"], self.listed is not None))),
             samples=samples,
             sample_titles=titles,

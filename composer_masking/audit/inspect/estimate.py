@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -11,7 +12,7 @@ from llmfoundry.utils.builders import build_composer_model
 from composer_masking.audit.foundry.devices import replace_gpu_settings
 from composer_masking.config import WeightingOptions
 from composer_masking.engine.stages import cheapest_layout
-from composer_masking.errors import describe_error
+from composer_masking.errors import MaskingError, describe_error
 from composer_masking.families.adapter import Adapter
 from composer_masking.hosts.composer.adapters import adapter_for
 from composer_masking.hosts.composer.fit import StepOptions
@@ -37,9 +38,11 @@ class Estimate:
         microbatch_size: int,
     ) -> None:
         self.positions = {"body": 0, "head": 0, "stock_head": 0, "shared": 0}
+        self.no_grad_positions = 0
         self.notes: list[str] = []
         self._is_off: dict[str, bool] = {}
-        self._options, self._budget = options, Budget(microbatch_size)
+        self._options = options
+        self._budget = Budget.of(microbatch_size, options.skipping.max_positions)
         self._is_sharded = config.get("fsdp_config") is not None
         self._rounding = Rounding(is_coarse=config.get("compile_config") is not None)
         self._adapter = adapter
@@ -54,7 +57,14 @@ class Estimate:
             adapter and self._notes_why("sparse_logits", adapter.why_not_gather())
         )
         layout = self._layout(source, gathers).or_fallback(source, budget)
-        plan = make_plan([source], layout, budget, gather_multiple=1 if gathers else None)
+        plan_with = partial(make_plan, [source], layout, gather_multiple=1 if gathers else None)
+        try:
+            plan = plan_with(budget)
+        except MaskingError as error:
+            if adapter is not None:
+                self._notes_why("max_positions", [str(error)], "training would stop")
+            plan = plan_with(replace(budget, is_strict=False))
+        self.no_grad_positions += plan.kept_positions
         self.positions["body"] += plan.body_positions
         self.positions["head"] += plan.head_positions
         self.positions["shared"] += plan.shared_positions
@@ -77,12 +87,13 @@ class Estimate:
             is_sharded=self._is_sharded,
         )
 
-    def _notes_why(self, stage: str, unsupported_reasons: Iterable[str]) -> bool:
+    def _notes_why(self, stage: str, unsupported_reasons: Iterable[str], effect: str = "") -> bool:
         # Looking for obstacles walks the model, so it is done once, as in training.
         if stage not in self._is_off:
             reason = next(iter(unsupported_reasons), None)
             self._is_off[stage] = reason is not None
-            self.notes += [f"{stage} would be off, because {reason}"] if reason else []
+            effect = effect or f"{stage} would be off"
+            self.notes += [f"{effect}, because {reason}"] if reason else []
         return self._is_off[stage]
 
 

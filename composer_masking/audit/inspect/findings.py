@@ -169,6 +169,8 @@ class LoaderReport:
     totals: dict[str, int]
     per_row: dict[str, dict[str, int]]
     skipping: dict[str, int]
+    #: The positions of the body that would also run without gradients, for their keys.
+    no_grad_positions: int
     findings: list[Finding]
     samples: list[list[Span]]
     sample_titles: list[str]

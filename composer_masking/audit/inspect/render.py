@@ -76,10 +76,18 @@ def _print_counts(report: LoaderReport, console: Console) -> None:
             f"skip_masked_tokens would run {positions['body'] / slots:.1%} of the slots through "
             f"the body, and {positions['head'] / positions['stock_head']:.1%} through the LM head."
         )
-        if positions["shared"]:
+        if positions["shared"] > 0:
             console.print(
                 f"Shared prefixes alone save {positions['shared'] / slots:.1%} of the slots."
             )
+        body, again, tokens = (
+            round(total / report.batches)
+            for total in (positions["body"], report.no_grad_positions, report.totals["real_tokens"])
+        )
+        console.print(
+            f"For a step's {counted(tokens, 'token')}, a rank would run {body:,} positions with "
+            f"gradients and {again:,} without."
+        )
 
 
 def _print_findings(report: LoaderReport, console: Console) -> None:

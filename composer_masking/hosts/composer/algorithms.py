@@ -110,7 +110,7 @@ class SkipMaskedTokens(SkipOptions, StepAlgorithm):
     SkipMaskedTokens(trim_padding=True, sparse_logits=True, balance_ranks=False)
     """
 
-    _shown_only_if_set = ("remove_padding", "share_prefixes", "chunk_logits", "balance_ranks")
+    _shown_only_if_set = {option.name for option in fields(SkipOptions)[2:]}
 
     def configure(self, options: StepOptions) -> None:
         options.skipping = SkipOptions.of(self)

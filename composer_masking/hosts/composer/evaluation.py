@@ -93,7 +93,9 @@ class Evaluation:
 
     @property
     def _budget(self) -> Budget:
-        return Budget(self._evaluator.device_eval_microbatch_size)
+        evaluator, most = self._evaluator, self._options.skipping.max_positions
+        size = evaluator.device_eval_microbatch_size
+        return Budget.of(size, most, is_found=evaluator.auto_microbatching)
 
     def start_batch(self) -> None:
         planner, state, error = self._planner, self._state, None

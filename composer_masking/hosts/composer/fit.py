@@ -51,11 +51,12 @@ class Fit:
     def __init__(self, state: State, link: TrainerLink, options: StepOptions) -> None:
         self.state, self.link, self.data_spec = state, link, link.data_spec
         self.adapter, self.weighting = link.adapter, options.weighting
+        self._max_positions = options.skipping.max_positions
         readers = partial(readers_of_training, state, self.adapter)
         self.host = ComposerHost(state, self.data_spec, readers)
         self.inference = LossInference(self.weighting)
         has_terms = bool(options.teacher or options.policy_objective)
-        self.memory = MemoryWatch(state, link, self.adapter, has_terms=has_terms)
+        self.memory = MemoryWatch(state, link, has_terms=has_terms)
         teacher = None
         if options.teacher is not None:
             frozen = options.teacher.load(state, self.adapter)
@@ -81,7 +82,8 @@ class Fit:
 
     def plan(self, batch: Any) -> Plan:
         """Plan the device batch, and agree on that with the other ranks."""
-        transform, may_skip = self.data_spec.microbatch_transforms, not self.memory.is_on
+        transform = self.data_spec.microbatch_transforms
+        may_skip = not self.memory.is_on or self._max_positions is not None
         self.step.planner.measure(lambda: self._pieces(batch)[0], transform)
         if self.policy_step is not None:
             batch = self.policy_step.start_pass(batch, self._budget, may_skip=may_skip)
@@ -126,7 +128,8 @@ class Fit:
 
     @property
     def _budget(self) -> Budget:
-        return Budget(self.state.device_train_microbatch_size)
+        size, is_found = self.state.device_train_microbatch_size, self.state.auto_microbatching
+        return self.link.budget or Budget.of(size, self._max_positions, is_found=bool(is_found))
 
     def _transform(self, batch: Any) -> Any:
         # Composer skips this for the batches that a resumed run has already seen.

@@ -28,6 +28,7 @@ from composer_masking.engine.host import WarnOnce
 from composer_masking.errors import MaskingError
 from composer_masking.hosts.composer.reference import LoadArguments
 from composer_masking.patching import Patches
+from composer_masking.plan.costs import Budget
 from composer_masking.plan.plan import Plan
 
 # Composer's whole work on one microbatch, once that is on the device and transformed.
@@ -177,6 +178,8 @@ class TrainerLink:
         self.adapter: Any = None
         self.fit: Any = None
         self.evaluation: Any = None
+        #: What `check` cuts a step by, where that is not the run's own budget.
+        self.budget: Budget | None = None
         #: As in Host. `check` sets it, as its models stay the same from fit to fit.
         self.parity_results: dict[Any, dict[str, str | None]] | None = None
 

@@ -5,16 +5,15 @@ memory, and one that then does hangs the rest. Stock's microbatches are all alik
 """
 
 import operator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from composer import State
 from composer.utils import dist
 
-from composer_masking.families.adapter import Adapter
+from composer_masking.attention.cache import cache_size
 from composer_masking.hosts.composer.host import ranks_of
 from composer_masking.hosts.composer.link import STEPS_TO_TRUST_A_SIZE, TrainerLink
-from composer_masking.plan.costs import Costs
-from composer_masking.plan.layout import Microbatch
 from composer_masking.plan.plan import Plan
 
 #: The sizes with which a microbatch's memory grows.
@@ -24,12 +23,8 @@ Demand = tuple[float, ...]
 class MemoryWatch:
     """Tracks how much memory steps have needed. With ``has_terms``, each target takes some too."""
 
-    def __init__(
-        self, state: State, link: TrainerLink, adapter: Adapter, *, has_terms: bool
-    ) -> None:
+    def __init__(self, state: State, link: TrainerLink, *, has_terms: bool) -> None:
         self._state, self._link, self._has_terms = state, link, has_terms
-        config = adapter.transformer and adapter.transformer.config
-        self._costs = Costs.of(config, is_sharded=state.fsdp_enabled)
         self._size: float | None = None
         self._steps_held = 0
         self._held: list[Demand] = []
@@ -48,7 +43,7 @@ class MemoryWatch:
         state = self._state
         if not state.auto_microbatching or self.is_on or dist.get_world_size() == 1:
             return plan
-        has_held = all(self._has_held(self._demand(microbatch)) for microbatch in plan.microbatches)
+        has_held = all(map(self._has_held, self._demands(plan)))
         if all(has_held_there for (has_held_there,) in ranks_of(state).gather([has_held])):
             return plan
         self._link.watch_memory_for_a_step(state)
@@ -62,7 +57,7 @@ class MemoryWatch:
             self._size, self._steps_held = self._state.device_train_microbatch_size, 0
             self._held.clear()
         # The first step proves little, as the optimizer has no state yet.
-        for demand in map(self._demand, plan.microbatches if self._steps_held else ()):
+        for demand in self._demands(plan) if self._steps_held else ():
             if not self._has_held(demand):
                 self._held.append(demand)
         self._steps_held += 1
@@ -74,9 +69,11 @@ class MemoryWatch:
     def _has_held(self, demand: Demand) -> bool:
         return any(all(map(operator.le, demand, held)) for held in self._held)
 
-    def _demand(self, microbatch: Microbatch) -> Demand:
-        copies = self._costs.gathered_memory * microbatch.shared_positions
-        sizes = microbatch.body_positions + copies, microbatch.attention_scores
-        if microbatch.may_chunk:  # The head then takes a chunk at a time, whatever the targets.
-            return *sizes, 0, 0
-        return *sizes, microbatch.head_positions, len(microbatch.targets) * self._has_terms
+    def _demands(self, plan: Plan) -> Iterator[Demand]:
+        cached = cache_size(plan.cut)
+        for microbatch in plan.microbatches:
+            sizes = microbatch.body_positions, microbatch.attention_scores, cached
+            if microbatch.may_chunk:  # The head then takes a chunk at a time, whatever the targets.
+                yield *sizes, 0, 0
+            else:
+                yield *sizes, microbatch.head_positions, len(microbatch.targets) * self._has_terms

@@ -80,16 +80,19 @@ def _step(fit: Fit, loop: MicrobatchLoop, deferred: DeferredErrors) -> StepGener
     plan = fit.plan(fit.state.batch)
     loop.microbatches[:] = [microbatch.batch for microbatch in plan.microbatches]
     try:
-        for microbatch in plan.microbatches:
-            run = fit.step.model_pass(microbatch)
+        fit.step.start_pass(plan)
+        for key_passes, microbatch in zip(plan.key_passes, plan.microbatches, strict=True):
             with _metrics_ignoring_fillers(fit.state, microbatch):
+                yield before(MICROBATCH)
+                fit.step.compute_keys(key_passes)
+                run = fit.step.model_pass(microbatch)
                 forward, added, guard = yield from _forward(fit, plan, run, deferred)
                 yield from _loss_and_backward(fit, run, forward, added, guard)
                 del forward, added  # Or the next forward pass would run beside these logits.
+        fit.step.rescan()
+        deferred.retry_if(RetryReason.MODEL, when=fit.step.skipped_too_much())
     finally:
         fit.end_pass()
-    fit.step.rescan()
-    deferred.retry_if(RetryReason.MODEL, when=fit.step.skipped_too_much())
     retry_if_any_rank_is_out_of_memory(fit.state)
     finalize_step(fit, plan, deferred)
     fit.link.plan = plan
@@ -104,7 +107,6 @@ def _forward(
     guard = TargetGuard(microbatch.batch, fit.weighting, deferred)
     input_guard = InputGuard(microbatch, fit.adapter, deferred)
 
-    yield before(MICROBATCH)
     batch = state.batch
     if not guard.check(batch, "microbatch_transforms"):
         batch = fit.host.to_device(microbatch.batch)
@@ -175,7 +177,7 @@ def _loss_and_backward(
         is_as_computed = state.outputs is lazy and lazy.is_trained_as_computed(own_loss)
         deferred.retry_if(RetryReason.LOGITS, when=not is_as_computed)
     state.loss = _scaled_loss(
-        model_loss, own_loss, added, state.outputs if lazy is None else lazy.own_loss, run.device
+        model_loss, own_loss, added, state.outputs if lazy is None else lazy.own_loss, run
     )
     retry_if_any_rank_is_out_of_memory(state)
     with run.backward():
@@ -188,14 +190,15 @@ def _loss_and_backward(
 
 
 def _scaled_loss(
-    model_loss: ModelLoss, own_loss: Any, added: list[Term], outputs: Any, device: torch.device
+    model_loss: ModelLoss, own_loss: Any, added: list[Term], outputs: Any, run: ModelPass
 ) -> Any:
     """Return the loss that Composer logs and runs backward on, as a tensor or a dict."""
     plan, deferred = model_loss.forward.plan, model_loss.forward.deferred
     with _refusing_later(deferred):
         terms = model_loss.terms(own_loss, added)
         # Composer averages over all microbatches of all ranks.
-        parts = add_up(terms, plan, outputs, scale=plan.num_microbatches * len(plan.ranks))
+        scale = plan.num_microbatches * len(plan.ranks)
+        parts = add_up(terms, plan, outputs, scale=scale, live=run.live)
         if plan.global_counts.targets and all(t.is_empty or not t.is_trained for t in terms):
             # SAM takes a rank's loss of exactly 0 for a failure, and skips the second pass that the
             # other ranks wait for. This is far below anything that a log can show.
@@ -206,7 +209,7 @@ def _scaled_loss(
         deferred.note_loss_keys(parts)
         return parts
     # The step will be refused, but the other ranks wait in backward until then.
-    zero = torch.zeros((), device=device, requires_grad=True)
+    zero = torch.zeros((), device=run.device, requires_grad=True)
     return zero + silent_zero(tensors_in([own_loss, outputs]), live=[])
 
 

@@ -1,0 +1,1 @@
+"""Attention for a flat row: over its prefix tree, and over the keys kept from other rows."""

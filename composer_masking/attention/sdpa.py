@@ -1,0 +1,84 @@
+"""Attention on whole paths through PyTorch's public SDPA, for any device, type and option."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+
+from composer_masking.attention.blocks import Call
+
+# Where a mask is needed, it covers this many queries at a time.
+_MASKED_QUERIES = 1024
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How one layer turns scores into weights."""
+
+    scale: float
+    dropout: float = 0.0
+    window: int | None = None
+    cap: float | None = None
+
+
+class Sdpa:
+    """Attends to one path at a time. All layers of a microbatch share its masks."""
+
+    def __init__(self) -> None:
+        self._masks: dict[tuple[Any, ...], Tensor] = {}
+
+    def __call__(self, rule: Rule, call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Attend, with (positions, heads, size) tensors that have been gathered for the call."""
+        # Each key head is a batch entry, so that its query heads need no copies of it.
+        queries = query.unflatten(1, (key.shape[1], -1)).movedim(0, 2).split(call.query_lengths, 2)
+        keys, values = (
+            t[:, :, None].movedim(0, 2).split(call.key_lengths, 2) for t in (key, value)
+        )
+        results = [self._on_path(rule, *path) for path in zip(queries, keys, values, strict=True)]
+        return torch.cat([result.movedim(2, 0) for result in results]).flatten(1, 2)
+
+    def _on_path(self, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        # The queries are those of the path's last positions.
+        key, value = (tensor.expand(-1, query.shape[1], -1, -1) for tensor in (key, value))
+        added, length, cap = query.shape[2], key.shape[2], rule.cap
+        prefix, window = length - added, rule.window if (rule.window or length) < length else None
+        options: dict[str, Any] = {"scale": rule.scale, "dropout_p": rule.dropout}
+        if window is None and cap is None:
+            if prefix and query.is_cuda:
+                if (added, length) not in self._masks:
+                    self._masks[added, length] = causal_lower_right(added, length)
+                corner = self._masks[added, length]
+                return F.scaled_dot_product_attention(query, key, value, corner, **options)
+            if prefix < added:
+                # A CPU has no kernel for that corner, and idle queries cost less than a mask.
+                query = F.pad(query, (0, 0, prefix, 0)) if prefix else query
+                result = F.scaled_dot_product_attention(
+                    query, key, value, is_causal=True, **options
+                )
+                return result[:, :, prefix:] if prefix else result
+
+        results, end = [], prefix
+        for queries in query.split(_MASKED_QUERIES, dim=2):
+            start, end = max(end - (window or length) + 1, 0), end + queries.shape[2]
+            keys, values = key[:, :, start:end], value[:, :, start:end]
+            mask = self._mask(queries, end - start, window)
+            if cap is None:
+                results += [F.scaled_dot_product_attention(queries, keys, values, mask, **options)]
+                continue
+            scores = cap * torch.tanh(queries @ keys.mT * (rule.scale / cap)) + mask
+            shares = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32))
+            results += [F.dropout(shares.to(values.dtype), rule.dropout) @ values]
+        return torch.cat(results, dim=2) if len(results) > 1 else results[0]
+
+    def _mask(self, queries: Tensor, num_keys: int, window: int | None) -> Tensor:
+        name = queries.shape[2], num_keys, window, queries.dtype
+        if name not in self._masks:
+            columns = torch.arange(num_keys, device=queries.device)
+            distance = columns[-queries.shape[2] :, None] - columns
+            is_hidden = (distance < 0) | (distance >= (window or num_keys))
+            self._masks[name] = queries.new_zeros(distance.shape).masked_fill(is_hidden, -math.inf)
+        return self._masks[name]

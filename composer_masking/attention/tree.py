@@ -1,0 +1,151 @@
+"""Attention for a flat row, in which each branch sees its own path and nothing else.
+
+It computes what the model's own implementation would on that path alone, quirks included, as
+skipping must not change a gradient.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from composer_masking.attention.blocks import Call, by_paths, by_shared_keys, take
+from composer_masking.attention.cache import KeyCache
+from composer_masking.attention.kernels import Kernel, MergedAttention
+from composer_masking.attention.sdpa import Rule, Sdpa
+from composer_masking.families.transformer import Transformer
+from composer_masking.patching import patched
+from composer_masking.plan.layout import PrefixTree
+
+_NAME, _FLASH = "composer_masking_tree", "flash_attention_2"
+# Not a context variable, as a GPU's backward pass runs on another thread.
+_in_use: list["TreeAttention"] = []
+
+
+class Paths:
+    """Attention over one prefix tree, on tensors of (positions, heads, size)."""
+
+    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
+        self._by_shared_keys = cache(partial(by_shared_keys, tree, device))
+        self._by_paths = cache(partial(by_paths, tree, device))
+
+    def with_kernel(self, kernel: Kernel, *inputs: Tensor) -> Tensor:
+        # A window is a distance, which the queries of a shared block do not have in common.
+        calls = self._by_paths(kernel.window) if kernel.window else self._by_shared_keys()
+        return MergedAttention.apply(kernel, calls, *inputs)
+
+    def with_copies(
+        self, attend: Callable[..., Tensor], window: int | None, *inputs: Tensor
+    ) -> Tensor:
+        """Attend through a function that takes a Call and whole paths."""
+
+        def run(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            paths = (take(tensor, call.keys) for tensor in (key, value))
+            return attend(call, take(query, call.queries), *paths)
+
+        results = []
+        for call in self._by_paths(window):
+            # Large copies are made again in backward, so that only one layer's are ever held.
+            copies = 0 if isinstance(call.keys, slice) else len(call.keys)
+            if copies > 2 * sum(call.query_lengths) and torch.is_grad_enabled():
+                results.append(checkpoint(run, call, *inputs, use_reentrant=False))
+            else:
+                results.append(run(call, *inputs))
+        return results[0] if len(results) == 1 else torch.cat(results)
+
+
+class TreeAttention:
+    """One model's attention function for one microbatch. Without a ``kernel``, it uses SDPA."""
+
+    def __init__(
+        self,
+        tree: PrefixTree,
+        transformer: Transformer,
+        key_cache: KeyCache,
+        kernel: type[Kernel] | None,
+    ) -> None:
+        self._tree, self._cache, self._kernel = tree, key_cache, kernel
+        self._config, self._family = transformer.config, transformer.family
+        self._own = self._config._attn_implementation
+        self._paths, self._sdpa = Paths(tree, key_cache.device), Sdpa()
+        self._longest = tree.longest_path
+        self._num_calls = 0
+
+    @property
+    def ran_in_every_layer(self) -> bool:
+        # Some models silently ignore the attention function that their config names.
+        return self._num_calls >= self._config.num_hidden_layers
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        _attention_functions().register(_NAME, _attend)
+        _in_use.append(self)
+        try:
+            with patched(self._config, _attn_implementation_internal=_NAME):
+                yield
+        finally:
+            _in_use.pop()
+
+    def __call__(
+        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any
+    ) -> Tensor:
+        """Attend. Inputs are (1, heads, positions, size), and the result swaps axes 1 and 2."""
+        self._num_calls += 1
+        device = query.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        query, key, value = (t.squeeze(0).transpose(0, 1).to(dtype) for t in (query, key, value))
+        if self._tree.uses_cache:
+            key, value = self._cache.extend(module, self._tree, key, value)
+
+        rule, is_flash = self._rule(module, query.shape[-1], options), self._own == _FLASH
+        # Transformers gives flash attention a window that is one position wider than the others'.
+        is_plain = not (rule.dropout or rule.cap or (is_flash and rule.window))
+        kernel = self._kernel if is_plain else None
+        if kernel is not None and kernel.takes(query.dtype, query.shape[-1], rule.window):
+            return self._paths.with_kernel(kernel(rule.scale, rule.window), query, key, value)[None]
+        attend = partial(_flash, module, options) if is_flash else partial(self._sdpa, rule)
+        return self._paths.with_copies(attend, rule.window, query, key, value)[None]
+
+    def _rule(self, module: Any, head_size: int, options: dict[str, Any]) -> Rule:
+        scale = options.get("scaling") or head_size**-0.5
+        has_one_window = self._family.has_one_window and self._own != _FLASH
+        window = self._config.sliding_window if has_one_window else options.get("sliding_window")
+        return Rule(
+            scale=self._family.eager_scale(module, scale) if self._own == "eager" else scale,
+            dropout=options.get("dropout", 0.0),
+            window=window if window and window < self._longest else None,
+            # Transformers' SDPA leaves the soft-cap out.
+            cap=None if self._own == "sdpa" else options.get("softcap"),
+        )
+
+
+def _flash(module: nn.Module, options: dict[str, Any], call: Call, *inputs: Tensor) -> Tensor:
+    """Attend through Transformers' own function for the flash-attn package."""
+    lengths = {
+        # Transformers reads the lengths only if it is given positions, which it then ignores.
+        "position_ids": call.bounds,
+        "cu_seq_lens_q": call.bounds[0],
+        "cu_seq_lens_k": call.bounds[1],
+        "max_length_q": max(call.query_lengths),
+        "max_length_k": max(call.key_lengths),
+    }
+    flash, rows = _attention_functions()[_FLASH], (t.transpose(0, 1)[None] for t in inputs)
+    return flash(module, *rows, None, **{**options, **lengths})[0].squeeze(0)
+
+
+# The branches differ in every microbatch, so a compiler would only compile this again and again.
+@torch.compiler.disable
+def _attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
+) -> tuple[Tensor, None]:
+    return _in_use[-1](module, query, key, value, **options), None
+
+
+def _attention_functions() -> Any:
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    return ALL_ATTENTION_FUNCTIONS
