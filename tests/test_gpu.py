@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from composer_masking import Distillation, Engine
+from composer_masking import Distillation, Engine, SkipMaskedTokens
+from composer_masking.engine.parity import kernel_error
 from tests.engine.test_families import QUIRKS, TREE, assert_flat
 from tests.support import kernels, models
 from tests.support.cases import CASES, expected_for
@@ -66,6 +67,25 @@ def test_shared_prefixes_in_bf16(device, model_type, attention):
     own_error, flat_error = (relative_error(run.gradients[0], expected) for run in (own, flat))
     assert TOLERANCE < flat_error < own_error + torch.finfo(torch.bfloat16).eps
     assert_flat([flat])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("shape", [(4, 4, 16), (9, 3, 64), (8, 1, 256)], ids=str)
+def test_the_flash_kernel_against_sdpa(device, dtype, shape):
+    error = kernel_error(torch.device("cuda" if device == "gpu" else "cpu"), dtype, *shape)
+    assert 0 < error <= 2 * torch.finfo(dtype).eps
+
+
+@each_type
+def test_kept_keys_in_float32_and_bf16(device, model_type):
+    model = with_fusable_heads(model_type)
+    expected = language_model_reference(model, TREE)
+    cut = [SkipMaskedTokens(max_positions=9)]
+    assert_exact([train(model, TREE, cut, device=device, precision="fp32")], expected)
+    own, kept = (train_in_bf16(device, model, TREE, each) for each in (exact(), cut))
+    own_error, error = (relative_error(run.gradients[0], expected.gradient) for run in (own, kept))
+    assert TOLERANCE < error < own_error + torch.finfo(torch.bfloat16).eps
+    assert kept.last("tokens/step/no_grad_positions") and not kept.warned("skip_masked_tokens")
 
 
 def test_distillation_and_evaluation(device):

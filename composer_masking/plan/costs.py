@@ -12,7 +12,7 @@ from composer_masking.plan.examples import ExampleBatch
 MICROBATCH_PRICE = 16
 SHARDED_MICROBATCH_PRICE = 2048
 # The first is measured, in docs/speed.md. The second is a cautious guess.
-ENOUGH_ON_A_CPU, ENOUGH_ON_A_GPU = 512, 16384
+ENOUGH_ON_A_CPU, ENOUGH_ON_A_GPU = 1024, 16384
 
 
 @dataclass(frozen=True)

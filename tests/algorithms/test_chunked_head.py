@@ -62,7 +62,10 @@ def test_each_logit_is_computed_once_and_in_a_small_tensor(small_chunks, name, b
     run = train(name, batch, exact(skip=True), callbacks=[watch], reads_logits=False)
     assert_exact([run], language_model_reference(models.build_model(name), batch, kind))
     assert 0 < watch.most_bytes <= small_chunks
-    assert watch.products == len(list_targets(batch, kind))
+    targets = list_targets(batch, kind)
+    if name in models.RUNS_FLAT and batch is BATCH:  # Examples share the targets of a prefix.
+        targets = {tuple(batch["input_ids"][row, : end + 1].tolist()) for row, end, *_ in targets}
+    assert watch.products == len(targets)
 
 
 def test_distillation_is_chunked_too(small_chunks):

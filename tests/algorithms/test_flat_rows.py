@@ -24,8 +24,9 @@ def test_left_padding(alone_and_on_two_ranks):
     assert_flat(runs[:1])
 
 
-def test_flash_attention_is_called_once_in_each_layer():
-    model, calls = kernels.choose_flash(models.build_model("llama")), []
+def test_flash_attention_is_called_once_in_each_layer_with_a_soft_cap():
+    eager = models.wrap(models.tiny_transformer("gemma2", sliding_window=64))
+    model, calls = kernels.choose_flash(models.build_model(eager)), []
 
     class Count(Callback):
         def before_forward(self, state, logger):
@@ -38,7 +39,7 @@ def test_flash_attention_is_called_once_in_each_layer():
         kernel = mock.Mock(wraps=modeling_flash_attention_utils.flash_attn_varlen_func)
         modeling_flash_attention_utils.flash_attn_varlen_func = kernel
         run = train(model, TREE, exact(skip=True), callbacks=[Count()], microbatch_size=8)
-    assert_exact([run], language_model_reference(models.build_model("llama"), TREE))
+    assert_exact([run], language_model_reference(eager, TREE))
     assert calls == [model.config.num_hidden_layers]
 
 

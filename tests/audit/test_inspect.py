@@ -27,14 +27,25 @@ def test_totals_spread_and_savings(inspect):
     found = inspect(rows_of((2, 1), (3, 2), (4, 3), (5, 9)), "device_train_microbatch_size=1")
     assert found["totals"] == {"slots": 64, "real_tokens": 33, "targets": 19}
     assert found["per_row"]["targets"] == {"min": 2, "median": 3, "p90": 10, "max": 10}
-    # The first two rows share "pp". The last two together would not fit a microbatch.
-    assert found["skipping"] == {"body": 27, "head": 19, "stock_head": 64, "shared": 2}
+    # The kept microbatch has no target, and its head runs on one position.
+    assert found["skipping"] == {"body": 23, "head": 20, "stock_head": 64, "shared": 6}
     assert (found["rows"], found["is_complete"], found["findings"]) == (4, True, [])
     assert found["samples"][0] == [
         {"kind": "prompt", "tokens": 2, "text": "pp", "weight": 0},
         {"kind": "trained", "tokens": 2, "text": "r<|im_end|>", "weight": 1},
         {"kind": "padding", "tokens": 12, "text": "", "weight": 0},
     ]
+
+
+def test_what_a_step_saves_within_max_positions(inspect):
+    rows = [{"prompt": "p" * 10 + end, "response": "r"} for end in "ab"]
+    setting = "algorithms.skip_masked_tokens.max_positions=4"
+    # The ten letters in common run twice. Each row adds two, as its last token predicts nothing.
+    line = "For a step's 26 tokens, a rank would run 14 positions with gradients and 10 without."
+    assert line in " ".join(inspect(rows, setting, through=run).stdout.split())
+    found = inspect(rows, setting, "algorithms.skip_masked_tokens.keep_keys=false")
+    assert found["no_grad_positions"] == 0
+    assert "training would stop, because an example needs 12 positions" in found["notes"][0]
 
 
 def test_a_seq2seq_row_shows_both_sides(inspect):
@@ -105,6 +116,7 @@ def test_no_weights_are_loaded(inspect):
     [
         ("quickstart", "device_train_microbatch_size=8"),
         ("quickstart", "algorithms.skip_masked_tokens.remove_padding=false"),
+        ("quickstart", "algorithms.skip_masked_tokens.max_positions=24"),
         ("quickstart", "variables.model={hub}/mixtral"),
         ("packed_chat", "algorithms.loss_token_weighting.isolate_documents=true"),
         ("mpt_pretrain", "model.attn_config.attn_uses_sequence_id=true"),
@@ -113,7 +125,8 @@ def test_no_weights_are_loaded(inspect):
 )
 def test_the_estimate_is_what_training_runs(tiny_hub, name, override):
     settings = [override.format(hub=tiny_hub), "train_loader.dataset.shuffle=false"]
-    estimate = report("inspect", tiny_hub, name, *settings, "--max-batches", 1)["skipping"]
+    found = report("inspect", tiny_hub, name, *settings, "--max-batches", 1)
+    estimate = {**found["skipping"], "no_grad": found["no_grad_positions"]}
     _, logs, _ = train_yaml(*example(tiny_hub, name, *settings, "max_duration=1ba"))
-    for part in ("body", "head", "shared"):
+    for part in ("body", "head", "shared", "no_grad"):
         assert [estimate[part]] == logs[f"tokens/step/{part}_positions"]

@@ -103,7 +103,7 @@ FAULTS = {
     ),
     "flat layout: a row is lost": (
         *("llama", WEIGHTED, exact(True)),
-        changing(flat.Flat, "paths", without_the_last),
+        changing(flat.Flat, "paths", lambda paths: paths[:-1]),
     ),
     "flat layout: a prefix is shared too far": (
         *("llama", batches.shared_prefixes(), exact(True)),
@@ -211,10 +211,20 @@ def test_the_checker_passes_without_the_fault_and_fails_with_it(monkeypatch, nam
     if (case := repr((model, id(batch), algorithms))) not in PASSED:  # Many faults share one.
         assert assert_microbatch_invariant(models.build_model(model), batch, **options).passed
         PASSED.add(case)
-    for patch in (*patches, (ParityCheck, "failure", lambda *_: None)):
+    for patch in (*patches, (ParityCheck, "failure", lambda *_, **__: None)):
         monkeypatch.setattr(*patch)
     with pytest.raises(AssertionError, match="FAIL"):
         assert_microbatch_invariant(models.build_model(model), batch, **options)
+
+
+def test_only_the_replay_that_cuts_inside_examples_shows_a_lost_gradient(tiny_hub, monkeypatch):
+    monkeypatch.setattr(*FAULTS["kept keys: their gradient is lost"][3])
+    monkeypatch.setattr(ParityCheck, "failure", lambda *_, **__: None)
+    monkeypatch.setattr(cache.KeyCache, "failure", lambda _: None)
+    found = report("check", tiny_hub, "quickstart", "--steps", 1, "max_seq_len=512", status=1)
+    verdicts = {(each["max_positions"] is None, each["passed"]) for each in found["comparisons"]}
+    assert verdicts == {(True, True), (False, False)}
+    assert [cause["kind"] for cause in found["causes"]] == ["kept_keys"]
 
 
 @pytest.mark.parametrize(

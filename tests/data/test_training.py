@@ -132,7 +132,8 @@ def test_the_monitor_names_a_column_that_finetuning_drops(tiny_hub, tmp_path):
         run(*streamed(tiny_hub, tmp_path, remote), *FROZEN, "algorithms=null")
 
 
-def test_a_microbatch_holds_what_max_seq_len_allows(tiny_hub):
+def test_a_microbatch_holds_what_max_seq_len_allows(tiny_hub, monkeypatch):
+    monkeypatch.setattr("composer_masking.plan.costs.ENOUGH_ON_A_CPU", 2**20)
     settings = [OURS, "max_seq_len=1024", "train_loader.dataset.packing_ratio=2.5"]
     trainer, logs, recorder = train_yaml(*example(tiny_hub, "quickstart", *FROZEN, *settings))
     assert len(recorder.batches[0]["labels"]) == logs["time/sample"][-1] == 20

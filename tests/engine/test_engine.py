@@ -144,7 +144,9 @@ def test_the_plan_is_what_runs_and_planning_gives_no_gradient():
     plan = Engine(model, max_positions=48).plan(TREE)
     assert all(parameter.grad is None for parameter in model.parameters())
     run = step("llama", TREE, max_positions=48)
-    assert run.shapes == [(1, microbatch.body_positions) for microbatch in plan.microbatches]
+    turns = zip(plan.key_passes, plan.microbatches, strict=True)
+    passes = [each for before, microbatch in turns for each in (*before, microbatch)]
+    assert run.shapes == [(1, microbatch.body_positions) for microbatch in passes]
     assert len(run.shapes) > 1
     assert plan.token_counts == {key: run.last(f"tokens/step/{key}") for key in plan.token_counts}
 

@@ -30,9 +30,6 @@ ONLY_HERE = {
         "loss_mask": torch.ones(len(batch["labels"]), requires_grad=True),
     },
     "mapping 1 of the batch has": lambda b: [b, {**b, "position_ids": torch.arange(32)[None]}],
-    "an example needs 64 positions, but max_positions is 40": lambda batch: dict.fromkeys(
-        ["input_ids", "labels"], torch.arange(128).view(2, 64).clamp(max=9) * torch.eye(2, 1).long()
-    ),
 }
 
 
@@ -45,6 +42,17 @@ def step_with_one_bad_rank(message, model, setup=None):
 @pytest.mark.parametrize("message", BAD_BATCHES | ONLY_HERE)
 def test_a_bad_batch_on_one_rank(on_ranks, message):
     assert_refused(on_ranks(step_with_one_bad_rank, message, "llama"), message)
+
+
+def step_with_one_long_example(model):
+    width = 64 if is_last_rank() else 32
+    batch = dict.fromkeys(["input_ids", "labels"], torch.arange(width).clamp(max=9)[None])
+    return step(model, batch, shard=False, max_positions=40, catch=MaskingError)
+
+
+def test_an_example_that_cannot_be_cut_to_fit(on_ranks):
+    runs = on_ranks(step_with_one_long_example, "opt")
+    assert_refused(runs, "an example needs 64 positions, but max_positions is 40")
 
 
 @pytest.mark.parametrize("message", ["no 'labels'", "is a tuple", "loss_mask holds nan"])

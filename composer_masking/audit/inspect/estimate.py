@@ -7,6 +7,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+import torch
 from llmfoundry.utils.builders import build_composer_model
 
 from composer_masking.audit.foundry.devices import replace_gpu_settings
@@ -85,6 +86,7 @@ class Estimate:
             self._rounding,
             lambda: gathers and not any(adapter.why_not_remove_padding()),
             is_sharded=self._is_sharded,
+            is_on_cpu=not torch.cuda.is_available(),
         )
 
     def _notes_why(self, stage: str, unsupported_reasons: Iterable[str], effect: str = "") -> bool:

@@ -83,10 +83,11 @@ def _step(fit: Fit, loop: MicrobatchLoop, deferred: DeferredErrors) -> StepGener
         fit.step.start_pass(plan)
         for key_passes, microbatch in zip(plan.key_passes, plan.microbatches, strict=True):
             with _metrics_ignoring_fillers(fit.state, microbatch):
-                yield before(MICROBATCH)
+                guard = TargetGuard(microbatch.batch, fit.weighting, deferred)
+                yield before(MICROBATCH)  # Composer runs the DataSpec's microbatch_transforms.
                 fit.step.compute_keys(key_passes)
                 run = fit.step.model_pass(microbatch)
-                forward, added, guard = yield from _forward(fit, plan, run, deferred)
+                forward, added, guard = yield from _forward(fit, plan, run, guard, deferred)
                 yield from _loss_and_backward(fit, run, forward, added, guard)
                 del forward, added  # Or the next forward pass would run beside these logits.
         fit.step.rescan()
@@ -99,12 +100,11 @@ def _step(fit: Fit, loop: MicrobatchLoop, deferred: DeferredErrors) -> StepGener
 
 
 def _forward(
-    fit: Fit, plan: Plan, run: ModelPass, deferred: DeferredErrors
+    fit: Fit, plan: Plan, run: ModelPass, guard: TargetGuard, deferred: DeferredErrors
 ) -> Generator[HookPoint, None, tuple[ForwardPass, list[Term], TargetGuard]]:
     """Run any teacher and the model. Return the pass, our objectives' terms, and a guard."""
     state: Any = fit.state
     head, microbatch = run.head, run.microbatch
-    guard = TargetGuard(microbatch.batch, fit.weighting, deferred)
     input_guard = InputGuard(microbatch, fit.adapter, deferred)
 
     batch = state.batch
