@@ -5,6 +5,10 @@ PYTHON ?= $(or $(firstword $(foreach name,python3 python3.11 python3.12,\
 	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(error Python 3.11 or 3.12 is needed)))
 CONFIG ?= yamls/quickstart.yaml
 BIN := .venv/bin
+# A second environment has TRL and the newest PyTorch, and no Composer.
+TRL_BIN := .venv-trl/bin
+TRL_TESTS := tests/attach tests/engine/test_families.py tests/test_attention.py
+NEWEST_TRL := 1.20.0
 
 export HF_UPDATE_DOWNLOAD_COUNTS := 0
 # Without cached bytecode, every process spends most of a minute importing the stack.
@@ -21,6 +25,14 @@ install: .venv/installed
 		--editable '.[foundry,plot,dev]'
 	touch $@
 
+.venv-trl/installed: core/pyproject.toml constraints-trl.txt | install
+	test -x $(TRL_BIN)/python || $(BIN)/uv venv --quiet --python $(BIN)/python .venv-trl
+	$(BIN)/uv pip install --quiet --python $(TRL_BIN)/python --constraint constraints-trl.txt \
+		--editable core trl peft hypothesis pytest pytest-timeout pytest-xdist
+	$(BIN)/uv pip install --quiet --python $(TRL_BIN)/python --target .venv-trl/newest --no-deps \
+		trl==$(NEWEST_TRL)
+	touch $@
+
 data: output/data/text/index.json
 
 output/data/text/index.json: scripts/make_data.py | install
@@ -34,11 +46,14 @@ train: install data
 # Composer would pick a GPU, and half precision with it.
 test test-slow: export CUDA_VISIBLE_DEVICES :=
 
-test: install
+test: install .venv-trl/installed
 	$(BIN)/pytest -q --numprocesses 2 --dist worksteal
+	$(TRL_BIN)/pytest -q --numprocesses 2 --dist worksteal $(TRL_TESTS)
 
-test-slow: install
+test-slow: install .venv-trl/installed
 	$(BIN)/pytest -q -m slow
+	$(TRL_BIN)/pytest -q -m slow $(TRL_TESTS)
+	PYTHONPATH=.venv-trl/newest $(TRL_BIN)/pytest -q tests/attach
 
 test-gpu: export HF_HUB_OFFLINE := 1
 test-gpu: install
@@ -54,7 +69,9 @@ lint: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
+pins: FREEZE := $(BIN)/uv pip freeze --quiet --exclude-editable --python
 pins:
-	echo '# The versions that the tests run against. Remake with `make pins`.' > constraints.txt
-	$(BIN)/uv pip freeze --quiet --python $(BIN)/python --exclude-editable | grep -v '^pip==' \
-		>> constraints.txt
+	echo '# The versions that the tests run against. Remake with `make pins`.' \
+		| tee constraints.txt > constraints-trl.txt
+	$(FREEZE) $(BIN)/python | grep -v '^pip==' >> constraints.txt
+	$(FREEZE) $(TRL_BIN)/python >> constraints-trl.txt

@@ -18,6 +18,7 @@ from .hosts.composer.loader import (
 from .hosts.composer.monitor import (
     TokenCountMonitor as TokenCountMonitor,
 )
+from .hosts.transformers.attachment import attach as attach
 from .legacy.kto import KTOModel as KTOModel
 from .legacy.kto import KTOReference as KTOReference
 from .legacy.ppo import PPOModel as PPOModel

@@ -5,12 +5,17 @@ import functools
 import inspect
 import math
 import reprlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+_TO_INSTALL = {
+    "composer": "composer-masking in place of composer-masking-core",
+    "llmfoundry": "composer-masking with its 'foundry' extra",
+}
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 60
 
@@ -21,6 +26,19 @@ class MaskingError(ValueError):
 
 class BadArgument(MaskingError, TypeError):
     """A wrong argument. It is also the TypeError that Python would have raised."""
+
+
+@contextmanager
+def naming_what_to_install(name: str) -> Iterator[None]:
+    """Hold this around the imports of a name that needs a package which may be absent."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        package = (error.name or "").partition(".")[0]
+        if package not in _TO_INSTALL:
+            raise
+        message = f"{name} needs {package}, which is not installed; install {_TO_INSTALL[package]}"
+        raise ModuleNotFoundError(message, name=package) from None
 
 
 def quote(value: object) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from types import FunctionType
 from typing import Any
 
 _ABSENT = object()
@@ -42,6 +43,14 @@ def full_name(value: Any) -> str:
     while hasattr(value, "_torchdynamo_orig_callable"):
         value = value._torchdynamo_orig_callable
     return f"{getattr(value, '__module__', None)}.{getattr(value, '__qualname__', None)}"
+
+
+def home_of(function: Any) -> str:
+    """Return the module that a callable's code is in, whichever name it has copied."""
+    function = getattr(function, "__func__", function)
+    if isinstance(function, FunctionType):
+        return function.__globals__.get("__name__", "")
+    return (function if isinstance(function, type) else type(function)).__module__
 
 
 def inherits(value: object, name: str) -> bool:

@@ -1,32 +1,77 @@
-"""The check of ``composer-masking check``, for your own test suite. It needs no llm-foundry."""
+"""`check` and `inspect` for your own tests, under Composer or a Transformers Trainer."""
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from composer import Algorithm, DataSpec
 from torch import nn
 
-from composer_masking.audit.check.checker import Checker, read_declarations
-from composer_masking.audit.check.report import CheckReport, check_as_text
+from composer_masking.audit.inspect.spans import Span, span_table
+from composer_masking.audit.trainer import TrainerCheck, check_first_step, first_examples
 from composer_masking.batches import TargetKey, by_name
-from composer_masking.errors import MaskingError
+from composer_masking.errors import (
+    MaskingError,
+    naming_what_to_install,
+    require_count,
+    require_positive,
+)
 from composer_masking.masks import get_labels
+from composer_masking.terminal import make_console
+
+if TYPE_CHECKING:
+    from composer import Algorithm, DataSpec
+
+    from composer_masking.audit.check.report import CheckReport
+
+
+def assert_trainer_exact(trainer: Any, *, tolerance: float | None = None) -> TrainerCheck:
+    """Raise ``AssertionError`` unless a step of a Transformers Trainer has the exact gradient.
+
+    It runs one step's batches through ``training_step``, attached or not, without dropout or mixed
+    precision. The reference is a float64 copy of the model, on one document at a time. The weights
+    and the random state are left as they were.
+
+    Args:
+        tolerance: The relative error allowed. By default it follows the weights' type and size.
+    """
+    if tolerance is not None:
+        require_positive("tolerance", tolerance)
+    check = check_first_step(trainer, tolerance)
+    if not check.passed:
+        raise AssertionError(
+            f"the trainer's step is not that of the mean loss over its targets: its gradient is "
+            f"{check.gradient_error:.1e} off, where {check.tolerance:.1e} is allowed, and its loss "
+            f"is {check.loss:.5f} in place of {check.reference_loss:.5f}. The usual causes are "
+            "labels on padding, packed documents that attend to each other, and a mean of means"
+        )
+    return check
+
+
+def show_trained_tokens(trainer: Any, *, samples: int = 3) -> list[list[Span]]:
+    """Print the first examples of a Trainer's loader, with the text that is trained on marked.
+
+    Each is returned as spans with a ``kind``, a number of ``tokens``, a ``text`` and a ``weight``.
+    """
+    examples, console = first_examples(trainer, require_count("samples", samples)), make_console()
+    for number, spans in enumerate(examples, 1):
+        console.print(f"Example {number}", style="bold")
+        console.print(span_table(spans))
+    return examples
 
 
 def assert_microbatch_invariant(
     model: nn.Module,
     batch: Any,
     *,
-    algorithms: Sequence[Algorithm] = (),
+    algorithms: Sequence["Algorithm"] = (),
     microbatch_sizes: Sequence[int] | None = None,
-    data_spec: DataSpec | None = None,
+    data_spec: "DataSpec | None" = None,
     accumulate_train_batch_on_tokens: bool = False,
     shift_labels: bool | None = None,
     tolerance: float | None = None,
     target_key: TargetKey = None,
     **trainer_options: Any,
-) -> CheckReport:
+) -> "CheckReport":
     """Raise ``AssertionError``, naming the likely cause, unless every cut gives the exact gradient.
 
     A copy of ``model`` goes through the real Trainer with ``algorithms``; pass the ones that you
@@ -50,6 +95,12 @@ def assert_microbatch_invariant(
     >>> assert_microbatch_invariant(model, batch, algorithms=[LossTokenWeighting()]).passed
     True
     """
+    with naming_what_to_install("assert_microbatch_invariant"):
+        from composer import DataSpec
+
+        from composer_masking.audit.check.checker import Checker, read_declarations
+        from composer_masking.audit.check.report import check_as_text
+
     data_spec = DataSpec([]) if data_spec is None else data_spec
     batch = data_spec.batch_transforms(copy.deepcopy(batch))
     declared = read_declarations(algorithms, shift_labels=shift_labels, target_key=target_key)

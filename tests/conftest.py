@@ -14,6 +14,8 @@ import multiprocessing.forkserver  # noqa: E402
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 
+pytest.register_assert_rewrite("tests.support.runs", "tests.support.trainers")
+
 from tests.support.ranks import Ranks  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -1,5 +1,6 @@
 """Attention over a prefix tree in each of its ways, against one dense mask in float64."""
 
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -19,7 +20,7 @@ from tests.engine.test_families import TREE, quirky
 from tests.support import kernels
 from tests.support.engine import step
 from tests.support.reference import language_model_reference
-from tests.support.training import assert_exact
+from tests.support.runs import assert_exact
 
 CPU = torch.device("cpu")
 BUSHY = PrefixTree(((40, 5), *[(43, 3)] * 30, (7, 2)), past=40)
@@ -51,14 +52,17 @@ def with_one_mask(tree, rule, query, key, value):
     key, value = (each.repeat_interleave(2, 1) for each in (key, value))
     scores = torch.einsum("qhd,khd->hqk", query, key) * rule.scale
     scores = rule.cap * torch.tanh(scores / rule.cap) if rule.cap else scores
-    return torch.einsum("hqk,khd->qhd", (scores + mask).softmax(-1), value)
+    exponentials = (scores + mask).exp()
+    sinks = 0 if rule.sinks is None else rule.sinks.exp()[:, None, None]
+    shares = exponentials / (exponentials.sum(-1, keepdim=True) + sinks)
+    return torch.einsum("hqk,khd->qhd", shares, value)
 
 
 def attention(way, tree, rule):
     paths = Paths(tree, CPU)
     if way == "sdpa":
         return partial(paths.with_copies, partial(Sdpa(), rule), rule.window)
-    return partial(paths.with_kernel, KERNELS[way](rule.scale, rule.window))
+    return partial(paths.with_kernel, KERNELS[way](rule.scale, rule.window), sinks=rule.sinks)
 
 
 @pytest.mark.parametrize(
@@ -71,15 +75,17 @@ def attention(way, tree, rule):
     ids=str,
 )
 @settings(max_examples=30)
-@given(trees(), st.sampled_from([1, 8]))
-def test_the_output_and_the_gradients(way, rule, tree, copies):
+@given(trees(), st.sampled_from([1, 8]), st.booleans())
+def test_the_output_and_the_gradients(way, rule, tree, copies, has_sinks):
     torch.manual_seed(0)
     inputs, results = inputs_for(tree, dtype=torch.float64), []
     upstream = torch.randn_like(inputs[0])
+    sinks = [torch.randn(4, dtype=torch.float64, requires_grad=True)] * has_sinks
+    rule = replace(rule, sinks=sinks[0]) if has_sinks else rule
     with kernels.cuda_flash_kernel(), mock.patch.object(blocks, "_MAX_COPIES", copies):
         for attend in (attention(way, tree, rule), partial(with_one_mask, tree, rule)):
             output = attend(*inputs)
-            results.append([output, *torch.autograd.grad(output, inputs, upstream)])
+            results.append([output, *torch.autograd.grad(output, inputs + sinks, upstream)])
     torch.testing.assert_close(*results)
 
 

@@ -13,7 +13,7 @@ from tests.support import reference
 from tests.support.foundry import example, train_yaml, write_jsonl
 from tests.support.objectives import distillation_reference
 from tests.support.reference import relative_error
-from tests.support.training import TOLERANCE
+from tests.support.runs import TOLERANCE
 
 FROZEN = ["optimizer.lr=0.0", "max_duration=1ba"]
 LORA = ["model.peft_config={peft_type: lora, task_type: CAUSAL_LM, target_modules: [q_proj]}"]

@@ -6,26 +6,27 @@ import torch
 from composer_masking import Distillation, Engine, SkipMaskedTokens
 from composer_masking.engine.parity import kernel_error
 from tests.engine.test_families import QUIRKS, TREE, assert_flat
-from tests.support import kernels, models
+from tests.support import kernels, models, tiny
 from tests.support.cases import CASES, expected_for
 from tests.support.engine import bare, gradient_of
 from tests.support.objectives import distillation_reference
 from tests.support.reference import language_model_reference, relative_error
+from tests.support.runs import TOLERANCE, assert_exact
 from tests.support.shims import half_precision_on_cpu
-from tests.support.training import TOLERANCE, assert_exact, evaluator, exact, train
+from tests.support.training import evaluator, exact, train
 
 pytestmark = pytest.mark.parametrize(
     "device",
     [pytest.param("gpu", marks=pytest.mark.gpu), pytest.param("cpu", marks=pytest.mark.slow)],
 )
-each_type = pytest.mark.parametrize("model_type", sorted(models.RUNS_FLAT))
+each_type = pytest.mark.parametrize("model_type", sorted(tiny.RUNS_FLAT))
 
 
 def with_fusable_heads(model_type, attention="sdpa"):
     """The fused kernels of attention take no smaller head."""
     sizes = {"hidden_size": 64, "num_attention_heads": 4, "head_dim": 16, "initializer_range": 0.05}
     options = {**sizes, "attn_implementation": attention, **QUIRKS.get(model_type, {})}
-    return models.wrap(models.tiny_transformer(model_type, **options))
+    return models.wrap(tiny.tiny_transformer(model_type, **options))
 
 
 def train_in_bf16(device, *args):
@@ -89,7 +90,7 @@ def test_kept_keys_in_float32_and_bf16(device, model_type):
 
 
 def test_distillation_and_evaluation(device):
-    teacher = models.tiny_transformer("gpt2")
+    teacher = tiny.tiny_transformer("gpt2")
     expected = distillation_reference("llama", teacher, TREE, temperature=1.0, alpha=0.5)
     options = {"device": device, "precision": "fp32", "eval_dataloader": evaluator(TREE)}
     own, flat = (

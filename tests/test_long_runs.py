@@ -16,8 +16,9 @@ from tests.support import batches, models
 from tests.support.cases import CASES, expected_for
 from tests.support.ranks import Ranks
 from tests.support.reference import relative_error
+from tests.support.runs import TOLERANCE, flatten, rank_rows
 from tests.support.shims import fsdp_config, fsdp_on_cpu
-from tests.support.training import TOLERANCE, Logs, Probe, exact, flatten, make_trainer, rank_rows
+from tests.support.training import Logs, Probe, exact, make_trainer
 
 LAYOUTS = [
     "fsdp1_sharded",

@@ -6,8 +6,9 @@ from composer.utils import dist
 from composer_masking import GroupedMean, LossPerSource, MaskedMean, MaskingError
 from tests.support import reference
 from tests.support.batches import causal
-from tests.support.models import tiny_transformer
-from tests.support.training import exact, nan_keys, train
+from tests.support.runs import nan_keys
+from tests.support.tiny import tiny_transformer
+from tests.support.training import exact, train
 
 
 def rewards_on_one_rank_only():

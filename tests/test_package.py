@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import sys
+import tomllib
 
 import pytest
 import typer
@@ -39,9 +40,8 @@ LAYERS = [
 
 def public_surface():
     names = {name: getattr(composer_masking, name) for name in composer_masking.__all__}
-    names["testing.assert_microbatch_invariant"] = (
-        composer_masking.testing.assert_microbatch_invariant
-    )
+    for name in ("assert_microbatch_invariant", "assert_trainer_exact", "show_trained_tokens"):
+        names[f"testing.{name}"] = getattr(composer_masking.testing, name)
     for name, value in names.items():
         if name == "MaskingError":
             yield f"{name}({value.__base__.__name__})"
@@ -132,6 +132,19 @@ def test_one_file_touches_the_trainers_private_names():
     assert [path.name for path in SOURCES if private.search(path.read_text())] == ["link.py"]
 
 
+def runner_in(folder):
+    environment = {
+        key: value for key, value in os.environ.items() if key not in ("VIRTUAL_ENV", "PYTHONPATH")
+    }
+
+    def run(*command, status=0):
+        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+        assert done.returncode == status, done.stdout + done.stderr
+        return done.stdout + done.stderr
+
+    return run
+
+
 PLAIN_COMPOSER = """
 import importlib.resources, importlib.util, torch, composer, composer_masking as cm
 assert importlib.util.find_spec("llmfoundry") is None
@@ -156,16 +169,7 @@ cm.testing.assert_microbatch_invariant(Model(), batch, algorithms=[cm.LossTokenW
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installing_outside_the_checkout_without_pins(tiny_hub, tmp_path, source):
-    environment = {key: value for key, value in os.environ.items() if key != "VIRTUAL_ENV"}
-
-    def run(*command, status=0):
-        done = subprocess.run(
-            command, cwd=tmp_path, env=environment, capture_output=True, text=True
-        )
-        assert done.returncode == status, done.stdout + done.stderr
-        return done.stdout + done.stderr
-
-    location = f"git+{ROOT.as_uri()}"
+    run, location = runner_in(tmp_path), f"git+{ROOT.as_uri()}"
     if source == "wheel":
         run("git", "clone", "--quiet", ROOT, "source")
         run(sys.executable, "-m", "build", "--wheel", "--outdir", ".", "source")
@@ -185,3 +189,48 @@ def test_installing_outside_the_checkout_without_pins(tiny_hub, tmp_path, source
     for name, *more in [["quickstart"], ["mixture"], ["dpo"], ["grpo", reward]]:
         config = example(tiny_hub, name, "max_duration=1ba", *more)
         assert "1 step, " in run(programs / "llmfoundry", "train", *config)
+
+
+def test_the_core_distribution_has_the_same_version_and_no_upper_bound():
+    full, core = (
+        tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+        for folder in (ROOT, ROOT / "core")
+    )
+    assert full["version"] == composer_masking.__version__ and core["dynamic"] == ["version"]
+    assert not any("<" in each or "mosaicml" in each for each in core["dependencies"])
+
+
+BESIDE_TRL = """
+import composer_masking
+from tests.attach.test_same_run import test_the_examples
+test_the_examples("README.md")
+assert "site-packages" in composer_masking.__file__
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installing_the_core_beside_trl_changes_no_version(tmp_path, source):
+    run, location = runner_in(tmp_path), f"git+{ROOT.as_uri()}#subdirectory=core"
+    run("git", "clone", "--quiet", ROOT, "source")
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--outdir", ".", "source/core")
+        location = next(tmp_path.glob("*.whl")).as_uri()
+    run(sys.executable, "-m", "uv", "venv", "--python", sys.executable, "fresh")
+
+    def pip(command, *arguments):
+        options = ["--quiet", "--python", "fresh/bin/python"]
+        return set(
+            run(sys.executable, "-m", "uv", "pip", command, *options, *arguments).split("\n")
+        )
+
+    pip("install", "trl", "peft", "pytest")
+    before = pip("freeze")
+    pip("install", f"composer-masking-core @ {location}")
+    assert before < pip("freeze") and not any("mosaicml" in line for line in pip("freeze"))
+    for name in ("tests", "README.md"):
+        (tmp_path / "source" / name).rename(tmp_path / name)
+    run("fresh/bin/python", "-c", BESIDE_TRL)
+    missing = run("fresh/bin/python", "-c", "from composer_masking import Distillation", status=1)
+    assert "install composer-masking in place of composer-masking-core" in missing

@@ -9,12 +9,13 @@ from llmfoundry.tp import ffn_tp_strategy
 
 from composer_masking import Distillation, KTOReference
 from tests.legacy.test_kto import MIXES, make_case
-from tests.support import batches, models, reference
+from tests.support import batches, models, reference, tiny
 from tests.support.marks import quick_only
 from tests.support.objectives import distillation_reference
 from tests.support.reference import relative_error
+from tests.support.runs import TOLERANCE, assert_exact, nan_keys
 from tests.support.shims import RunsOutOfMemory, fsdp_config, fsdp_on_cpu, half_precision_on_cpu
-from tests.support.training import TOLERANCE, assert_exact, exact, nan_keys, train
+from tests.support.training import exact, train
 
 BATCHES = {
     "uneven": batches.with_loss_mask(batches.causal([32, 31, 25, 30, 3, 10, 4, 3])),
@@ -86,7 +87,7 @@ def test_two_ranks(two_ranks, setup, model, batch):
 
 @pytest.mark.parametrize("setup", ["fsdp1", "fsdp2"])
 def test_sharded_distillation_and_kto(two_ranks, setup):
-    teacher, batch = models.tiny_transformer("gpt2"), BATCHES["empty_rank"]
+    teacher, batch = tiny.tiny_transformer("gpt2"), BATCHES["empty_rank"]
     runs = two_ranks.run(train_under, setup, "mpt", batch, [Distillation(teacher), *exact(True)])
     assert_exact(runs, distillation_reference("mpt", teacher, batch, temperature=1.0, alpha=0.5))
 

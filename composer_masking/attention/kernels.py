@@ -130,11 +130,13 @@ class MergedAttention(torch.autograd.Function):
 
     Autograd through the merge would be wrong, as a kernel's log-sum-exp has no gradient. Instead,
     each block's backward pass gets the merged output and log-sum-exp, which gives its exact part.
-    Nothing that was gathered is saved.
+    Nothing that was gathered is saved. ``sinks`` are as in a ``Rule``, and merge as one more block.
     """
 
     @staticmethod
-    def forward(context: Any, kernel: Kernel, calls: Sequence[Call], *inputs: Tensor) -> Tensor:
+    def forward(
+        context: Any, kernel: Kernel, calls: Sequence[Call], sinks: Tensor | None, *inputs: Tensor
+    ) -> Tensor:
         def run(call: Call) -> Sequence[Tensor]:
             return kernel.forward(call, *_gathered(call, *inputs))
 
@@ -142,22 +144,29 @@ class MergedAttention(torch.autograd.Function):
         output, logsumexp = (parts[0] if len(parts) == 1 else torch.cat(parts) for parts in causal)
         for call in (call for call in calls if not call.is_causal):
             output, logsumexp = _merged(output, logsumexp, call.queries, *run(call))
+        if sinks is not None:
+            without, logsumexp = logsumexp, logsumexp.logaddexp(sinks)
+            output = output * (without - logsumexp).exp()[..., None]
         output = output.to(inputs[0].dtype)
-        context.save_for_backward(*inputs, output, logsumexp)
+        context.save_for_backward(sinks, *inputs, output, logsumexp)
         context.kernel, context.calls = kernel, calls
         return output
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, output, logsumexp = context.saved_tensors
+        sinks, *inputs, output, logsumexp = context.saved_tensors
         totals = [tensor.new_zeros(tensor.shape, dtype=widest_float(tensor)) for tensor in inputs]
         for call in context.calls:
             upstream, *results = (take(t, call.queries) for t in (gradient, output, logsumexp))
             parts = context.kernel.backward(call, upstream, *_gathered(call, *inputs), *results)
             for total, index, part in zip(totals, _indices(call), parts, strict=True):
                 _add(total, index, part)
-        return None, None, *totals
+        of_sinks = None
+        if sinks is not None:
+            along_output = (gradient * output).sum(-1, dtype=logsumexp.dtype)
+            of_sinks = -((sinks - logsumexp).exp() * along_output).sum(0)
+        return None, None, of_sinks, *totals
 
 
 def _indices(call: Call) -> tuple[Tensor | slice, ...]:

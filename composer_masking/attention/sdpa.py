@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 
 from composer_masking.attention.blocks import Call
+from composer_masking.reductions import widest_float
 
 # Where a mask is needed, it covers this many queries at a time.
 _MASKED_QUERIES = 1024
@@ -23,6 +24,8 @@ class Rule:
     dropout: float = 0.0
     window: int | None = None
     cap: float | None = None
+    #: For each head, the score of one more key, whose value is 0.
+    sinks: Tensor | None = None
 
 
 class Sdpa:
@@ -44,10 +47,11 @@ class Sdpa:
     def _on_path(self, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         # The queries are those of the path's last positions.
         key, value = (tensor.expand(-1, query.shape[1], -1, -1) for tensor in (key, value))
-        added, length, cap = query.shape[2], key.shape[2], rule.cap
+        added, length = query.shape[2], key.shape[2]
         prefix, window = length - added, rule.window if (rule.window or length) < length else None
         options: dict[str, Any] = {"scale": rule.scale, "dropout_p": rule.dropout}
-        if window is None and cap is None:
+        needs_scores = rule.cap is not None or rule.sinks is not None
+        if window is None and not needs_scores:
             if prefix and query.is_cuda:
                 if (added, length) not in self._masks:
                     self._masks[added, length] = causal_lower_right(added, length)
@@ -66,12 +70,10 @@ class Sdpa:
             start, end = max(end - (window or length) + 1, 0), end + queries.shape[2]
             keys, values = key[:, :, start:end], value[:, :, start:end]
             mask = self._mask(queries, end - start, window)
-            if cap is None:
+            if needs_scores:
+                results += [_from_scores(rule, queries, keys, values, mask)]
+            else:
                 results += [F.scaled_dot_product_attention(queries, keys, values, mask, **options)]
-                continue
-            scores = cap * torch.tanh(queries @ keys.mT * (rule.scale / cap)) + mask
-            shares = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32))
-            results += [F.dropout(shares.to(values.dtype), rule.dropout) @ values]
         return torch.cat(results, dim=2) if len(results) > 1 else results[0]
 
     def _mask(self, queries: Tensor, num_keys: int, window: int | None) -> Tensor:
@@ -82,3 +84,14 @@ class Sdpa:
             is_hidden = (distance < 0) | (distance >= (window or num_keys))
             self._masks[name] = queries.new_zeros(distance.shape).masked_fill(is_hidden, -math.inf)
         return self._masks[name]
+
+
+def _from_scores(rule: Rule, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    """Attend with a soft-cap or sinks, which SDPA does not take."""
+    scores = query @ key.mT * rule.scale
+    scores = (scores if rule.cap is None else rule.cap * torch.tanh(scores / rule.cap)) + mask
+    if rule.sinks is not None:
+        sinks = rule.sinks.view(*query.shape[:2], 1, 1).expand(-1, -1, query.shape[2], -1)
+        scores = torch.cat([scores, sinks], dim=-1)
+    shares = scores.softmax(-1, dtype=widest_float(scores))[..., : key.shape[2]]
+    return F.dropout(shares.to(value.dtype), rule.dropout) @ value

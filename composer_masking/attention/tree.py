@@ -21,7 +21,7 @@ from composer_masking.families.transformer import Transformer
 from composer_masking.patching import patched
 from composer_masking.plan.layout import PrefixTree
 
-_NAME, _FLASH = "composer_masking_tree", "flash_attention_2"
+_NAME = "composer_masking_tree"
 # Not a context variable, as a GPU's backward pass runs on another thread.
 _in_use: list["TreeAttention"] = []
 
@@ -33,10 +33,10 @@ class Paths:
         self._by_shared_keys = cache(partial(by_shared_keys, tree, device))
         self._by_paths = cache(partial(by_paths, tree, device))
 
-    def with_kernel(self, kernel: Kernel, *inputs: Tensor) -> Tensor:
+    def with_kernel(self, kernel: Kernel, *inputs: Tensor, sinks: Tensor | None = None) -> Tensor:
         # A window is a distance, which the queries of a shared block do not have in common.
         calls = self._by_paths(kernel.window) if kernel.window else self._by_shared_keys()
-        return MergedAttention.apply(kernel, calls, *inputs)
+        return MergedAttention.apply(kernel, calls, sinks, *inputs)
 
     def with_copies(
         self, attend: Callable[..., Tensor], window: int | None, *inputs: Tensor
@@ -71,6 +71,7 @@ class TreeAttention:
         self._tree, self._cache, self._kernel = tree, key_cache, kernel
         self._config, self._family = transformer.config, transformer.family
         self._own = self._config._attn_implementation
+        self._is_flash = transformer.uses_flash_attention
         self._paths, self._sdpa = Paths(tree, key_cache.device), Sdpa()
         self._longest = tree.longest_path
         self._num_calls = 0
@@ -101,40 +102,48 @@ class TreeAttention:
         if self._tree.uses_cache:
             key, value = self._cache.extend(module, self._tree, key, value)
 
-        rule, is_flash = self._rule(module, query.shape[-1], options), self._own == _FLASH
-        # Transformers gives flash attention a window that is one position wider than the others'.
-        is_plain = not (rule.dropout or rule.cap or (is_flash and rule.window))
+        rule, inputs = self._rule(module, query.shape[-1], options), (query, key, value)
+        # Transformers 4.51 gives flash attention a window that is one position wider.
+        is_plain = not (rule.dropout or rule.cap or (self._is_flash and rule.window))
         kernel = self._kernel if is_plain else None
         if kernel is not None and kernel.takes(query.dtype, query.shape[-1], rule.window):
-            return self._paths.with_kernel(kernel(rule.scale, rule.window), query, key, value)[None]
-        attend = partial(_flash, module, options) if is_flash else partial(self._sdpa, rule)
-        return self._paths.with_copies(attend, rule.window, query, key, value)[None]
+            chosen = kernel(rule.scale, rule.window)
+            return self._paths.with_kernel(chosen, *inputs, sinks=rule.sinks)[None]
+        attend = partial(self._sdpa, rule)
+        if self._is_flash:
+            attend = partial(self._flash, module, options)
+        return self._paths.with_copies(attend, rule.window, *inputs)[None]
 
     def _rule(self, module: Any, head_size: int, options: dict[str, Any]) -> Rule:
         scale = options.get("scaling") or head_size**-0.5
-        has_one_window = self._family.has_one_window and self._own != _FLASH
+        if self._own == "eager" and not options.get("scaling"):
+            scale = self._family.eager_scale(module, scale)
+        has_one_window = self._family.has_one_window and not self._is_flash
+        has_one_window &= getattr(self._config, "layer_types", None) is None
         window = self._config.sliding_window if has_one_window else options.get("sliding_window")
         return Rule(
-            scale=self._family.eager_scale(module, scale) if self._own == "eager" else scale,
+            scale=scale,
             dropout=options.get("dropout", 0.0),
             window=window if window and window < self._longest else None,
-            # Transformers' SDPA leaves the soft-cap out.
+            # Transformers' SDPA leaves the soft-cap out, or refuses it.
             cap=None if self._own == "sdpa" else options.get("softcap"),
+            sinks=options.get("s_aux"),
         )
 
-
-def _flash(module: nn.Module, options: dict[str, Any], call: Call, *inputs: Tensor) -> Tensor:
-    """Attend through Transformers' own function for the flash-attn package."""
-    lengths = {
-        # Transformers reads the lengths only if it is given positions, which it then ignores.
-        "position_ids": call.bounds,
-        "cu_seq_lens_q": call.bounds[0],
-        "cu_seq_lens_k": call.bounds[1],
-        "max_length_q": max(call.query_lengths),
-        "max_length_k": max(call.key_lengths),
-    }
-    flash, rows = _attention_functions()[_FLASH], (t.transpose(0, 1)[None] for t in inputs)
-    return flash(module, *rows, None, **{**options, **lengths})[0].squeeze(0)
+    def _flash(self, module: Any, options: dict[str, Any], call: Call, *inputs: Tensor) -> Tensor:
+        """Attend through Transformers' own function for the model's flash kernel."""
+        lengths = {
+            # Transformers reads the lengths only if it is given positions, which it then ignores.
+            "position_ids": call.bounds,
+            "cu_seq_lens_q": call.bounds[0],
+            "cu_seq_lens_k": call.bounds[1],
+            "max_length_q": max(call.query_lengths),
+            "max_length_k": max(call.key_lengths),
+        }
+        flash, rows = _attention_functions()[self._own], (t.transpose(0, 1)[None] for t in inputs)
+        # It finds its kernel by the name in the config.
+        with patched(self._config, _attn_implementation_internal=self._own):
+            return flash(module, *rows, None, **{**options, **lengths})[0].squeeze(0)
 
 
 # The branches differ in every microbatch, so a compiler would only compile this again and again.

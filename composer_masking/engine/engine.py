@@ -2,23 +2,23 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from composer_masking.batches import Batch
 from composer_masking.config import SkipOptions, WeightingOptions
 from composer_masking.counting import Counts
-from composer_masking.engine.inputs import as_one_batch, mappings_in
+from composer_masking.engine.inputs import MAPPING, StepRows, mappings_in, read_step
 from composer_masking.engine.pytorch import PyTorchHost
 from composer_masking.engine.step import StepRunner
 from composer_masking.errors import MaskingError, require_known
 from composer_masking.families.adapter import Adapter, HuggingFaceAdapter
 from composer_masking.families.switches import in_mode
 from composer_masking.families.transformer import Transformer
-from composer_masking.heads.base import LossSpec
+from composer_masking.heads.base import HeadOutput, LossSpec
 from composer_masking.loss import TOTAL, add_up
 from composer_masking.plan.costs import Budget
 from composer_masking.plan.examples import ExampleBatch, with_padding
@@ -38,6 +38,11 @@ class StepResult:
     #: ``head_positions`` and ``shared_positions`` of the work done for them. ``no_grad_positions``
     #: are those of the body that also ran once before, without gradients.
     counts: dict[str, int]
+    #: The stages of skipping that were on.
+    stages: tuple[str, ...] = ()
+    #: If asked for, one for each mapping of the list, over that mapping of every rank: its
+    #: ``targets``, and their mean ``accuracy`` and ``entropy``, which are 0 without any.
+    metrics: list[dict[str, float]] = field(default_factory=list)
 
 
 class Engine:
@@ -76,18 +81,21 @@ class Engine:
         switches = {key: options.pop(key) for key in _SKIPPING & options.keys()}
         self._skipping = SkipOptions(max_positions=max_positions, **switches)
         self._weighting = WeightingOptions(**options)
-        _require_language_model(model)
+        require_language_model(model)
         self.model, self.max_positions = model, max_positions
         self._host = PyTorchHost(model, scaler)
         self._steps: dict[tuple[bool, torch.dtype | None], StepRunner] = {}
         self._num_steps = 0
 
-    def forward_backward(self, batch: Batch | Sequence[Batch]) -> StepResult:
-        """Add the gradient of the mean loss over all ranks' targets to each ``.grad``."""
+    def forward_backward(
+        self, batch: Batch | Sequence[Batch], *, scale: float = 1.0, with_metrics: bool = False
+    ) -> StepResult:
+        """Add the gradient of ``scale`` × the mean loss over all ranks' targets to ``.grad``."""
         host, local_loss = self._host, torch.zeros((), device=self._host.device)
         with self._running(is_trained=True) as step, torch.enable_grad():
             had_gradient = any(parameter.grad is not None for parameter in self.model.parameters())
-            plan = self._plan(step, batch)
+            plan, num_mappings = self._plan(step, batch, numbers_mappings=with_metrics)
+            totals = torch.zeros(num_mappings, 3, device=host.device)
             step.start_pass(plan)
             for index, microbatch in enumerate(plan.microbatches):
                 step.compute_keys(plan.key_passes[index])
@@ -97,10 +105,14 @@ class Engine:
                     spec = step.loss_spec(rows, microbatch, plan)
                     with host.autocast(), run.forward():
                         outputs = self.model(**run.keywords(rows))
-                        terms = run.terms(outputs, spec)
+                        predictions = run.read(outputs, replace(spec, wants_entropies=with_metrics))
+                        terms = run.terms(outputs, predictions, spec)
+                    if with_metrics:
+                        _add_metrics(totals, predictions, rows[MAPPING])
                     # The ranks' gradients will be averaged, and their parts should be summed.
-                    loss = add_up(terms, plan, outputs, scale=host.ranks.size, live=run.live)[TOTAL]
-                    del outputs, terms  # The logits need not outlive the forward pass.
+                    factor = scale * host.ranks.size
+                    loss = add_up(terms, plan, outputs, scale=factor, live=run.live)[TOTAL]
+                    del outputs, predictions, terms  # The logits need not outlive the forward pass.
                     with run.backward():
                         host.backward(loss)
                 local_loss = local_loss + loss.detach()
@@ -109,16 +121,17 @@ class Engine:
         must_retry, had_gradient = map(any, outcome.numbers)
         if must_retry:
             self._discard_gradient(had_gradient)
-            return self.forward_backward(batch)
+            return self.forward_backward(batch, scale=scale, with_metrics=with_metrics)
         self._num_steps += 1
         step.warn_if_not_finite(outcome, self._num_steps)
-        return StepResult(outcome.loss, plan.token_counts)
+        metrics = _means(host.ranks.sum(totals)) if with_metrics else []
+        return StepResult(outcome.loss, plan.token_counts, step.planner.stages.in_use, metrics)
 
     def evaluate(self, batch: Batch | Sequence[Batch]) -> StepResult:
         """Return the mean cross-entropy in evaluation mode, without touching any gradient."""
         host = self._host
         with self._running(is_trained=False) as step, in_mode(host.module, training=False):
-            plan, local_loss = self._plan(step, batch), torch.zeros((), device=host.device)
+            plan, local_loss = self._plan(step, batch)[0], torch.zeros((), device=host.device)
             with torch.no_grad(), host.autocast():
                 for _, predictions in step.planner.predict(step.runner, plan, LossSpec()):
                     if not (term := predictions.cross_entropy_term()).is_empty:
@@ -128,12 +141,13 @@ class Engine:
         losses, must_retry = zip(*ranks, strict=True)
         if any(must_retry):
             return self.evaluate(batch)
-        return StepResult(sum(losses), {**plan.token_counts, "no_grad_positions": 0})
+        counts = {**plan.token_counts, "no_grad_positions": 0}
+        return StepResult(sum(losses), counts, step.planner.stages.in_use)
 
     def plan(self, batch: Batch | Sequence[Batch]) -> Plan:
         """Return the ``microbatches`` and ``token_counts`` of a training step on these rows."""
         with self._running(is_trained=True) as step:
-            return self._plan(step, batch)
+            return self._plan(step, batch)[0]
 
     @contextmanager
     def _running(self, *, is_trained: bool) -> Iterator[StepRunner]:
@@ -159,27 +173,32 @@ class Engine:
             step.runner.hooks.close()
             host.reshard()
 
-    def _plan(self, step: StepRunner, batch: Any) -> Plan:
+    def _plan(
+        self, step: StepRunner, batch: Any, *, numbers_mappings: bool = False
+    ) -> tuple[Plan, int]:
+        """Return the plan, and the most mappings that any rank has."""
         planner = step.planner
         planner.measure(lambda: mappings_in(batch)[0])
 
-        def join_mappings() -> tuple[Batch, list[Counts]]:
+        def read_mappings() -> StepRows:
             _require_cross_entropy(step.adapter)
-            return as_one_batch(batch, planner)
+            return read_step(batch, planner, numbers_mappings=numbers_mappings)
 
-        def size_of_the_largest(made: tuple[Batch, list[Counts]]) -> list[float]:
-            return [max(part.tokens + part.padding for part in made[1])]
+        def describe(own: StepRows) -> list[float]:
+            return [max(part.tokens + part.padding for part in own.counts), len(own.counts)]
 
-        (joined, counts), sizes = self._host.ranks.together(join_mappings, size_of_the_largest, 1)
-        largest = int(max(size for (size,) in sizes))
+        own, numbers = self._host.ranks.together(read_mappings, describe, 2)
+        largest, num_mappings = (int(max(column)) for column in zip(*numbers, strict=True))
         budget = Budget(None, self.max_positions or largest, self.max_positions is not None)
 
-        def read(rows: Batch) -> list[ExampleBatch]:
-            if rows is not joined:  # They have come from other ranks, which count them.
+        def read(rows: Any) -> list[ExampleBatch]:
+            if rows is not own:  # They have come from other ranks, which count them.
                 return [planner.read(rows)]
-            return [with_padding(planner.read(rows), Counts.total(counts).padding)]
+            if len(own.pieces) > 1:
+                return list(map(planner.read, own.pieces))
+            return [with_padding(planner.read(own.pieces[0]), Counts.total(own.counts).padding)]
 
-        return step.plan(joined, budget, read)
+        return step.plan(own, budget, read), num_mappings
 
     def _discard_gradient(self, had_gradient: bool) -> None:
         if had_gradient:
@@ -189,6 +208,21 @@ class Engine:
                 "which will now skip less"
             )
         self.model.zero_grad(set_to_none=True)
+
+
+@torch.no_grad()
+def _add_metrics(totals: Tensor, predictions: HeadOutput, mapping_of_row: Tensor) -> None:
+    scores, entropies = predictions.scores(), predictions.entropies()
+    values = torch.stack([torch.ones_like(entropies), scores.hits, entropies], dim=1)
+    rows = scores.microbatch.targets.rows.to(totals.device, non_blocking=True)
+    totals.index_add_(0, mapping_of_row[rows], values.to(totals))
+
+
+def _means(totals: Tensor) -> list[dict[str, float]]:
+    return [
+        {"targets": targets, "accuracy": hits / (targets or 1), "entropy": entropy / (targets or 1)}
+        for targets, hits, entropy in totals.tolist()
+    ]
 
 
 @contextmanager
@@ -201,7 +235,7 @@ def _gradients_set_aside(model: nn.Module) -> Iterator[None]:
             parameter.grad = gradient
 
 
-def _require_language_model(model: Any) -> None:
+def require_language_model(model: Any) -> None:
     transformer = Transformer.inside(model) if isinstance(model, nn.Module) else None
     is_composers = hasattr(model, "eval_forward")
     if transformer is None or is_composers or "labels" not in transformer.forward_args:
@@ -210,7 +244,7 @@ def _require_language_model(model: Any) -> None:
             "such as one from AutoModelForCausalLM or AutoModelForSeq2SeqLM"
         )
     has_coefficient = transformer.router_coefficient_name is not None
-    if transformer.has_router_loss and not (has_coefficient and transformer.config.use_return_dict):
+    if transformer.has_router_loss and not (has_coefficient and transformer.returns_a_mapping):
         raise MaskingError(
             f"the engine cannot find the router loss of {transformer.name} in its outputs; set "
             "return_dict=True in its config, or turn that loss off with output_router_logits=False"

@@ -1,7 +1,9 @@
-"""Check the rows that a plain loop gives the Engine, and make one batch of them."""
+"""Check the rows that a plain loop gives the Engine, and make one batch of them if it can."""
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import torch
@@ -15,8 +17,12 @@ from composer_masking.engine.stages import KNOWN_INPUTS
 from composer_masking.errors import MaskingError
 from composer_masking.families.adapter import Adapter
 from composer_masking.masks import as_weights, get_token_labels
+from composer_masking.plan.documents import first_tokens, position_jumps, unpack
+from composer_masking.plan.examples import ExampleBatch
 from composer_masking.plan.rows import RowBlock, form_of, join, tensors_in
 
+#: The column that says which of its rank's mappings a row came in.
+MAPPING = "mapping_number"
 _WHOLE_NUMBERS = {"input_ids", "labels", "attention_mask", "decoder_attention_mask"}
 
 
@@ -38,17 +44,62 @@ def mappings_in(batch: Any) -> list[dict[str, Any]]:
     return [tree_map_only(Tensor, Tensor.cpu, dict(mapping)) for mapping in mappings]
 
 
-def as_one_batch(batch: Any, planner: Planner) -> tuple[Batch, list[Counts]]:
-    """Return all rows in one mapping, where they can share prefixes, and each mapping's counts."""
+@dataclass(frozen=True)
+class StepRows:
+    """A rank's rows of one step."""
+
+    #: One mapping with all rows, where they can share prefixes. Or the given ones, if the model's
+    #: results depend on their shapes.
+    pieces: list[Batch]
+    #: Those of each given mapping.
+    counts: list[Counts]
+
+
+def read_step(batch: Any, planner: Planner, *, numbers_mappings: bool) -> StepRows:
+    """Check the mappings, and join them. ``numbers_mappings`` adds the column ``MAPPING``."""
     mappings = mappings_in(batch)
     sources = [planner.read(mapping) for mapping in mappings]
-    for mapping in mappings:
+    for number, mapping in enumerate(mappings):
         _require_tokens(mapping, planner.adapter)
+        if numbers_mappings:
+            mapping[MAPPING] = torch.full((len(mapping["labels"]),), number)
     counts = [source.counts for source in sources]
-    if len(mappings) == 1:
-        return mappings[0], counts
+    blocks = _in_one_form(mappings, sources, planner.adapter) if len(mappings) > 1 else None
+    is_packed = [_is_packed(source, planner.adapter) for source in sources]
+    if not planner.stages.trims(sources[0]):
+        return StepRows([*mappings], counts)
+    if any(is_packed):
+        if not (planner.stages.unpacks() and all(map(_can_unpack, compress(sources, is_packed)))):
+            return StepRows([*mappings], counts)
+        for number in compress(range(len(mappings)), is_packed):
+            rule = planner.adapter.rule(planner.weighting, mappings[number])
+            mappings[number] = unpack(mappings[number], rule, None, keeps_width=False)
+            sources[number] = planner.read(mappings[number])
+        blocks = _in_one_form(mappings, sources, planner.adapter)
+    joined = mappings[0] if blocks is None else join(blocks, planner.weighting.ignore_index)
+    return StepRows([joined], counts)
 
-    read = {*KNOWN_INPUTS, *planner.adapter.forward_args}
+
+def _is_packed(source: ExampleBatch, adapter: Adapter) -> bool:
+    """Return whether the model may find documents in these rows, which a mask would hide."""
+    rows = source.unmasked
+    may_find = source.shifts and not adapter.attends_across_documents(rows)
+    return may_find and bool(position_jumps(rows).any())
+
+
+def _can_unpack(source: ExampleBatch) -> bool:
+    """Return whether each document, as an example of its own, keeps its positions and targets."""
+    rows = source.unmasked
+    starts = first_tokens(rows)
+    positions = rows["position_ids"].expand_as(starts)
+    has_other_jumps = (position_jumps(rows) & ~starts).any()
+    return not (has_other_jumps or positions[starts].any() or source.weights[starts].any())
+
+
+def _in_one_form(
+    mappings: list[dict[str, Any]], sources: list[ExampleBatch], adapter: Adapter
+) -> list[RowBlock]:
+    read = {*KNOWN_INPUTS, *adapter.forward_args, MAPPING}
     has_weights = any(mapping.get("loss_mask") is not None for mapping in mappings)
     blocks: list[RowBlock] = []
     for mapping, source in zip(mappings, sources, strict=True):
@@ -68,7 +119,7 @@ def as_one_batch(batch: Any, planner: Planner) -> tuple[Batch, list[Counts]]:
                 f"mapping {number} of the batch has {sorted(blocks[number][0])} and mapping 0 has "
                 f"{sorted(blocks[0][0])}; give each the same keys, with the same kinds of value"
             )
-    return join(blocks, planner.weighting.ignore_index), counts
+    return blocks
 
 
 def _require_tokens(mapping: Batch, adapter: Adapter) -> None:

@@ -85,9 +85,8 @@ class ModelPass:
             self.live = [find_logits(outputs)[0, 0, :1].sum()]
         return self.head.read(outputs, self.microbatch, spec)
 
-    def terms(self, outputs: Any, spec: LossSpec) -> list[Term]:
+    def terms(self, outputs: Any, predictions: HeadOutput, spec: LossSpec) -> list[Term]:
         """Return the cross-entropy of the targets, any teacher's loss and any router's."""
-        predictions = self.read(outputs, spec)
         own = replace(predictions.cross_entropy_term(), coefficient=spec.own_coefficient)
         terms = [own, *predictions.teacher_terms(spec)]
         if (router_loss := self.adapter.router_loss(outputs)) is not None:

@@ -24,7 +24,7 @@ from composer_masking.engine.model_pass import ModelPass
 from composer_masking.errors import describe_error
 from composer_masking.families.adapter import Adapter
 from composer_masking.families.switches import in_mode, without_dropout
-from composer_masking.heads.base import ChunkedPredictions, DenseHead, Head, LossSpec
+from composer_masking.heads.base import ChunkedPredictions, DenseHead, Head, LossSpec, find_logits
 from composer_masking.masks import MaskRule
 from composer_masking.patching import patched
 from composer_masking.plan.costs import Budget
@@ -101,12 +101,34 @@ class ParityCheck:
 
     def failure(self, layout: Layout, head: Head, *, keeps_keys: bool = False) -> str | None:
         """Return why this layout and head cannot be trusted together, if they fail on any rank."""
-        reason, gap, size = None, 0.0, 0.0
-        try:
+
+        def results() -> tuple[Tensor, Tensor]:
             if self._own is None:
                 self._own = self._run(Padded(), DenseHead(), _WHOLE_BUDGET)
-            found = self._run(layout, head, _SMALL_BUDGET if keeps_keys else _WHOLE_BUDGET)
-            gap, size = float((found - self._own).norm()), float(self._own.norm())
+            budget = _SMALL_BUDGET if keeps_keys else _WHOLE_BUDGET
+            return self._run(layout, head, budget), self._own
+
+        return self._compare(results, "gradient was" if self.takes_gradients else "logits were")
+
+    def documents_failure(self) -> str | None:
+        """Return why a document that follows another in a row may not run as if it were alone."""
+        tokens, length = self._source.batch["input_ids"][:1, : len(_ROWS[0])], len(_ROWS[0]) // 2
+        positions, model = torch.arange(length).repeat(1, 2), self._adapter.model
+
+        def second_half(start: int) -> Tensor:
+            row = {"input_ids": tokens[:, start:], "position_ids": positions[:, start:]}
+            with self._host.dry_run(model), in_mode(model, training=False):
+                outputs = self._adapter.forward_without_loss(self._host.to_device(row))
+            logits = find_logits(outputs)[0, -length:].float()
+            return logits - logits.mean(1, keepdim=True)
+
+        return self._compare(lambda: (second_half(0), second_half(length)), "logits were")
+
+    def _compare(self, results: Callable[[], tuple[Tensor, Tensor]], what: str) -> str | None:
+        reason, gap, size = None, 0.0, 0.0
+        try:
+            found, own = results()
+            gap, size = float((found - own).norm()), float(own.norm())
         except Exception as raised:
             reason = f"on a tiny input it failed with: {describe_error(raised)}"
         ranks = self._host.ranks.gather([reason is not None, gap, size])
@@ -118,7 +140,6 @@ class ParityCheck:
             self._types(), self._host.device
         ):
             return None
-        what = "gradient was" if self.takes_gradients else "logits were"
         return f"on a tiny input its {what} {error:.1%} off the model's own"
 
     @property
@@ -139,7 +160,7 @@ class ParityCheck:
 
     def _attention_form(self) -> tuple[torch.dtype, int, int, int]:
         assert self._adapter.transformer is not None
-        config = self._adapter.transformer.config
+        config = self._adapter.transformer.layer_config
         heads = config.num_attention_heads
         return (
             max(self._types(), key=lambda dtype: torch.finfo(dtype).eps),

@@ -93,9 +93,9 @@ class Planner:
         """Plan a step. ``may_move`` lets this rank's rows run on other ranks."""
         ranks, stages = self.host.ranks, self.stages
 
-        def choose(source: ExampleBatch) -> Choice:
-            choice = stages.choose(source, budget, may_skip=may_skip)
-            return replace(choice, layout=choice.layout.or_fallback(source, budget))
+        def choose(sources: list[ExampleBatch]) -> Choice:
+            choice = stages.choose(sources, budget, may_skip=may_skip)
+            return replace(choice, layout=choice.layout.or_fallback(sources[0], budget))
 
         def plan_for(sources: list[ExampleBatch], num_microbatches: int | None = None) -> Plan:
             return make_plan(
@@ -103,7 +103,7 @@ class Planner:
                 budget=budget,
                 reduction=self.weighting.reduction,
                 num_microbatches=num_microbatches,
-                **vars(choose(sources[0])),
+                **vars(choose(sources)),
             )
 
         if not (may_skip and stages.balances()):
@@ -111,8 +111,9 @@ class Planner:
 
         def make_request() -> tuple[list[ExampleBatch], RebalanceRequest]:
             loaded = read(batch)
-            paths = stages.choose(loaded[0], budget, may_skip=True).layout.paths(loaded[0])
-            return loaded, RebalanceRequest(loaded[0], paths if may_move else None)
+            paths = stages.choose(loaded, budget, may_skip=True).layout.paths(loaded[0])
+            is_free = may_move and len(loaded) == 1
+            return loaded, RebalanceRequest(loaded[0], paths if is_free else None)
 
         (loaded, request), numbers = ranks.together(
             make_request, lambda made: made[1].as_numbers(), RebalanceRequest.NUMBERS
@@ -138,7 +139,7 @@ class Planner:
 
         # FSDP makes each microbatch last as long as the slowest rank's, so all should be of a size.
         def count_microbatches(sources: list[ExampleBatch]) -> list[float]:
-            layout = choose(sources[0]).layout
+            layout = choose(sources).layout
             return [sum(len(layout.cut(source, budget)) for source in sources)]
 
         sources, counts = ranks.together(read_arrivals, count_microbatches, 1)

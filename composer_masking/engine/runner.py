@@ -72,6 +72,11 @@ class ModelRunner:
         has_passed = self._failures.get("kernel", "unchecked") is None
         return KERNELS[self._device.type] if has_passed else None
 
+    @property
+    def keeps_documents_apart(self) -> bool:
+        """Whether the start-up check has seen it do so, for restarting positions and no mask."""
+        return self._failures.get("documents", "unchecked") is None
+
     @cached_property
     def sparse_head(self) -> SparseHead:
         assert self.adapter.output_embedding is not None
@@ -150,6 +155,9 @@ class ModelRunner:
         if isinstance(layout, Flat) and parity.has_a_kernel:
             failures["kernel"] = parity.kernel_failure()
         parity.kernel = self.kernel
+        unmasked = {"position_ids": torch.zeros(())}
+        if isinstance(layout, Flat) and not adapter.attends_across_documents(unmasked):
+            failures["documents"] = parity.documents_failure()
         # Most models pass with everything on, which shows each stage in one go.
         of_layout = of_head = of_keeping = None
         if not keeps or parity.failure(Flat(), head or self.sparse_head, keeps_keys=True):

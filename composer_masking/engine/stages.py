@@ -50,19 +50,13 @@ class Stages:
         self._host, self._adapter, self._runners = host, adapter, runners
         self._weighting, self._skipping = weighting, skipping
         self._allowed: dict[str, bool] = {}
+        #: The stages that the latest choice has on.
+        self.in_use: tuple[str, ...] = ()
 
-    def choose(self, source: ExampleBatch, budget: Budget, *, may_skip: bool) -> Choice:
-        host, wanted, runners = self._host, self._skipping, self._runners
-        multiple = host.positions_multiple
-        trims = (
-            wanted.trim_padding
-            and self._run_allows("trim_padding", self._why_not_trim(source.shifts))
-            and all(
-                self._allows("trim_padding", _in(runner, runner.found_at_run_time("trim_padding")))
-                for runner in runners
-            )
-            and self._allows("trim_padding", self._batch_reasons(source, multiple))
-        )
+    def choose(self, sources: Sequence[ExampleBatch], budget: Budget, *, may_skip: bool) -> Choice:
+        """Choose for all the pieces of a batch, which have the same keys."""
+        host, wanted, runners, source = self._host, self._skipping, self._runners, sources[0]
+        multiple, trims = host.positions_multiple, self.trims(source)
         gathers = (
             wanted.sparse_logits
             and self._run_allows("sparse_logits", self._adapter.why_not_gather())
@@ -85,16 +79,42 @@ class Stages:
                 [runner.adapter for runner in runners],
                 wanted,
                 Rounding(multiple, is_compiled, budget.positions),
-                lambda: (
-                    gathers and self._run_allows("remove_padding", self._why_not_remove_padding())
-                ),
+                lambda: gathers and self._removes_padding(sources[1:]),
                 is_sharded=host.is_sharded,
                 is_on_cpu=host.device.type == "cpu",
             )
         if isinstance(layout, Flat):
             keeps_keys = wanted.keep_keys and self._run_allows("keep_keys", self._why_not_keep())
             layout = replace(layout, keeps_keys=keeps_keys, holds_logits=not chunks)
+        is_on = {
+            "trim_padding": trims and may_skip,
+            "sparse_logits": gathers and may_skip,
+            "remove_padding": isinstance(layout, Flat | Packed),
+            "share_prefixes": isinstance(layout, Flat) and layout.shares_prefixes,
+            "keep_keys": isinstance(layout, Flat) and layout.keeps_keys,
+            "chunk_logits": chunks,
+            "balance_ranks": trims and may_skip and len(sources) == 1 and self.balances(),
+        }
+        self.in_use = tuple(stage for stage in is_on if is_on[stage])
         return Choice(layout, multiple if gathers and may_skip else None, chunks)
+
+    def trims(self, source: ExampleBatch) -> bool:
+        """Return whether these examples may be regrouped, and run at another width."""
+        host = self._host
+        return (
+            self._skipping.trim_padding
+            and self._run_allows("trim_padding", self._why_not_trim(source.shifts))
+            and all(
+                self._allows("trim_padding", _in(runner, runner.found_at_run_time("trim_padding")))
+                for runner in self._runners
+            )
+            and self._allows("trim_padding", self._batch_reasons(source, host.positions_multiple))
+        )
+
+    def unpacks(self) -> bool:
+        """Return whether documents that the model keeps apart may run flat, each as an example."""
+        is_wanted = self._skipping.remove_padding and self._skipping.sparse_logits
+        return is_wanted and self._runners[0].keeps_documents_apart and self._removes_padding([])
 
     def balances(self) -> bool:
         """Return whether rows may move between ranks. Every rank gets the same answer."""
@@ -127,6 +147,10 @@ class Stages:
 
     def turn_off(self, stage: str, reason: str) -> None:
         self._allowed[stage] = self._allows(stage, [reason])
+
+    def _removes_padding(self, sources: Sequence[ExampleBatch]) -> bool:
+        is_allowed = self._run_allows("remove_padding", self._why_not_remove_padding())
+        return is_allowed and all(map(self._adapter.can_rearrange, sources))
 
     def _run_allows(self, stage: str, reasons: Iterable[str]) -> bool:
         if stage not in self._allowed:
@@ -200,7 +224,7 @@ def cheapest_layout(
         trims_left=all(adapter.family.trimming in (BOTH_SIDES, FLAT) for adapter in adapters),
         rounding=replace(rounding, multiple=max(WIDTH_MULTIPLE, rounding.multiple)),
         costs=Costs.of(
-            transformer and transformer.config, is_sharded=is_sharded, is_on_cpu=is_on_cpu
+            transformer and transformer.layer_config, is_sharded=is_sharded, is_on_cpu=is_on_cpu
         ),
     )
     is_allowed = skipping.remove_padding and source.shifts and kind and may_remove_padding()

@@ -1,7 +1,6 @@
 """The questions that a step asks of a model, and their answers for a Hugging Face model."""
 
 import math
-import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -13,22 +12,17 @@ from composer_masking.batches import Batch, by_name
 from composer_masking.config import IGNORE_INDEX, MeanOver, Unit, WeightingOptions
 from composer_masking.errors import MaskingError
 from composer_masking.families.modifications import Modification, is_stock
-from composer_masking.families.records import (
-    FLAT,
-    FLAT_ATTENTIONS,
-    FLAT_RELEASES,
-    Family,
-    LogitTransform,
-)
+from composer_masking.families.records import FLAT, Family, LogitTransform
 from composer_masking.families.transformer import (
     MeasuredLoss,
     Transformer,
     linear_parts,
+    masks_follow_positions,
     measure_loss,
 )
 from composer_masking.masks import MaskRule, has_row_labels
 from composer_masking.patching import inherits
-from composer_masking.plan.documents import has_packed_rows, keep_documents_apart
+from composer_masking.plan.documents import keep_documents_apart, position_jumps
 from composer_masking.plan.examples import ExampleBatch, LabelMasker
 from composer_masking.plan.flat import Flat
 from composer_masking.plan.layout import Layout
@@ -100,7 +94,9 @@ class Adapter:
             ):
                 return {}
             return keep_documents_apart(
-                batch, unsupported_reason=self._reads_padding(rule.shifts(batch))
+                batch,
+                unsupported_reason=self._reads_padding(rule.shifts(batch)),
+                needs_one_row=masks_follow_positions(),
             )
 
         return LabelMasker(self._ignored_label(rule), self._decoder_inputs, fix_inputs)
@@ -312,11 +308,11 @@ class HuggingFaceAdapter(Adapter):
         return Flat if self.family.trimming == FLAT else None
 
     def why_not_remove_padding(self) -> Iterator[str]:
-        config, release = self.transformer.config, sys.modules["transformers"].__version__
-        is_flat = self.layout_without_padding is Flat
-        if is_flat and ".".join(release.split(".")[:2]) not in FLAT_RELEASES:
-            yield f"its tests cover Transformers {', '.join(FLAT_RELEASES)}, and not {release}"
-        if is_flat and config._attn_implementation not in FLAT_ATTENTIONS:
+        config = self.transformer.config
+        is_known = config._attn_implementation in ("eager", "sdpa")
+        if self.layout_without_padding is Flat and not (
+            is_known or self.transformer.uses_flash_attention
+        ):
             yield f"its attention is {config._attn_implementation!r}, which was not tested"
         if config.output_attentions or config.output_hidden_states:
             yield "the model returns attentions or hidden states, which would lose their rows"
@@ -325,7 +321,7 @@ class HuggingFaceAdapter(Adapter):
         batch, (real,) = source.batch, source.real
         # A window would count the padding between real tokens.
         has_gap = (real.byte().diff(prepend=torch.zeros_like(real[:, :1]).byte()) == 1).sum(1) > 1
-        is_kept_apart = not self.attends_across_documents(batch) and has_packed_rows(batch)
+        is_kept_apart = not self.attends_across_documents(batch) and position_jumps(batch).any()
         has_token_types = (
             "token_type_ids" in batch and "token_type_ids" in self.transformer.forward_args
         )
@@ -333,7 +329,9 @@ class HuggingFaceAdapter(Adapter):
         return has_only_tokens and not (has_gap.any() or is_kept_apart or has_token_types)
 
     def attends_across_documents(self, batch: Batch) -> bool:
-        return not (self.transformer.uses_flash_attention and batch.get("position_ids") is not None)
+        is_unmasked = masks_follow_positions() and batch.get("attention_mask") is None
+        reads_positions = is_unmasked or self.transformer.uses_flash_attention
+        return not (reads_positions and batch.get("position_ids") is not None)
 
     def why_not_chunk(self) -> Iterator[str]:
         yield from self.why_not_gather()
@@ -341,7 +339,7 @@ class HuggingFaceAdapter(Adapter):
             yield f"the loss of {self.name} is not the plain cross-entropy that was tested"
         if not self.head_parts:
             yield "the LM head is not a plain linear layer, with or without LoRA"
-        if not self.transformer.config.use_return_dict:
+        if not self.transformer.returns_a_mapping:
             yield "the model returns a tuple"
 
     def with_body_inputs(self, batch: Batch, inputs: Batch, device: torch.device) -> Batch:

@@ -7,19 +7,19 @@ neighbouring positions a few steps later.
 import sys
 from collections.abc import Iterator
 from functools import partial
-from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import nn
 
-from composer_masking.patching import full_name
+from composer_masking.patching import full_name, home_of
 
 _STOCK_PACKAGES = {
     *sys.stdlib_module_names - {"unittest"},
     *"torch transformers llmfoundry peft einops numpy packaging typing_extensions".split(),
-    *"flash_attn megablocks transformer_engine tabulate".split(),
+    *"flash_attn megablocks transformer_engine tabulate huggingface_hub kernels".split(),
 }
+_STOCK_MODULES = ("composer.models.", "composer.distributed.", "accelerate.hooks")
 # These modules treat each position alone, or only hold others.
 _POSITIONWISE = (
     *(f"torch.nn.modules.{name}." for name in ("linear", "dropout", "container", "sparse", "loss")),
@@ -51,20 +51,27 @@ class Modification(NamedTuple):
     is_in_the_body: bool
 
 
-def find_modifications(model: Any, cls: type) -> Iterator[Modification]:
+def find_modifications(model: Any, cls: type, *, has_convolutions: bool) -> Iterator[Modification]:
     """Yield the changes to a Hugging Face model. ``cls`` is its class before FSDP replaced that."""
     head = model.get_output_embeddings()
     in_the_head = {model, *(() if head is None else head.modules())}
     family = {base.__module__ + "." for base in cls.__mro__ if ".models." in base.__module__}
     is_mpt = any(name.startswith("llmfoundry.") for name in family)
     known = (*_POSITIONWISE, *family, *(_MPT_PARTS if is_mpt else ()))
+    layers = (each for each in model.modules() if full_name(type(each)).startswith((*family,)))
+    parts = (part for layer in layers for part in layer.children()) if has_convolutions else ()
+    convolutions = {part for part in parts if type(part) is nn.Conv1d}
     patches_of: dict[type, list[str]] = {}
     for name, module in model.named_modules():
         own = next(base for base in type(module).__mro__ if not _is_a_wrapper(base))
         if own is nn.Module or getattr(module, "is_positionwise", False):
             continue
         is_in_the_body = module not in in_the_head
-        if module is not model and not full_name(own).startswith(known):
+        if (
+            module is not model
+            and module not in convolutions
+            and not full_name(own).startswith(known)
+        ):
             reason = f"{name} is a {own.__name__}, which the tests of this model type do not know"
             yield Modification(reason, is_in_the_body)
             continue
@@ -94,15 +101,9 @@ def is_stock(function: Any) -> bool:
     """Return whether a function, and all that it wraps, is a known package's own code."""
     while function is not None:
         function = getattr(function, "_torchdynamo_orig_callable", function)
-        function = getattr(function, "__func__", function)
-        if isinstance(function, FunctionType):
-            home = function.__globals__.get("__name__", "")
-        else:
-            home = (function if isinstance(function, type) else type(function)).__module__
-        is_composers = home.startswith(("composer.models.", "composer.distributed."))
-        if isinstance(function, partial) or not (
-            home.partition(".")[0] in _STOCK_PACKAGES or is_composers
-        ):
+        home = home_of(function)
+        is_known = home.partition(".")[0] in _STOCK_PACKAGES or home.startswith(_STOCK_MODULES)
+        if isinstance(function, partial) or not is_known:
             return False
         function = getattr(function, "__wrapped__", None)
     return True

@@ -12,10 +12,6 @@ RIGHT = "right"
 BOTH_SIDES = "both sides"  # It takes `position_ids`.
 FLAT = "flat"  # It also takes an attention function of ours.
 
-# The releases of Transformers, and its attention functions, that the flat layout's tests cover.
-FLAT_RELEASES = ("4.51",)
-FLAT_ATTENTIONS = ("eager", "sdpa", "flash_attention_2")
-
 
 @dataclass(frozen=True)
 class LogitTransform:
@@ -72,14 +68,16 @@ class Family:
     shifts: bool = True
     #: From the model to what it does to its LM head's output.
     logits: Callable[[Any], LogitTransform] = _unchanged
+    #: Whether its own layers hold causal convolutions.
+    has_convolutions: bool = False
 
     # The rest matter only to the flat layout.
     has_relative_positions: bool = True
-    #: Whether, without flash attention, one mask gives all its layers the config's window.
+    #: Whether one mask gives all its layers the config's window, unless that has `layer_types`.
     has_one_window: bool = False
     #: Whether it builds an attention mask even when it is given none.
     always_builds_a_mask: bool = True
-    #: From an attention module and its usual scale, to the scale of its eager attention.
+    #: From a module and the usual scale, to that of its eager attention if it passes on none.
     eager_scale: Callable[[Any, float], float] = _usual_scale
 
 
@@ -89,6 +87,7 @@ FAMILIES = {
     "gemma": Family("GemmaForCausalLM", FLAT),
     "gemma2": Family("Gemma2ForCausalLM", FLAT, logits=_soft_capped),
     "gemma3_text": Family("Gemma3ForCausalLM", FLAT, logits=_soft_capped),
+    "gemma4_text": Family("Gemma4ForCausalLM", FLAT, logits=_soft_capped),
     "glm": Family("GlmForCausalLM", FLAT),
     "glm4": Family("Glm4ForCausalLM", FLAT),
     "gpt2": Family(
@@ -99,18 +98,22 @@ FAMILIES = {
         eager_scale=_gpt2_scale,
     ),
     "gpt_neox": Family("GPTNeoXForCausalLM", FLAT),
+    "gpt_oss": Family("GptOssForCausalLM", FLAT),
     "granite": Family("GraniteForCausalLM", FLAT, logits=_divided),
     "helium": Family("HeliumForCausalLM", FLAT),
     "llama": Family("LlamaForCausalLM", FLAT),
+    "ministral": Family("MinistralForCausalLM", FLAT),
     "mistral": Family("MistralForCausalLM", FLAT, has_one_window=True),
     "mixtral": Family("MixtralForCausalLM", FLAT, has_one_window=True),
     "olmo": Family("OlmoForCausalLM", FLAT),
     "olmo2": Family("Olmo2ForCausalLM", FLAT),
+    "olmo3": Family("Olmo3ForCausalLM", FLAT),
     "phi": Family("PhiForCausalLM", FLAT),
     "phi3": Family("Phi3ForCausalLM", FLAT, has_one_window=True),
     "qwen2": Family("Qwen2ForCausalLM", FLAT, has_one_window=True),
     "qwen3": Family("Qwen3ForCausalLM", FLAT, has_one_window=True),
     "qwen3_moe": Family("Qwen3MoeForCausalLM", FLAT, has_one_window=True),
+    "smollm3": Family("SmolLM3ForCausalLM", FLAT),
     "starcoder2": Family("Starcoder2ForCausalLM", FLAT, has_one_window=True),
     "gptj": Family("GPTJForCausalLM", BOTH_SIDES),
     "qwen2_moe": Family("Qwen2MoeForCausalLM", BOTH_SIDES),
@@ -119,6 +122,9 @@ FAMILIES = {
     "falcon": Family("FalconForCausalLM", RIGHT),
     "opt": Family("OPTForCausalLM", RIGHT),
     "mpt": Family("MptForCausalLM MPTForCausalLM", RIGHT, logits=_scaled),
+    # In a flat row, their recurrent or convolutional layers would mix neighbouring examples.
+    "lfm2": Family("Lfm2ForCausalLM", RIGHT, has_convolutions=True),
+    "qwen3_5_text": Family("Qwen3_5ForCausalLM", RIGHT, has_convolutions=True),
     "albert": Family("AlbertForMaskedLM", RIGHT, shifts=False),
     "bert": Family("BertForMaskedLM", RIGHT, shifts=False),
     "distilbert": Family("DistilBertForMaskedLM", RIGHT, shifts=False),

@@ -58,6 +58,12 @@ class Transformer:
         return None
 
     @property
+    def layer_config(self) -> Any:
+        """A config with one layer's sizes. Where layers differ, the model's own has none."""
+        differ = getattr(self.config, "is_heterogeneous", False)
+        return self.config.per_layer_config[0] if differ else self.config
+
+    @property
     def has_tested_forward(self) -> bool:
         # Remote code and fused kernels keep a model's name, but not its behaviour.
         forward = self.module.forward
@@ -100,7 +106,11 @@ class Transformer:
 
     @property
     def uses_flash_attention(self) -> bool:
-        return getattr(self.config, "_attn_implementation", None) == "flash_attention_2"
+        return "flash" in str(getattr(self.config, "_attn_implementation", None))
+
+    @property
+    def returns_a_mapping(self) -> bool:
+        return self.config.return_dict and not getattr(self.config, "torchscript", False)
 
     def decoder_inputs(self, labels: Tensor) -> Tensor | None:
         """Return what a seq2seq model would derive from these labels; None if it does not say."""
@@ -128,7 +138,9 @@ class Transformer:
     def modifications(self) -> Iterator[Modification]:
         if self.has_own_loss_function:
             yield Modification("the model has a loss_function of its own", False)
-        yield from find_modifications(self.module, self.cls)
+        yield from find_modifications(
+            self.module, self.cls, has_convolutions=self.family.has_convolutions
+        )
 
     @property
     def rope_threshold(self) -> tuple[str, int] | None:
@@ -137,27 +149,37 @@ class Transformer:
         if kind not in ("dynamic", "longrope"):
             return None
         names = ["original_max_position_embeddings"] if kind == "longrope" else []
+        rope = getattr(config, "rope_parameters", None) or {}
         limits = (
-            getattr(config, name, None)
+            rope.get(name) or getattr(config, name, None)
             for name in [*names, "max_position_embeddings", "max_seq_len"]
         )
         return kind, next(filter(None, limits), 0)
 
     def why_not_trim(self, *, shifts: bool) -> Iterator[str]:
         # Of the tested types, those with segment embeddings are encoders unless told otherwise.
-        is_encoder = hasattr(self.config, "type_vocab_size") and not self.config.is_decoder
-        if shifts and is_encoder:
+        is_decoder = getattr(self.config, "is_decoder", False)
+        if shifts and hasattr(self.config, "type_vocab_size") and not is_decoder:
             yield f"{self.name} attends in both directions"
-        if self._rope_kind in ("dynamic", "longrope", "xpos"):
+        if self._rope_kind is not None:
             yield f"{self._rope_kind} RoPE changes with the width of the batch"
 
     @property
     def _rope_kind(self) -> str | None:
+        """The kind of its RoPE, if that changes with the width of the batch."""
         rope = getattr(self.config, "rope_scaling", None) or {}
         attention = getattr(self.config, "attn_config", None)
         if isinstance(attention, Mapping) and attention.get("rope"):
             rope = attention.get(f"rope_{attention.get('rope_impl')}_config") or {}
-        return rope.get("rope_type", rope.get("type"))
+        # Transformers 5 may hold one such mapping for each type of layer.
+        ropes = [each for each in rope.values() if isinstance(each, Mapping)] or [rope]
+        kinds = (each.get("rope_type", each.get("type")) for each in ropes)
+        return next((kind for kind in kinds if kind in ("dynamic", "longrope", "xpos")), None)
+
+
+def masks_follow_positions() -> bool:
+    """Return whether Transformers, given no mask, builds one that keeps packed documents apart."""
+    return "transformers.masking_utils" in sys.modules  # From 4.53 on.
 
 
 @dataclass(frozen=True)

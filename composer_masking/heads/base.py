@@ -107,6 +107,9 @@ class Predictions:
             self.microbatch, self._losses(), self.scored_logits().argmax(1) == labels
         )
 
+    def entropies(self) -> Tensor:
+        return torch.special.entr(log_softmax(self.scored_logits(), 1).exp()).sum(1)
+
     @property
     def has_classes(self) -> bool:
         return self.logits.ndim == len(self.shape) + 1
@@ -147,6 +150,7 @@ class ChunkedPredictions:
     #: The weighted means of the cross-entropy, then of each teacher's loss.
     means: list[Tensor]
     target_scores: TargetScores
+    target_entropies: Tensor
     target_logprobs: Logprobs | None
     #: Computes the logits that a sparse or a dense head would have given.
     make_logits: Callable[[], Tensor]
@@ -164,6 +168,9 @@ class ChunkedPredictions:
 
     def scores(self) -> TargetScores:
         return self.target_scores
+
+    def entropies(self) -> Tensor:
+        return self.target_entropies
 
     def _term(self, name: str, mean: Tensor, coefficient: float) -> Term:
         weight = self.target_scores.microbatch.counts.weight

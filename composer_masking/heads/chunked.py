@@ -99,7 +99,8 @@ class ChunkedHead(HookedHead):
         scores = TargetScores(
             microbatch, *map(for_each_target, (results.cross_entropies, results.hits))
         )
-        return ChunkedPredictions(means, scores, logprobs, make_logits)
+        entropies = for_each_target(results.entropies)
+        return ChunkedPredictions(means, scores, entropies, logprobs, make_logits)
 
     def scored_logits(self, outputs: Any, microbatch: Microbatch) -> ScoredLogits:
         pending, positions = self._pending(microbatch), microbatch.targets.positions

@@ -63,10 +63,11 @@ class PendingLogits:
 
 @dataclass(frozen=True)
 class ChunkResults:
-    """Each target's cross-entropy and hit, and the means that are trained on."""
+    """Each target's cross-entropy, hit and entropy, and the means that are trained on."""
 
     cross_entropies: Tensor
     hits: Tensor
+    entropies: Tensor
     #: The weighted means of the cross-entropy, then of each comparison. They are trained together:
     #: only the sum that the LossSpec gives has the right gradient.
     means: list[Tensor]
@@ -90,6 +91,7 @@ def score_in_chunks(pending: PendingLogits, targets: Targets, spec: LossSpec) ->
     shares = (targets.weights / targets.weights.sum()).to(dtype).to(device, non_blocking=True)
     values = torch.zeros(1 + len(spec.teacher_losses), count, dtype=dtype, device=device)
     hits = torch.zeros(count, dtype=torch.bool, device=device)
+    entropies = torch.zeros_like(values[0])
     gradients = [Gradients(product) for product in pending.products]
     trains = any(tensor.requires_grad for product in pending.products for tensor in product.tensors)
     trains &= torch.is_grad_enabled()
@@ -103,10 +105,15 @@ def score_in_chunks(pending: PendingLogits, targets: Targets, spec: LossSpec) ->
         log_softmax = logits.log_softmax(1, dtype=dtype)
         values[:, span] = torch.stack([-log_softmax.gather(1, labels[span])[:, 0], *compared])
         hits[span] = logits.max(1).indices == labels[span, 0]
+        if not (trains or spec.wants_entropies):
+            return
+        chances = log_softmax.exp_()
+        if spec.wants_entropies:
+            # The log-sum-exp less the mean logit, which needs no third tensor of this size.
+            logsumexp = values[0, span] + logits.gather(1, labels[span])[:, 0]
+            entropies[span] = logsumexp - torch.einsum("tv,tv->t", chances, logits.to(dtype))
         if trains:
-            grad = log_softmax.exp_().scatter_add_(
-                1, labels[span], -torch.ones_like(grad_scales)[:, None]
-            )
+            grad = chances.scatter_add_(1, labels[span], -torch.ones_like(grad_scales)[:, None])
             grads = [grad.mul_(own_coefficient * grad_scales[:, None]).to(logits.dtype)]
             grads += [teacher.coefficient * grad_scales for teacher in spec.teacher_losses]
             (grad,) = torch.autograd.grad([logits, *compared], raw, grads)
@@ -123,7 +130,7 @@ def score_in_chunks(pending: PendingLogits, targets: Targets, spec: LossSpec) ->
         coefficients = own_coefficient + sum(teacher.coefficient for teacher in spec.teacher_losses)
         tensors, found = zip(*pairs, strict=True)
         means = means + _KnownGradients.apply(spec.gradient_scale * coefficients, found, *tensors)
-    return ChunkResults(values[0], hits, list(means))
+    return ChunkResults(values[0], hits, entropies, list(means))
 
 
 class Gradients:
@@ -216,7 +223,9 @@ def logprobs_in_chunks(
             values, pending, labels, temperature, kept, *_trained(pending)
         )
     mean = cross_entropies.sum() / max(len(labels), 1)
-    return Logprobs(values, entropies), ChunkResults(cross_entropies, hits.bool(), [mean])
+    return Logprobs(values, entropies), ChunkResults(
+        cross_entropies, hits.bool(), entropies, [mean]
+    )
 
 
 def _trained(pending: PendingLogits) -> Iterator[Tensor]:

@@ -22,6 +22,15 @@ def has_packed_rows(named: Batch) -> bool:
     return marks_documents(named) and bool((first_tokens(named).sum(1) > 1).any())
 
 
+def position_jumps(named: Batch) -> Tensor:
+    """Mark each real token whose position does not follow that of a real token just before it."""
+    real = real_positions(named, "attention_mask", named["labels"])
+    jumps = torch.zeros_like(real)
+    if (positions := named.get("position_ids")) is not None:
+        jumps[:, 1:] = (positions.diff() != 1) & real[:, 1:] & real[:, :-1]
+    return jumps
+
+
 def first_tokens(named: Batch) -> torch.Tensor:
     """Mark the first real token of each document."""
     real = real_positions(named, "attention_mask", named["labels"])
@@ -78,12 +87,15 @@ def unpack(batch: Any, rule: MaskRule, target_key: TargetKey, *, keeps_width: bo
     return with_values(unpacked, {key: values[key] for key in values.keys() - absent}, target_key)
 
 
-def keep_documents_apart(batch: Batch, *, unsupported_reason: str | None) -> Batch:
+def keep_documents_apart(
+    batch: Batch, *, unsupported_reason: str | None, needs_one_row: bool
+) -> Batch:
     """Return the values to replace, so that flash attention 2 does not depend on the cut.
 
     Transformers keeps documents apart, by restarts of ``position_ids``, only in a microbatch with
     no padding. With the padding presented as documents of one token, it always does.
-    ``unsupported_reason`` says why the padding must stay masked, if it must.
+    ``unsupported_reason`` says why the padding must stay masked, if it must. ``needs_one_row`` is
+    for the later releases, which look for documents only in a microbatch of one row.
     """
     positions = batch.get("position_ids")
     if not isinstance(positions, Tensor) or positions.ndim != 2:
@@ -95,6 +107,11 @@ def keep_documents_apart(batch: Batch, *, unsupported_reason: str | None) -> Bat
     if not restarts.any():
         return {}
 
+    if needs_one_row and len(positions) > 1:
+        raise _depends_on_the_cut(
+            "this Transformers finds them only in a batch of one row",
+            "pack a batch into one row, set isolate_documents",
+        )
     if (real[:, 1:] & ~real[:, :-1]).any():
         raise _depends_on_the_cut("a row is not padded on the right", "pad on the right")
     if positions[:, 0][real[:, 0]].any() or positions[:, 1:][restarts].any():

@@ -42,7 +42,7 @@ def load_data(args: argparse.Namespace, tokenizer: Any) -> dict[str, list[worklo
             f"{name}, preamble": workloads.behind_a_preamble(batches, args.preamble)
             for name, batches in data.items()
         }
-    if not args.quick:
+    if not (args.quick or args.attach):
         data[DENSE] = [workloads.dense_batch(first, args.rows, args.width)]
     return data
 
@@ -71,6 +71,22 @@ def trl_settings(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
     return {**others, "TRL, one row at a time": alone}
 
 
+def attached_side(args: argparse.Namespace, trl: Trl) -> dict[str, Any]:
+    """Our contenders in TRL's own process. Its default budget is its largest batch."""
+    size = args.microbatch_size
+
+    def engine_step(batch: workloads.Batch, reference: str | None = None) -> Any:
+        longest = int(batch["attention_mask"].sum(1).max())
+        most = args.max_positions or size * longest
+        return trl.step(batch, reference, method="engine_step", max_positions=most)
+
+    attached = {"max_positions": args.max_positions}
+    return {
+        "TRL, attached": partial(trl.step, size=size, sampling="sequential", attached=attached),
+        "Engine": engine_step,
+    }
+
+
 def run(args: argparse.Namespace, stack: ExitStack) -> None:
     folder, size = stack.enter_context(tempfile.TemporaryDirectory()), args.microbatch_size
     if args.synthetic:
@@ -83,6 +99,7 @@ def run(args: argparse.Namespace, stack: ExitStack) -> None:
     if args.trl:
         trl = stack.enter_context(Trl(args.trl, args.model, args.precision))
         peers = {name: partial(trl.step, **each) for name, each in trl_settings(args).items()}
+        contenders = attached_side(args, trl) if args.attach else contenders
     (warm_up,) = workloads.synthetic_batches(1, size, 64)
     for step in (contenders | peers).values():
         step(warm_up)
@@ -96,8 +113,9 @@ def run(args: argparse.Namespace, stack: ExitStack) -> None:
         field = {key: contenders[key] for key in (OURS, STOCK)} if name == DENSE else None
         results[name] = race(field or contenders | peers, [batches[at] for at in spread], reference)
     report.print_races(results)
-    planning = Planning(foundry.model.config, size, args.max_positions)
-    report.print_planning(planning, data, results)
+    if not args.attach:
+        planning = Planning(foundry.model.config, size, args.max_positions)
+        report.print_planning(planning, data, results)
     report.plot(results, args.plot)
 
 
@@ -108,6 +126,7 @@ def main() -> None:
     add("--model", default="HuggingFaceTB/SmolLM2-135M")
     add("--synthetic", type=int, metavar="HIDDEN_SIZE", help="a random model and rows, offline")
     add("--trl", type=Path, metavar="PYTHON", help="the interpreter of an environment with TRL")
+    add("--attach", action="store_true", help="race TRL with attach, and not llm-foundry")
     add("--bare", type=Path, metavar="FILE", help="also race its step(model, rows, max_positions)")
     add("--max-positions", type=int, help="also run with this budget")
     add("--preamble", type=int, metavar="TOKENS", help="put every row behind one")
@@ -128,6 +147,8 @@ def main() -> None:
         return
     if bool(args.files) == bool(args.synthetic) or (args.synthetic and args.trl):
         parser.error("give either files or --synthetic, and --trl only with files")
+    if args.attach and not args.trl:
+        parser.error("--attach needs --trl")
     if (args.synthetic or 0) % 256:
         parser.error("--synthetic takes a multiple of 256")
     paths = filter(None, [*args.files, args.trl, args.bare])

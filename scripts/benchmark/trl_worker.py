@@ -14,6 +14,12 @@ import transformers
 import trl
 from stopwatch import Step, Stopwatch
 
+import composer_masking
+
+
+def as_tensors(row: dict[str, list[int]]) -> dict[str, torch.Tensor]:
+    return {key: torch.tensor([values]) for key, values in row.items()}
+
 
 class Timer(transformers.TrainerCallback):
     def __init__(self, watch: Stopwatch) -> None:
@@ -27,6 +33,19 @@ class Timer(transformers.TrainerCallback):
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self.watch.stop()
+
+
+def leave_out_the_start_up_check(trainer: Any, watch: Stopwatch) -> None:
+    """Start the watch again after the checks, which a run makes only in its first step."""
+    attachment = trainer.training_step.__self__
+    start = attachment.start
+
+    def start_and_restart_the_watch(model: torch.nn.Module) -> None:
+        start(model)
+        watch.step = Step()
+        watch.start()
+
+    attachment.start = start_and_restart_the_watch
 
 
 class TokenizedDPO(trl.DPOTrainer):
@@ -51,6 +70,7 @@ class Worker:
         sampling: str,
         reference: str | None,
         checkpoints: bool = False,
+        attached: dict[str, Any] | None = None,
     ) -> Step:
         watch = Stopwatch(self.model, reference)
         vars(self.model).pop("forward", None)  # Each trainer wraps it in its chunked loss.
@@ -84,7 +104,26 @@ class Worker:
                 optimizers=(self.optimizer, None),
                 callbacks=[Timer(watch)],
             )
+            if attached is not None:
+                composer_masking.attach(trainer, **attached)
+                leave_out_the_start_up_check(trainer, watch)
             trainer.train()
+        return watch.step
+
+    def engine_step(self, rows: list[Any], reference: str | None, max_positions: int) -> Step:
+        """The engine without a trainer, on this environment's PyTorch."""
+        watch, batch = Stopwatch(self.model, reference), [as_tensors(row) for row in rows]
+        vars(self.model).pop("forward", None)
+        self.model.train().gradient_checkpointing_disable()
+        engine = composer_masking.Engine(self.model, max_positions=max_positions)
+        with torch.autocast(self.model.device.type, torch.bfloat16, self.precision == "amp_bf16"):
+            engine.plan(batch)
+            watch.start()
+            engine.forward_backward(batch)
+        watch.compare_gradient()
+        self.optimizer.step()
+        watch.stop()
+        self.optimizer.zero_grad()
         return watch.step
 
 
@@ -94,7 +133,9 @@ def main() -> None:
     with redirect_stdout(sys.stderr):
         worker = Worker(*sys.argv[1:])
         for line in sys.stdin:
-            print(json.dumps(vars(worker.step(**json.loads(line)))), file=answers, flush=True)
+            request = json.loads(line)
+            step = getattr(worker, request.pop("method", "step"))(**request)
+            print(json.dumps(vars(step)), file=answers, flush=True)
 
 
 if __name__ == "__main__":

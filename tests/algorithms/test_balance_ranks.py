@@ -8,7 +8,8 @@ from composer.utils import dist
 from composer_masking import MaskingError, SkipMaskedTokens
 from tests.support import batches, models
 from tests.support.reference import language_model_reference
-from tests.support.training import TOLERANCE, assert_exact, assert_refused, exact, rank_rows, train
+from tests.support.runs import TOLERANCE, assert_exact, assert_refused, rank_rows
+from tests.support.training import exact, train
 from tests.test_parallelism import train_under
 
 LOPSIDED = batches.with_loss_mask(batches.causal([32, 31, 25, 30, 8, 12, 23, 4]))

@@ -8,11 +8,12 @@ from torch.utils._pytree import tree_leaves
 
 from composer_masking import Distillation, SkipMaskedTokens
 from composer_masking.heads import products
-from tests.support import batches, models
-from tests.support.models import VOCAB
+from tests.support import batches, models, tiny
 from tests.support.objectives import distillation_reference
 from tests.support.reference import language_model_reference, list_targets, relative_error
-from tests.support.training import TOLERANCE, assert_exact, evaluator, exact, train
+from tests.support.runs import TOLERANCE, assert_exact
+from tests.support.tiny import VOCAB
+from tests.support.training import evaluator, exact, train
 
 BATCH = batches.with_loss_mask(batches.shared_prefixes())
 
@@ -63,13 +64,13 @@ def test_each_logit_is_computed_once_and_in_a_small_tensor(small_chunks, name, b
     assert_exact([run], language_model_reference(models.build_model(name), batch, kind))
     assert 0 < watch.most_bytes <= small_chunks
     targets = list_targets(batch, kind)
-    if name in models.RUNS_FLAT and batch is BATCH:  # Examples share the targets of a prefix.
+    if name in tiny.RUNS_FLAT and batch is BATCH:  # Examples share the targets of a prefix.
         targets = {tuple(batch["input_ids"][row, : end + 1].tolist()) for row, end, *_ in targets}
     assert watch.products == len(targets)
 
 
 def test_distillation_is_chunked_too(small_chunks):
-    watch, teacher = WatchLogits(VOCAB, 16), models.tiny_transformer("gpt2")
+    watch, teacher = WatchLogits(VOCAB, 16), tiny.tiny_transformer("gpt2")
     algorithms = [Distillation(teacher), *exact(skip=True)]
     run = train("llama", BATCH, algorithms, callbacks=[watch], reads_logits=False)
     assert_exact([run], distillation_reference("llama", teacher, BATCH, temperature=1, alpha=0.5))
@@ -88,7 +89,7 @@ def test_evaluation_is_chunked_too(small_chunks):
 
 @pytest.mark.slow
 def test_no_logits_exceed_256_mib_with_a_large_vocabulary():
-    model = models.wrap(models.tiny_transformer("llama", vocab_size=400_000))
+    model = models.wrap(tiny.tiny_transformer("llama", vocab_size=400_000))
     watches = [WatchLogits(400_000, 16) for _ in range(2)]
     for watch, skip in zip(watches, (True, False), strict=True):
         options = {"callbacks": [watch], "reads_logits": False, "microbatch_size": 8}

@@ -9,8 +9,9 @@ from composer.models import ComposerClassifier, HuggingFaceModel
 
 from composer_masking import MaskingError, TokenCountMonitor
 from composer_masking.testing import assert_microbatch_invariant
-from tests.support import batches, models, reference
-from tests.support.training import assert_exact, assert_refused, exact, train
+from tests.support import batches, models, reference, tiny
+from tests.support.runs import assert_exact, assert_refused
+from tests.support.training import exact, train
 
 LABELS = torch.tensor([2, -100, 0, 1, -100, -100, -100, 1])
 WEIGHTS = torch.tensor([1.0, 1.0, 0.25, 3.0, 1.0, 1.0, 1.0, 0.0])
@@ -28,7 +29,7 @@ def whole_batch(model, inputs, labels, weights=None, per_row=F.cross_entropy):
 def sequence_classifier(model_type, num_labels=3):
     auto_class = transformers.AutoModelForSequenceClassification
     return HuggingFaceModel(
-        models.tiny_transformer(model_type, auto_class=auto_class, num_labels=num_labels)
+        tiny.tiny_transformer(model_type, auto_class=auto_class, num_labels=num_labels)
     )
 
 

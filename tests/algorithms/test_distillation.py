@@ -7,18 +7,12 @@ import torch
 from composer import Callback
 
 from composer_masking import Distillation, MaskingError, SkipMaskedTokens
-from tests.support import batches, models, reference, zoo
+from tests.support import batches, models, reference, tiny, zoo
 from tests.support.foundry import byte_tokenizer
 from tests.support.marks import quick_only
 from tests.support.objectives import distillation_reference
-from tests.support.training import (
-    TOLERANCE,
-    assert_exact,
-    assert_refused,
-    exact,
-    make_trainer,
-    train,
-)
+from tests.support.runs import TOLERANCE, assert_exact, assert_refused
+from tests.support.training import exact, make_trainer, train
 
 SETTINGS = {"temperature": 2.0, "alpha": 0.3}
 PAIRS = {
@@ -40,7 +34,7 @@ PAIRS = {
 )
 def test_exact(alone_and_on_two_ranks, name, skip):
     student, teacher_type, batch, reduction = PAIRS[name]
-    teacher = models.tiny_transformer(teacher_type, seed=1)
+    teacher = tiny.tiny_transformer(teacher_type, seed=1)
     expected = distillation_reference(student, teacher, batch, reduction=reduction, **SETTINGS)
     algorithms = [Distillation(teacher, **SETTINGS), *exact(skip, reduction=reduction)]
     assert_exact(alone_and_on_two_ranks(train, student, batch, algorithms), expected)
@@ -57,7 +51,7 @@ def test_the_positions_that_predict_the_answer_are_scored():
         "input_ids": torch.tensor([[5, 6, 7, 8]]),
         "labels": torch.tensor([[-100, -100, 7, 8]]),
     }
-    teacher = models.tiny_transformer("llama", seed=1)
+    teacher = tiny.tiny_transformer("llama", seed=1)
     train("llama", batch, [Distillation(teacher, alpha=1.0)], callbacks=[Watch()])
     assert gradients[0][0].any(-1).tolist() == [False, True, True, False]
 
@@ -78,7 +72,7 @@ def test_with_skipping_the_teachers_head_is_sparse_too():
 
 def test_a_prefix_tuned_teacher_is_not_trimmed():
     config = peft.PrefixTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM")
-    teacher = models.wrap(peft.get_peft_model(models.tiny_transformer("llama", seed=1), config))
+    teacher = models.wrap(peft.get_peft_model(tiny.tiny_transformer("llama", seed=1), config))
     whole, skipped = (
         train("llama", batches.left_padded(), [Distillation(teacher), *exact(skip)])
         for skip in (False, True)
@@ -88,7 +82,7 @@ def test_a_prefix_tuned_teacher_is_not_trimmed():
 
 
 def test_the_teacher_is_frozen_and_not_saved(tmp_path):
-    student, teacher = models.build_model("llama"), models.tiny_transformer("gpt2", resid_pdrop=0.5)
+    student, teacher = models.build_model("llama"), tiny.tiny_transformer("gpt2", resid_pdrop=0.5)
     before, keys = copy.deepcopy(teacher.state_dict()), set(student.state_dict())
     trainer = make_trainer(
         student,
@@ -113,10 +107,10 @@ def test_the_teacher_is_frozen_and_not_saved(tmp_path):
     ("teacher", "message"),
     [
         (
-            lambda: models.tiny_transformer("llama", vocab_size=41),
+            lambda: tiny.tiny_transformer("llama", vocab_size=41),
             "40 entries but the teacher's has 41",
         ),
-        (lambda: models.tiny_transformer("t5"), "both must be causal, or both seq2seq"),
+        (lambda: tiny.tiny_transformer("t5"), "both must be causal, or both seq2seq"),
         (lambda: zoo.tiny_model("MaskedLM", "deberta"), "both must be causal, or both seq2seq"),
     ],
 )
@@ -146,6 +140,6 @@ def test_the_student_cannot_be_its_own_teacher():
 
 
 def test_alpha_zero_is_plain_training():
-    batch, teacher = batches.causal(), models.tiny_transformer("gpt2")
+    batch, teacher = batches.causal(), tiny.tiny_transformer("gpt2")
     expected = reference.language_model_reference(models.build_model("llama"), batch)
     assert_exact([train("llama", batch, [Distillation(teacher, alpha=0)])], expected)

@@ -5,7 +5,8 @@ import pytest
 from tests.support.cases import CASES, expected_for
 from tests.support.marks import quick_only
 from tests.support.reference import list_targets, relative_error
-from tests.support.training import TOLERANCE, assert_exact, exact, nan_keys, train
+from tests.support.runs import TOLERANCE, assert_exact, nan_keys
+from tests.support.training import exact, train
 
 
 def train_case(name, skip, **options):

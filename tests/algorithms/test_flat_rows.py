@@ -10,10 +10,11 @@ from transformers import modeling_flash_attention_utils
 from composer_masking import Distillation, SkipMaskedTokens
 from composer_masking.attention.tree import TreeAttention
 from tests.engine.test_families import TREE, assert_flat
-from tests.support import batches, kernels, models
+from tests.support import batches, kernels, models, tiny
 from tests.support.objectives import distillation_reference
 from tests.support.reference import language_model_reference
-from tests.support.training import assert_exact, exact, train
+from tests.support.runs import assert_exact
+from tests.support.training import exact, train
 from tests.test_parallelism import train_under
 
 
@@ -25,7 +26,7 @@ def test_left_padding(alone_and_on_two_ranks):
 
 
 def test_flash_attention_is_called_once_in_each_layer_with_a_soft_cap():
-    eager = models.wrap(models.tiny_transformer("gemma2", sliding_window=64))
+    eager = models.wrap(tiny.tiny_transformer("gemma2", sliding_window=64))
     model, calls = kernels.choose_flash(models.build_model(eager)), []
 
     class Count(Callback):
@@ -45,7 +46,7 @@ def test_flash_attention_is_called_once_in_each_layer_with_a_soft_cap():
 
 @pytest.mark.parametrize("reduction", ["sequence_mean", "sequence_sum"])
 def test_reductions_with_a_teacher(alone_and_on_two_ranks, reduction):
-    teacher = models.tiny_transformer("gemma2", seed=1)
+    teacher = tiny.tiny_transformer("gemma2", seed=1)
     algorithms = [Distillation(teacher, temperature=2.0), *exact(True, reduction=reduction)]
     runs = alone_and_on_two_ranks(train, "llama", TREE, algorithms)
     options = {"temperature": 2.0, "alpha": 0.5, "reduction": reduction}
@@ -83,7 +84,7 @@ def test_a_flat_layout_that_fails_the_start_up_check_is_not_used_on_any_rank(two
 
 
 def test_the_start_up_check_leaves_the_random_state_alone():
-    model = models.wrap(models.tiny_transformer("llama", attention_dropout=0.5))
+    model = models.wrap(tiny.tiny_transformer("llama", attention_dropout=0.5))
     model.model.model.norm.register_forward_hook(lambda *call: draws.append(torch.rand(1)))
     states, draws = [], []
 

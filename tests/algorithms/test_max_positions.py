@@ -7,12 +7,13 @@ from composer import Callback
 from composer_masking import Distillation, LossTokenWeighting, MaskingError, SkipMaskedTokens
 from tests.engine.test_families import TREE, expected
 from tests.engine.test_kept_keys import LONG_ROW, assert_each_position_runs_once
-from tests.support import batches, models
+from tests.support import batches, models, tiny
 from tests.support.marks import quick_only
 from tests.support.objectives import distillation_reference
 from tests.support.reference import count_prefixes, list_targets
+from tests.support.runs import TOLERANCE, assert_exact, assert_refused
 from tests.support.shims import RunsOutOfMemory
-from tests.support.training import TOLERANCE, assert_exact, assert_refused, evaluator, exact, train
+from tests.support.training import evaluator, exact, train
 from tests.test_parallelism import SETUPS, train_under
 
 
@@ -64,7 +65,7 @@ def test_a_row_of_four_microbatches_beside_a_short_one_on_another_rank(two_ranks
 
 @pytest.mark.parametrize("chunks", [True, False])
 def test_a_teacher_runs_each_position_once(chunks):
-    teacher, widths = models.tiny_transformer("gpt2"), []
+    teacher, widths = tiny.tiny_transformer("gpt2"), []
     right = distillation_reference("llama", teacher, TREE, temperature=1.0, alpha=0.5)
 
     def note(module, args):
@@ -129,7 +130,7 @@ def test_a_step_that_runs_out_of_memory_starts_afresh(on_ranks):
 
 def test_a_resumed_run_with_dropout_goes_on_as_if_it_had_not_stopped(tmp_path):
     def run(**options):
-        model = models.wrap(models.tiny_transformer("gpt2", resid_pdrop=0.3))
+        model = models.wrap(tiny.tiny_transformer("gpt2", resid_pdrop=0.3))
         return train(model, [TREE] * 2, at_most(16), lr=0.1, **options)
 
     whole = run(save_folder=str(tmp_path), save_interval="1ba", save_filename="{batch}.pt")

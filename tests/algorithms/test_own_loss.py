@@ -7,12 +7,13 @@ from composer.models import HuggingFaceModel
 
 from composer_masking import MaskingError, build_loss_mask, masked_mean, reduce_loss
 from composer_masking.testing import assert_microbatch_invariant
-from tests.support import batches, models, reference
+from tests.support import batches, models, reference, tiny
 from tests.support.cases import WEIGHTED, expected_for, z_loss
 from tests.support.models import OwnModel, token_losses, unguarded_mean
 from tests.support.reference import cross_entropy, language_model_reference
+from tests.support.runs import assert_exact, assert_refused
 from tests.support.shims import fsdp_config, fsdp_on_cpu
-from tests.support.training import assert_exact, assert_refused, exact, train
+from tests.support.training import exact, train
 
 UNWEIGHTED_LOG = "is logged as its own unweighted mean"
 
@@ -162,7 +163,7 @@ class AddsAnEntry(HuggingFaceModel):
 
 
 def test_a_loss_made_inside_a_sharded_model_is_weighted_apart_from_another_entry(two_ranks):
-    model = AddsAnEntry(models.tiny_transformer("llama"))
+    model = AddsAnEntry(tiny.tiny_transformer("llama"))
     precise = reference.in_float64(model)
     z = reference.differentiate(
         precise, {"z": precise.loss(reference.forward(precise, WEIGHTED), WEIGHTED)["z"]}

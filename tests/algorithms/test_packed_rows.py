@@ -7,7 +7,8 @@ from tests.legacy.test_kto import MIXES, make_case
 from tests.support import batches, models
 from tests.support.marks import quick_only
 from tests.support.reference import language_model_reference
-from tests.support.training import assert_exact, assert_refused, evaluator, exact, rank_rows, train
+from tests.support.runs import assert_exact, assert_refused, rank_rows
+from tests.support.training import evaluator, exact, train
 
 ATTENDS = "attends across the documents"
 each_marker = pytest.mark.parametrize("marker", ["sequence_id", "position_ids"])

@@ -12,7 +12,8 @@ from composer_masking import get_num_tokens_in_batch as count
 from tests.support import models
 from tests.support.batches import causal, seq2seq, with_loss_mask
 from tests.support.cases import expected_for
-from tests.support.training import assert_exact, assert_refused, evaluator, exact, rank_rows, train
+from tests.support.runs import assert_exact, assert_refused, rank_rows
+from tests.support.training import evaluator, exact, train
 
 REFUSED = {"catch": MaskingError}
 

@@ -12,15 +12,16 @@ from llmfoundry.callbacks import LossPerpVsContextLengthLogger
 from torchmetrics import MeanMetric
 
 from composer_masking import SkipMaskedTokens
-from tests.support import batches, models
+from tests.support import batches, models, tiny
 from tests.support.batches import WIDTH, causal
 from tests.support.cases import expected_for
 from tests.support.reference import language_model_reference
-from tests.support.training import assert_exact, evaluator, exact, make_trainer, train
+from tests.support.runs import assert_exact
+from tests.support.training import evaluator, exact, make_trainer, train
 
 
 def test_the_mpt_of_transformers_shares_its_type_with_llm_foundrys():
-    model = models.wrap(models.tiny_transformer("mpt"))
+    model = models.wrap(tiny.tiny_transformer("mpt"))
     run = train(model, causal(), exact(skip=True))
     assert_exact([run], language_model_reference(model, causal()))
     assert not run.warned("is off")
@@ -130,9 +131,7 @@ def with_metric():
 
 def dynamic_rope():
     rope = {"rope_type": "dynamic", "factor": 4.0}
-    return models.wrap(
-        models.tiny_transformer("llama", rope_scaling=rope, max_position_embeddings=8)
-    )
+    return models.wrap(tiny.tiny_transformer("llama", rope_scaling=rope, max_position_embeddings=8))
 
 
 def patched_forward():

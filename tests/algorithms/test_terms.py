@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from composer_masking import MaskingError, build_loss_mask, masked_mean, reduce_loss
-from tests.support import models, reference
+from tests.support import models, reference, tiny
 from tests.support.batches import causal, dense, with_loss_mask, without_targets
 from tests.support.reference import relative_error
-from tests.support.training import assert_exact, assert_refused, exact, train
+from tests.support.runs import assert_exact, assert_refused
+from tests.support.training import exact, train
 
 
 class ManyTerms(models.OwnModel):
@@ -17,7 +18,7 @@ class ManyTerms(models.OwnModel):
 
     def __init__(self, total=None):
         super().__init__(None)
-        self.judge = torch.nn.Linear(models.VOCAB, 1)
+        self.judge = torch.nn.Linear(tiny.VOCAB, 1)
         self.total = total
 
     def loss(self, logits, batch):

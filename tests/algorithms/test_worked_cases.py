@@ -9,9 +9,10 @@ from composer.callbacks import NaNMonitor
 from composer.core.data_spec import default_split_batch
 from composer.metrics import LanguageCrossEntropy, LanguagePerplexity
 
-from tests.support import batches, models, reference
+from tests.support import batches, models, reference, tiny
 from tests.support.cases import CASES, expected_for
-from tests.support.training import assert_exact, evaluator, exact, make_trainer, nan_keys, train
+from tests.support.runs import assert_exact, nan_keys
+from tests.support.training import evaluator, exact, make_trainer, train
 
 X = -100
 # One target of loss 4, and three of loss 2.
@@ -205,7 +206,7 @@ def test_another_ignore_index_reaches_a_model_that_knows_only_its_own(skip):
 def test_a_decoder_whose_loss_does_not_shift():
     import transformers
 
-    decoder = models.tiny_transformer("bart", auto_class=transformers.AutoModelForCausalLM)
+    decoder = tiny.tiny_transformer("bart", auto_class=transformers.AutoModelForCausalLM)
     model, batch = models.wrap(decoder), batches.labelled_padding()
     expected = reference.language_model_reference(model, batch, "masked")
     assert_exact([train(model, batch, exact(skip)) for skip in (False, True)], expected)

@@ -18,11 +18,12 @@ from composer_masking import (
 from composer_masking.testing import assert_microbatch_invariant
 from tests.algorithms.test_terms import TERMS, ManyTerms, terms_batch
 from tests.legacy import test_kto, test_ppo
-from tests.support import batches, models
+from tests.support import batches, models, tiny
 from tests.support.cases import CASES, expected_for
 from tests.support.marks import quick_only, slow_on_two_ranks
 from tests.support.reference import logits_of
-from tests.support.training import exact, rank_rows
+from tests.support.runs import rank_rows
+from tests.support.training import exact
 
 
 def check(model, batch, algorithms=(), *, foundry=False, **options):
@@ -68,7 +69,7 @@ def objective(name):
     if name == "terms":
         return ManyTerms("sum"), terms_batch([1, 2]), exact(True, terms=TERMS)
     if name == "distillation":
-        teacher = Distillation(models.tiny_transformer("gpt2"), temperature=2.0, alpha=0.3)
+        teacher = Distillation(tiny.tiny_transformer("gpt2"), temperature=2.0, alpha=0.3)
         return "llama", batches.causal(), [teacher, GradientClipping("norm", 1e-3), *exact(True)]
     if name == "ppo":
         model = test_ppo.make_model("t5")
@@ -181,7 +182,7 @@ class DrawsNoise(models.OwnModel):
     "model",
     [
         DrawsNoise(models.tensor_loss),
-        models.wrap(models.tiny_transformer("llama", attention_dropout=0.5)),
+        models.wrap(tiny.tiny_transformer("llama", attention_dropout=0.5)),
     ],
     ids=["functional", "attribute"],
 )
@@ -202,7 +203,7 @@ def test_a_batch_that_proves_nothing_does_not_pass(batch):
 
 
 def test_the_tolerance_allows_for_a_large_vocabulary_and_still_sees_a_thousandth():
-    model = models.wrap(models.tiny_transformer("llama", vocab_size=49152))
+    model = models.wrap(tiny.tiny_transformer("llama", vocab_size=49152))
     batch = {key: value[2:4] for key, value in batches.causal().items()}
     assert check(model, batch, exact(skip=True), microbatch_sizes=[1]).passed
     message = failure(model, batch, [*exact(), Scales(1.001)], microbatch_sizes=[1])
@@ -233,4 +234,4 @@ def test_an_undeclared_mean_over_rows_is_not_taken_for_one_over_targets():
 
 def test_kto_passes_while_the_policy_still_equals_its_reference():
     model, _, batch, _ = test_kto.make_case("gpt2", test_kto.MIXES["unbalanced"])
-    assert check(model, batch, [KTOReference(models.tiny_transformer("gpt2")), *exact()]).passed
+    assert check(model, batch, [KTOReference(tiny.tiny_transformer("gpt2")), *exact()]).passed

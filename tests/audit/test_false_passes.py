@@ -12,7 +12,7 @@ from composer_masking.audit.check import revealing_rows
 from composer_masking.masks import MaskRule
 from tests.audit.support import report, run
 from tests.audit.test_checker import check, failure
-from tests.support import batches, models
+from tests.support import batches, models, tiny
 from tests.support.foundry import write_jsonl
 from tests.support.training import exact
 
@@ -28,7 +28,7 @@ class SummedZLossInTraining(HuggingFaceModel):
 @pytest.mark.parametrize("model_type", ["llama", "opt"])
 def test_a_loss_that_only_training_has_is_checked(model_type):
     """OPT draws a number for each layer, even where it can drop none."""
-    model = SummedZLossInTraining(models.tiny_transformer(model_type))
+    model = SummedZLossInTraining(tiny.tiny_transformer(model_type))
     assert "FAIL" in failure(model, batches.causal(), exact())
 
 
@@ -155,5 +155,5 @@ def test_sizes_whose_microbatches_happen_to_be_alike_are_not_enough():
 
 def test_rope_that_depends_on_the_width_is_named():
     rope = {"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 8}
-    found = check(models.wrap(models.tiny_transformer("llama", **rope)), batches.causal(), exact())
+    found = check(models.wrap(tiny.tiny_transformer("llama", **rope)), batches.causal(), exact())
     assert "RoPE of type 'dynamic'" in found.cut_dependent[0]

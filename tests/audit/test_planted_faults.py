@@ -34,12 +34,13 @@ from composer_masking.plan.plan import Plan, RankStats
 from composer_masking.testing import assert_microbatch_invariant
 from tests.algorithms.test_own_loss import over_sequences, per_row, smoothed
 from tests.audit.support import report
-from tests.support import batches, models
+from tests.support import batches, models, tiny
 from tests.support.cases import WEIGHTED
 from tests.support.foundry import example
 from tests.support.marks import quick_only
 from tests.support.reference import language_model_reference
-from tests.support.training import assert_exact, exact, train
+from tests.support.runs import assert_exact
+from tests.support.training import exact, train
 from tests.tuning.support import config
 
 
@@ -66,7 +67,7 @@ def one_target_late(logits_of):
 
 
 def with_teacher():
-    return [Distillation(models.tiny_transformer("gpt2"), temperature=2.0), *exact(True)]
+    return [Distillation(tiny.tiny_transformer("gpt2"), temperature=2.0), *exact(True)]
 
 
 PADDED, SEQUENCE_MEAN = batches.labelled_padding(), exact(reduction="sequence_mean")

@@ -13,7 +13,8 @@ from tests.support import batches, models
 from tests.support.cases import expected_for
 from tests.support.foundry import ROOT
 from tests.support.reference import relative_error
-from tests.support.training import TOLERANCE, Logs, evaluator, exact, make_trainer, rank_rows, train
+from tests.support.runs import TOLERANCE, rank_rows
+from tests.support.training import Logs, evaluator, exact, make_trainer, train
 
 
 def tokens(run):

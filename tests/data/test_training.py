@@ -14,7 +14,7 @@ from tests.support import reference, shims
 from tests.support.foundry import NO_SKIPPING, byte_tokenizer, example, train_yaml, write_jsonl
 from tests.support.marks import quick_only
 from tests.support.reference import relative_error
-from tests.support.training import TOLERANCE
+from tests.support.runs import TOLERANCE
 
 END = "<|im_end|>"
 FROZEN = ["optimizer.lr=0.0", "max_duration=1ba"]

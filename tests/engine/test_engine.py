@@ -18,7 +18,8 @@ from tests.support import batches, models, reference
 from tests.support.cases import CASES, WEIGHTED, expected_for
 from tests.support.engine import bare, gradient_of, step
 from tests.support.reference import language_model_reference, relative_error
-from tests.support.training import TOLERANCE, assert_exact, exact, train
+from tests.support.runs import TOLERANCE, assert_exact
+from tests.support.training import exact, train
 
 HUGGING_FACE_CASES = [name for name, case in CASES.items() if isinstance(case.model, str)]
 

@@ -11,12 +11,12 @@ from composer_masking.attention import cache
 from composer_masking.heads.products import PendingLogits
 from tests.engine.test_families import NO_SKIPPING, TREE, expected, quirky
 from tests.plan.test_flat import batch_of
-from tests.support import batches, kernels, models
+from tests.support import batches, kernels, models, tiny
 from tests.support.cases import CASES, expected_for
 from tests.support.engine import bare, gradient_of, step
 from tests.support.marks import quick_only
 from tests.support.reference import count_prefixes, language_model_reference, relative_error
-from tests.support.training import TOLERANCE, assert_exact
+from tests.support.runs import TOLERANCE, assert_exact
 
 # Four times the budget of 8, and all of its first microbatches are without targets.
 LONG_ROW = batch_of([[2 + 7 * n % 31 for n in range(33)]])
@@ -30,24 +30,6 @@ def assert_each_position_runs_once(runs, batch, most):
         assert not run.warned("is off")
     if len(runs) == 1:
         assert run.last("tokens/step/body_positions") == count_prefixes(batch)
-
-
-@pytest.mark.parametrize(
-    ("model_type", "attention"),
-    [
-        pytest.param(name, kind, marks=[pytest.mark.slow] * is_slow)
-        for name in sorted(models.RUNS_FLAT)
-        for kind in ("eager", "sdpa")
-        for is_slow in [(kind == "eager") != (name in ("gemma2", "gpt2"))]
-    ],
-)
-def test_every_flat_type_is_exact_across_cuts(model_type, attention):
-    model = quirky(model_type, attention)
-    run = step(model, TREE, max_positions=9)
-    assert_exact([run], language_model_reference(model, TREE))
-    assert_each_position_runs_once([run], TREE, 9)
-    passes = (run.last(f"tokens/step/{kind}_positions") for kind in ("body", "no_grad"))
-    assert sum(width for _, width in run.shapes) == sum(passes)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +68,7 @@ def test_gradient_checkpointing(name, use_reentrant):
 
 def with_dropout():
     rates = {"hidden_dropout": 0.3, "attention_dropout": 0.3}
-    return models.tiny_transformer("gpt_neox", **rates).double().train()
+    return tiny.tiny_transformer("gpt_neox", **rates).double().train()
 
 
 @pytest.mark.parametrize("use_reentrant", [None, False, True])

@@ -14,7 +14,7 @@ from tests.support.cases import CASES, expected_for
 from tests.support.engine import bare, gradient_of, parallel, step
 from tests.support.marks import quick_only
 from tests.support.reference import relative_error
-from tests.support.training import TOLERANCE, assert_exact, rank_rows
+from tests.support.runs import TOLERANCE, assert_exact, rank_rows
 
 each_setup = pytest.mark.parametrize("setup", ["ddp", "fsdp2"])
 

@@ -11,11 +11,11 @@ from transformers.loss import loss_utils
 from composer_masking import Engine, MaskingError
 from tests.algorithms.test_refusals import BAD_BATCHES, is_last_rank
 from tests.families.test_modifications import smoothed_cross_entropy
-from tests.support import models, zoo
+from tests.support import models, tiny, zoo
 from tests.support.batches import causal
 from tests.support.engine import bare, step
+from tests.support.runs import assert_refused, rank_rows
 from tests.support.shims import fsdp_on_cpu
-from tests.support.training import assert_refused, rank_rows
 
 ONLY_HERE = {
     "the batch is a list, and no mapping": lambda batch: [],
@@ -74,7 +74,7 @@ def doubled_loss(**arguments):
 
 
 def with_tuples():
-    return models.tiny_transformer("mixtral", output_router_logits=True, return_dict=False)
+    return tiny.tiny_transformer("mixtral", output_router_logits=True, return_dict=False)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def with_tuples():
         (lambda: "gpt2", {}, "is a str; give a Hugging Face model"),
         (lambda: models.build_model("llama"), {}, "is a HuggingFaceModel; give a Hugging Face"),
         (
-            lambda: models.tiny_transformer("llama", auto_class=transformers.AutoModel),
+            lambda: tiny.tiny_transformer("llama", auto_class=transformers.AutoModel),
             {},
             "LM head",
         ),

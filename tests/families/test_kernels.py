@@ -6,11 +6,12 @@ from composer.models import HuggingFaceModel
 
 from composer_masking import Distillation, MaskingError, SkipMaskedTokens
 from composer_masking.testing import assert_microbatch_invariant
-from tests.support import batches, kernels, models, reference
+from tests.support import batches, kernels, models, reference, shims, tiny
 from tests.support.cases import WEIGHTED, expected_for
 from tests.support.marks import quick_only
 from tests.support.reference import language_model_reference, relative_error
-from tests.support.training import assert_exact, assert_refused, exact, train, train_with_flash
+from tests.support.runs import assert_exact, assert_refused
+from tests.support.training import exact, train, train_with_flash
 
 PACKED = batches.packed("position_ids")
 BOUNDARIES = {"mask_document_boundaries": True}
@@ -64,10 +65,10 @@ def test_rows_that_are_not_packed_reach_flash_attention_as_they_are():
 @pytest.mark.parametrize("skip", [False, True])
 def test_a_cross_entropy_that_overwrites_the_logits_gets_the_right_weights(skip):
     expected = expected_for("fractional")
-    model = HuggingFaceModel(models.tiny_transformer("llama"))
+    model = HuggingFaceModel(tiny.tiny_transformer("llama"))
     with kernels.ligers_cross_entropy():
         run = train(model, WEIGHTED, exact(skip))
-        teacher = Distillation(models.tiny_transformer("gpt2"))
+        teacher = Distillation(tiny.tiny_transformer("gpt2"))
         distilled = train(model, WEIGHTED, [teacher, *exact(skip)], catch=MaskingError)
     assert_exact([run], expected._replace(losses={}))
     assert run.warned("is logged as its own unweighted mean") == 1
@@ -75,7 +76,7 @@ def test_a_cross_entropy_that_overwrites_the_logits_gets_the_right_weights(skip)
 
 
 def test_a_fused_head_is_exact_with_equal_weights_and_refused_with_others():
-    model = HuggingFaceModel(kernels.with_ligers_fused_head(models.tiny_transformer("llama")))
+    model = HuggingFaceModel(kernels.with_ligers_fused_head(tiny.tiny_transformer("llama")))
     run = train(model, batches.labelled_padding(), exact(skip=True))
     assert_exact([run], expected_for("labelled_padding"))
     assert_refused(
@@ -108,7 +109,7 @@ def test_megablocks_loss_survives_a_microbatch_without_targets(on_ranks, batch):
 
 def train_in_fp8(batch, is_flat=True, **options):
     algorithms = [SkipMaskedTokens(remove_padding=is_flat)]
-    with kernels.fp8() as prepare:
+    with shims.fp8() as prepare:
         return train("llama", batch, algorithms, prepare=prepare, **options)
 
 

@@ -14,9 +14,10 @@ from transformers.loss import loss_utils
 from transformers.trainer_utils import neftune_post_forward_hook
 
 from composer_masking.attention.tree import TreeAttention
-from tests.support import batches, models
+from tests.support import batches, models, tiny
 from tests.support.reference import language_model_reference, relative_error
-from tests.support.training import TOLERANCE, assert_exact, exact, train
+from tests.support.runs import TOLERANCE, assert_exact
+from tests.support.training import exact, train
 
 BATCH = batches.shared_prefixes()
 
@@ -210,7 +211,7 @@ def test_neftunes_noise_has_one_size_at_any_cut(size):
 def test_a_window_that_the_flat_layout_misreads_fails_the_start_up_check():
     """The real window is far wider than the check's rows."""
     window = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 0}
-    model = models.wrap(models.tiny_transformer("qwen3", **window))
+    model = models.wrap(tiny.tiny_transformer("qwen3", **window))
     rule = TreeAttention._rule
     with mock.patch.object(TreeAttention, "_rule", lambda *a: replace(rule(*a), window=None)):
         run = train(model, BATCH, exact(skip=True))
@@ -218,19 +219,17 @@ def test_a_window_that_the_flat_layout_misreads_fails_the_start_up_check():
     assert run.warned("remove_padding is off, because on a tiny input its gradient was") == 1
 
 
-@pytest.mark.parametrize("version", ["4.53.0", "5.1.0"])
-def test_an_untested_transformers_does_not_run_flat(version):
-    with mock.patch("transformers.__version__", version):
+def test_a_transformers_newer_than_the_tests_is_not_refused_for_its_number():
+    with mock.patch("transformers.__version__", "9.0.0"):
         run = train("llama", BATCH, exact(skip=True))
     assert_exact([run], language_model_reference(models.build_model("llama"), BATCH))
-    assert run.warned("remove_padding is off, because its tests cover Transformers 4.51") == 1
-    assert run.warned(version) == 1 and run.last("tokens/step/shared_positions") == 0
+    assert run.last("tokens/step/shared_positions") > run.warned("is off") == 0
 
 
 def train_long_rope(widths):
     rope = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
     options = {"rope_scaling": rope, "original_max_position_embeddings": 24}
-    model = models.wrap(models.tiny_transformer("phi3", **options))
+    model = models.wrap(tiny.tiny_transformer("phi3", **options))
     batch = {key: value[:, : widths[dist.get_global_rank()]] for key, value in BATCH.items()}
     return train(model, batch, exact(skip=True))
 

@@ -11,15 +11,16 @@ from composer_masking import MaskingError
 from composer_masking.families.records import FAMILIES
 from composer_masking.hosts.composer.adapters import adapter_for
 from composer_masking.testing import assert_microbatch_invariant
-from tests.support import batches, models, reference, zoo
+from tests.support import batches, models, reference, tiny, zoo
+from tests.support.runs import assert_exact, assert_refused
 from tests.support.shims import fsdp_config, fsdp_on_cpu
-from tests.support.training import assert_exact, assert_refused, evaluator, exact, train
+from tests.support.training import evaluator, exact, train
 
 
 def test_the_pinned_classes_are_those_whose_gradients_are_compared():
     """In engine/test_families. Their own loss must also say what the table says."""
     compared = map(models.build_model, FAMILIES)
-    adapters = [*map(adapter_for, compared), adapter_for(models.tiny_transformer("mpt"))]
+    adapters = [*map(adapter_for, compared), adapter_for(tiny.tiny_transformer("mpt"))]
     assert {each.name for each in adapters} == {
         name for family in FAMILIES.values() for name in family.classes.split()
     }
@@ -39,7 +40,7 @@ class Nameless(transformers.LlamaForCausalLM):
 
 
 def renamed(cls, model_type):
-    transformer = models.tiny_transformer(model_type)
+    transformer = tiny.tiny_transformer(model_type)
     transformer.__class__ = cls
     return HuggingFaceModel(transformer)
 
@@ -72,7 +73,7 @@ def test_a_sharded_model_is_measured_too(two_ranks, version):
 
 
 def test_measuring_leaves_the_random_state_alone():
-    pinned = HuggingFaceModel(models.tiny_transformer("llama", attention_dropout=0.5))
+    pinned = HuggingFaceModel(tiny.tiny_transformer("llama", attention_dropout=0.5))
     measured = copy.deepcopy(pinned)
     measured.model.__class__ = Nameless
     runs = [train(model, batches.causal(), exact()) for model in (pinned, measured)]
@@ -100,7 +101,7 @@ def test_a_loss_that_shifts_twice_is_refused(on_ranks, shift_labels):
 class KeepsItsRouterLossApart(transformers.MixtralForCausalLM):
     def forward(self, input_ids, attention_mask=None, labels=None):
         outputs = super().forward(input_ids, attention_mask)
-        return {**outputs, "loss": self.loss_function(outputs.logits, labels, models.VOCAB)}
+        return {**outputs, "loss": self.loss_function(outputs.logits, labels, tiny.VOCAB)}
 
 
 def test_a_router_loss_is_taken_out_only_if_it_was_added():

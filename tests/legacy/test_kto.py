@@ -2,9 +2,10 @@ import pytest
 import torch
 
 from composer_masking import KTOModel, KTOReference, MaskingError, collate_completions
-from tests.support.models import tiny_transformer
 from tests.support.objectives import COMPLETIONS, PROMPTS, kto_reference, pad_on_the_left
-from tests.support.training import assert_exact, assert_refused, exact, train
+from tests.support.runs import assert_exact, assert_refused
+from tests.support.tiny import tiny_transformer
+from tests.support.training import exact, train
 
 MIXES = {
     "one_kind_per_rank": [True] * 4 + [False] * 4,

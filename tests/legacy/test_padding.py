@@ -5,9 +5,10 @@ import torch
 
 from composer_masking import Distillation, KTOModel, KTOReference
 from tests.legacy.test_ppo import make_model, stale_batch
-from tests.support.models import tiny_transformer
 from tests.support.objectives import pad_on_the_left
-from tests.support.training import exact, nan_keys, train
+from tests.support.runs import nan_keys
+from tests.support.tiny import tiny_transformer
+from tests.support.training import exact, train
 
 OBJECTIVES = {
     "cross_entropy": lambda: ("gpt2", []),

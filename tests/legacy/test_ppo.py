@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from composer_masking import PPOModel, PPORollouts
-from tests.support.models import tiny_transformer
 from tests.support.objectives import COMPLETIONS, PROMPTS, pad_on_the_left, ppo_reference
-from tests.support.training import assert_exact, exact, flatten, make_trainer, rank_rows, train
+from tests.support.runs import assert_exact, flatten, rank_rows
+from tests.support.tiny import tiny_transformer
+from tests.support.training import exact, make_trainer, train
 
 
 def make_model(model_type):

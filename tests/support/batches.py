@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.support.models import VOCAB
+from tests.support.tiny import VOCAB
 
 X = -100
 WIDTH = 32

@@ -4,20 +4,24 @@ import contextlib
 import warnings
 
 import torch
-from composer import ComposerModel
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from composer_masking import Engine
-from tests.support.models import build_model
-from tests.support.shims import fsdp_on_cpu
-from tests.support.training import Run, flatten, rank_rows
+from tests.support.runs import Run, flatten, rank_rows
+from tests.support.tiny import HAS_COMPOSER
+
+if HAS_COMPOSER:
+    from tests.support.models import build_model
+    from tests.support.shims import fsdp_on_cpu
+else:
+    from tests.support.tiny import build_model
 
 
 def bare(model):
     """A fresh Hugging Face model in training mode, out of any wrapper of Composer's."""
     model = build_model(model)
-    return (model.model if isinstance(model, ComposerModel) else model).train()
+    return (model.model if hasattr(model, "eval_forward") else model).train()
 
 
 def gradient_of(model):

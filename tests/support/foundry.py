@@ -12,7 +12,7 @@ import transformers
 from llmfoundry import registry
 from llmfoundry.command_utils import train_from_yaml
 
-from tests.support.models import tiny_transformer
+from tests.support.tiny import tiny_transformer
 from tests.support.training import Logs, Probe
 
 ROOT = Path(__file__).parents[2]

@@ -8,17 +8,14 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from composer.core import Precision
 from transformers import modeling_flash_attention_utils
 from transformers.modeling_outputs import CausalLMOutputWithPast
-
-from tests.support.shims import precision_context
 
 _TORCH_CROSS_ENTROPY = F.cross_entropy
 
 
 def _attend(query, key, value, dropout_p=0.0, softmax_scale=None, causal=False, **options):
-    """Causal from the bottom right, with grouped heads, a window and a soft-cap."""
+    """Causal from the bottom right, with grouped heads, a window, a soft-cap and sinks."""
     key, value = (
         each.repeat_interleave(query.shape[-2] // key.shape[-2], -2) for each in (key, value)
     )
@@ -28,12 +25,26 @@ def _attend(query, key, value, dropout_p=0.0, softmax_scale=None, causal=False, 
         scores = cap * torch.tanh(scores / cap)
     columns = torch.arange(key.shape[-3])
     distance = columns[-query.shape[-3] :, None] - columns
-    window, _ = options.get("window_size", (len(columns), 0))
+    window, _ = options.get("window_size") or (len(columns), 0)
     scores = scores.masked_fill(((distance < 0) & causal) | (distance > window), -torch.inf)
-    return torch.einsum("...hqk,...khd->...qhd", scores.softmax(-1), value)
+    total = scores.logsumexp(-1, keepdim=True)
+    if (sinks := options.get("s_aux")) is not None:
+        total = total.logaddexp(sinks[:, None, None])
+    return torch.einsum("...hqk,...khd->...qhd", (scores - total).exp(), value)
 
 
-def _attend_to_each_sequence(query, key, value, cu_seqlens_q, cu_seqlens_k, **options):
+def _attend_to_each_sequence(
+    query,
+    key,
+    value,
+    cu_seqlens_q,
+    cu_seqlens_k,
+    window_size=None,
+    softcap=None,
+    s_aux=None,
+    **options,
+):
+    options |= {"window_size": window_size, "softcap": softcap, "s_aux": s_aux}
     queries = query.split(cu_seqlens_q.diff().tolist())
     keys, values = (each.split(cu_seqlens_k.diff().tolist()) for each in (key, value))
     return torch.cat(
@@ -107,8 +118,16 @@ def choose_flash(model):
 
 def flash_attention():
     """Transformers' own code then chooses between the kernels, as it does on a GPU."""
+    utilities = modeling_flash_attention_utils
+    if hasattr(utilities, "_lazy_imports"):  # Transformers 5 loads them by the config's name.
+        kernels = _attend, _attend_to_each_sequence, None, _pad, utilities._unpad_input
+
+        def load(name, *_, **__):
+            return {"flash_attention_2": kernels}[name]
+
+        return mock.patch.multiple(utilities, _lazy_imports=load, _loaded_implementation=None)
     return mock.patch.multiple(
-        modeling_flash_attention_utils,
+        utilities,
         create=True,
         flash_attn_func=_attend,
         flash_attn_varlen_func=_attend_to_each_sequence,
@@ -172,26 +191,3 @@ def megablocks(model):
     finally:
         for name in names:
             del sys.modules[name]
-
-
-@contextlib.contextmanager
-def fp8():
-    """Yields the function that makes a built Trainer's layers as strict as Transformer Engine's."""
-
-    now = types.SimpleNamespace(is_on=True)
-
-    def require_multiple(module, inputs):
-        shape = inputs[0].shape
-        assert not now.is_on or shape[:-1].numel() % 16 == 0, f"fp8 cannot run {shape}"
-
-    def prepare(trainer):
-        trainer.state.precision = Precision.AMP_FP8
-        for module in trainer.state.model.modules():
-            if isinstance(module, torch.nn.Linear):
-                module.register_forward_hook(lambda *call: require_multiple(*call[:2]))
-
-    def switch(precision, config=None, fp8_autocast_enabled=True):
-        return mock.patch.object(now, "is_on", fp8_autocast_enabled)
-
-    with precision_context(switch):
-        yield prepare

@@ -1,4 +1,4 @@
-"""Tiny real models with fixed random weights and no dropout."""
+"""Tiny real models for Composer."""
 
 import copy
 import functools
@@ -11,60 +11,12 @@ from composer.metrics import LanguageCrossEntropy
 from composer.models import HuggingFaceModel
 from llmfoundry.metrics import TokenAccuracy
 from llmfoundry.models.mpt import ComposerMPTCausalLM
-from peft import LoraConfig
 from torch import nn
 
-from composer_masking.families.records import FAMILIES, FLAT
+from tests.support.tiny import LORA_TARGETS, VOCAB, lora_config, tiny_transformer
 
 # Composer's wrapper imports every causal model. Done here, ranks get that from their server.
 transformers.MODEL_FOR_CAUSAL_LM_MAPPING.values()
-
-VOCAB = 40
-SEQ2SEQ = {"t5", "mt5", "bart", "mbart", "marian", "pegasus", "m2m_100"}
-MASKED = {"bert", "roberta", "xlm-roberta", "distilbert", "electra", "albert"}
-
-RUNS_FLAT = {name for name, family in FAMILIES.items() if family.trimming == FLAT}
-
-_SIZES = {
-    16: "hidden_size d_model n_embd dim embedding_size word_embed_proj_dim",
-    24: "intermediate_size d_ff n_inner ffn_dim encoder_ffn_dim decoder_ffn_dim hidden_dim "
-    "moe_intermediate_size shared_expert_intermediate_size",
-    2: "num_hidden_layers num_decoder_layers decoder_layers num_attention_heads "
-    "decoder_attention_heads num_key_value_heads num_experts_per_tok",
-    8: "d_kv head_dim",
-    4: "rotary_dim num_local_experts num_experts",
-    64: "max_position_embeddings",
-    VOCAB: "vocab_size decoder_vocab_size",
-}
-_EXTRAS = {
-    "cohere2": {"sliding_window": 6, "sliding_window_pattern": 2},
-    "gemma2": {"final_logit_softcapping": 2.0, "sliding_window": 6, "attn_implementation": "eager"},
-    "gemma3_text": {"sliding_window": 6},
-    "mistral": {"sliding_window": 6},
-    "phi3": {"original_max_position_embeddings": 64},
-}
-
-
-def tiny_transformer(model_type, *, seed=0, auto_class=None, **overrides):
-    config = transformers.AutoConfig.for_model(model_type)
-    for size, names in _SIZES.items():
-        for name in names.split():
-            is_derived = isinstance(getattr(type(config), name, None), property)
-            if hasattr(config, name) and not is_derived:
-                setattr(config, name, size)
-    config.update({name: 0.0 for name in vars(config) if "drop" in name})
-    config.update({"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1, "use_cache": False})
-    config.update({"initializer_range": 0.2, "init_std": 0.2, "decoder_start_token_id": 0})
-    extras = {**_EXTRAS.get(model_type, {}), **overrides}
-    attention = extras.pop("attn_implementation", None)
-    config.update(extras)
-    if auto_class is None:
-        kind = (
-            "Seq2Seq" if model_type in SEQ2SEQ else "Masked" if model_type in MASKED else "Causal"
-        )
-        auto_class = getattr(transformers, f"AutoModelFor{kind}LM")
-    torch.manual_seed(seed)
-    return auto_class.from_config(config, attn_implementation=attention)
 
 
 def wrap(transformer, **options):
@@ -82,8 +34,7 @@ def tiny_mpt(**overrides):
 
 
 def tiny_lora(targets):
-    config = LoraConfig(r=2, target_modules=targets, init_lora_weights=False, task_type="CAUSAL_LM")
-    return wrap(tiny_transformer("llama"), peft_config=config)
+    return wrap(tiny_transformer("llama"), peft_config=lora_config(targets))
 
 
 class OwnModel(ComposerModel):
@@ -159,8 +110,7 @@ _BUILDERS = {
     "mpt": tiny_mpt,
     "mpt_untied": lambda: tiny_mpt(tie_word_embeddings=False, logit_scale=0.5),
     "mpt_packed": lambda: tiny_mpt(attn_config={"attn_uses_sequence_id": True, "alibi": True}),
-    "lora": lambda: tiny_lora(["q_proj", "v_proj"]),
-    "lora_head": lambda: tiny_lora(["q_proj", "lm_head"]),
+    **{name: functools.partial(tiny_lora, targets) for name, targets in LORA_TARGETS.items()},
     "mixtral_router": lambda: wrap(
         tiny_transformer("mixtral", output_router_logits=True, router_aux_loss_coef=0.01)
     ),

@@ -5,12 +5,16 @@ import pickle
 import time
 import traceback
 
+import torch.distributed
 from torch.distributed.elastic.utils.distributed import get_free_port
 
 from composer_masking.audit.check.command import become_local_rank
+from tests.support.tiny import HAS_COMPOSER
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["tests.support.training"])
+CONTEXT.set_forkserver_preload(
+    ["tests.support.training" if HAS_COMPOSER else "tests.support.trainers"]
+)
 
 
 class Ranks:
@@ -60,10 +64,13 @@ class Ranks:
 
 
 def _serve(rank, size, port, pipe):
-    from composer.utils import dist
-
     become_local_rank(rank, size, port)
-    dist.initialize_dist("cpu", timeout=600)
+    if HAS_COMPOSER:
+        from composer.utils import dist
+
+        dist.initialize_dist("cpu", timeout=600)
+    else:
+        torch.distributed.init_process_group("gloo")
     while True:
         try:
             function, args, kwargs = pickle.loads(pipe.recv_bytes())

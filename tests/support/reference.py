@@ -72,7 +72,10 @@ def target_shares(targets, reduction="token_mean"):
 
 
 def in_float64(model):
-    return copy.deepcopy(model).double()
+    model = copy.deepcopy(model).double()
+    if hasattr(getattr(model, "config", None), "_experts_implementation"):
+        model.config._experts_implementation = "eager"  # The grouped kernel has no float64.
+    return model
 
 
 def forward(model, batch):
@@ -87,7 +90,9 @@ def forward(model, batch):
         mock.patch("torch.nn.functional.softmax", softmax_without_downcast),
         mock.patch("torch.finfo", return_value=torch.finfo(torch.float32)),
     ):
-        return model(dict(batch))
+        if hasattr(model, "eval_forward"):
+            return model(dict(batch))
+        return model(**{key: batch[key] for key in batch.keys() - {"loss_mask", "sequence_id"}})
 
 
 def logits_of(outputs):

@@ -1,6 +1,7 @@
 """What it takes to run Composer's GPU-only paths on a CPU."""
 
 import contextlib
+import types
 from unittest import mock
 
 import torch
@@ -88,3 +89,26 @@ class RunsOutOfMemory(Automatic):
         is_last_rank = dist.get_global_rank() == dist.get_world_size() - 1
         if is_last_rank and state.batch["input_ids"].numel() > self.limit:
             raise RuntimeError("CUDA out of memory")
+
+
+@contextlib.contextmanager
+def fp8():
+    """Yields the function that makes a built Trainer's layers as strict as Transformer Engine's."""
+
+    now = types.SimpleNamespace(is_on=True)
+
+    def require_multiple(module, inputs):
+        shape = inputs[0].shape
+        assert not now.is_on or shape[:-1].numel() % 16 == 0, f"fp8 cannot run {shape}"
+
+    def prepare(trainer):
+        trainer.state.precision = Precision.AMP_FP8
+        for module in trainer.state.model.modules():
+            if isinstance(module, torch.nn.Linear):
+                module.register_forward_hook(lambda *call: require_multiple(*call[:2]))
+
+    def switch(precision, config=None, fp8_autocast_enabled=True):
+        return mock.patch.object(now, "is_on", fp8_autocast_enabled)
+
+    with precision_context(switch):
+        yield prepare

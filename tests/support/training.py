@@ -3,29 +3,23 @@
 import functools
 import gc
 import itertools
-import math
 import os
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 
 import torch
 from composer import Callback, DataSpec, Evaluator, Trainer
 from composer.callbacks import NaNMonitor
 from composer.loggers import LoggerDestination
-from composer.utils import collect_env, dist
+from composer.utils import collect_env
 from llmfoundry.data.utils import get_tokens_per_batch_func
 from streaming.base.shared import prefix
-from torch.distributed.fsdp import FullyShardedDataParallel
-from torch.distributed.tensor import DTensor
 
 from composer_masking import LossTokenWeighting, SkipMaskedTokens, TokenCountMonitor
 from tests.support import kernels
 from tests.support.models import build_model
-from tests.support.reference import relative_error
-
-TOLERANCE = 1e-5
+from tests.support.runs import Run, flatten, rank_rows
 
 # Each Trainer would list Composer's installed files, and each collection walk the imported stack.
 collect_env.get_composer_commit_hash = functools.cache(collect_env.get_composer_commit_hash)
@@ -43,18 +37,6 @@ class Logs(LoggerDestination):
     def log_metrics(self, metrics, step=None):
         for key, value in metrics.items():
             self.values[key].append(value.item() if torch.is_tensor(value) else value)
-
-
-def flatten(model, what=lambda parameter: parameter):
-    """All trainable parameters, or their gradients, unsharded and in one vector."""
-
-    def whole(parameter):
-        value = what(parameter)
-        value = torch.zeros_like(parameter) if value is None else value
-        return (value.full_tensor() if isinstance(value, DTensor) else value).detach().flatten()
-
-    with FullyShardedDataParallel.summon_full_params(model, with_grads=True, writeback=False):
-        return torch.cat([whole(each) for each in model.parameters() if each.requires_grad]).cpu()
 
 
 class Probe(Callback):
@@ -79,36 +61,6 @@ class Probe(Callback):
 
     def after_train_batch(self, state, logger):
         self.gradients.append(flatten(state.model, lambda parameter: parameter.grad))
-
-
-@dataclass
-class Run:
-    gradients: list
-    logs: dict
-    shapes: list
-    logit_shapes: list
-    weights_moved: bool
-    time: dict
-    warnings: list = field(default_factory=list)
-    error: Exception | None = None
-
-    def last(self, key):
-        return self.logs[key][-1]
-
-    def warned(self, text):
-        return sum(text in message for message in self.warnings)
-
-
-def rank_rows(batch, replicas=1, cut=None):
-    """This rank's rows: equal shares in order, or split in two at ``cut``."""
-    num_shards, shard = dist.get_world_size() // replicas, dist.get_global_rank() // replicas
-    size = len(batch["input_ids"] if isinstance(batch, Mapping) else batch[0]) // num_shards
-    rows = slice(shard * size, (shard + 1) * size)
-    if cut is not None and num_shards == 2:
-        rows = slice(cut, None) if shard else slice(cut)
-    if isinstance(batch, tuple):
-        return tuple(value[rows] for value in batch)
-    return {key: value[rows] for key, value in batch.items()}
 
 
 def exact(skip=False, **options):
@@ -205,26 +157,3 @@ def train_with_flash(model, *args, **options):
     model.config._pre_quantization_dtype = torch.float32  # Or it looks for a type to cast to.
     with kernels.flash_attention():
         return train(model, *args, **options)
-
-
-def assert_exact(runs, expected, tolerance=TOLERANCE):
-    """Every rank has the reference's gradient and logged losses, and no NaN in any log."""
-    assert runs
-    for run in runs:
-        assert relative_error(run.gradients[-1], expected.gradient) <= tolerance
-        for name, value in expected.losses.items():
-            assert relative_error(run.last(f"loss/train/{name}"), value) <= tolerance, name
-        assert not nan_keys(run)
-
-
-def nan_keys(run):
-    return [key for key, values in run.logs.items() if not all(map(math.isfinite, values))]
-
-
-def assert_refused(runs, *words):
-    """Every rank stopped with an error that has these words, and no weight moved."""
-    assert runs
-    for run in runs:
-        assert run.error is not None
-        assert all(word in str(run.error) for word in words), str(run.error)
-        assert not run.weights_moved

@@ -10,7 +10,7 @@ from transformers.models.auto import modeling_auto
 
 from composer_masking import disable_dropout
 from tests.support import batches, reference
-from tests.support.models import VOCAB
+from tests.support.tiny import VOCAB
 
 KINDS = {
     "CausalLM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,

@@ -9,7 +9,8 @@ from tests.legacy.test_kto import MIXES, make_case
 from tests.support import batches, models
 from tests.support.cases import expected_for
 from tests.support.reference import language_model_reference, list_targets
-from tests.support.training import assert_exact, assert_refused, exact, train
+from tests.support.runs import assert_exact, assert_refused
+from tests.support.training import exact, train
 
 
 def edit_in_place(state):

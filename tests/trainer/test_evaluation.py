@@ -8,9 +8,10 @@ from composer import Callback, Evaluator, Trainer
 from composer.utils import dist
 from torch.utils.data import DataLoader, StackDataset
 
-from tests.support import batches, models, reference
+from tests.support import batches, models, reference, tiny
+from tests.support.runs import TOLERANCE
 from tests.support.shims import fsdp_config, fsdp_on_cpu
-from tests.support.training import TOLERANCE, exact
+from tests.support.training import exact
 
 ROWS = {
     "llama": (batches.shared_prefixes(), "causal"),
@@ -99,4 +100,4 @@ def test_a_callback_that_may_read_the_outputs_gets_whole_rows():
     with pytest.warns(UserWarning, match="evaluation skips nothing, because Reads may read"):
         metrics, _ = evaluate("llama", 8, 4, callbacks=[Reads()])
     assert metrics == expected("llama", 8)
-    assert shapes == [(2, batches.WIDTH, models.VOCAB)] * 4
+    assert shapes == [(2, batches.WIDTH, tiny.VOCAB)] * 4

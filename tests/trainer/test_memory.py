@@ -13,13 +13,14 @@ from llmfoundry.callbacks import ScheduledGarbageCollector
 from composer_masking import Distillation, KTOReference
 from tests.data.support import Loaded
 from tests.legacy.test_kto import MIXES, make_case
-from tests.support import batches, models
+from tests.support import batches, models, tiny
 from tests.support.cases import WEIGHTED
 from tests.support.foundry import byte_tokenizer, write_jsonl
 from tests.support.objectives import distillation_reference
 from tests.support.reference import language_model_reference
+from tests.support.runs import assert_exact
 from tests.support.shims import Automatic, RunsOutOfMemory, fsdp_config, fsdp_on_cpu
-from tests.support.training import Logs, assert_exact, exact, make_trainer, train
+from tests.support.training import Logs, exact, make_trainer, train
 
 SHORT, LONG = batches.causal([8] * 8), batches.causal([32] * 8)
 
@@ -62,7 +63,7 @@ class FailsInBackward(Automatic):
     [
         ("llama", []),
         ("llama", exact(skip=True)),
-        ("llama", [Distillation(models.tiny_transformer("gpt2")), *exact(skip=True)]),
+        ("llama", [Distillation(tiny.tiny_transformer("gpt2")), *exact(skip=True)]),
         (models.dict_loss_with_total, exact()),
     ],
     ids=["stock", "skipping", "teacher", "own_loss"],
@@ -139,7 +140,7 @@ def fits_two_rows(module, args, output):
 
 
 def test_a_teacher_runs_inside_the_retry(on_ranks):
-    teacher = models.tiny_transformer("gpt2")
+    teacher = tiny.tiny_transformer("gpt2")
     expected = distillation_reference("llama", teacher, WEIGHTED, temperature=1.0, alpha=0.5)
     teacher.transformer.ln_f.register_forward_hook(fits_two_rows)
     options = {"callbacks": [Automatic()], "microbatch_size": 4}
@@ -175,7 +176,7 @@ def test_a_size_settles_on_rows_far_shorter_than_max_seq_len(tmp_path, skips):
     rows = [{"prompt": f"{row:02}" * 15, "response": "a" * 29} for row in range(6 * 16)]
     path = write_jsonl(tmp_path / "rows.jsonl", rows)
     loaded = Loaded(byte_tokenizer("<|im_end|>"), 16, data_files=str(path), max_seq_len=512)
-    model = models.wrap(models.tiny_transformer("llama", vocab_size=258))
+    model = models.wrap(tiny.tiny_transformer("llama", vocab_size=258))
     logs = Logs()
     options = {"callbacks": RunsOutInTheBody(), "loggers": logs, "microbatch_size": 16}
     make_trainer(model, loaded.spec, algorithms=exact(skips), **options).fit()
@@ -213,7 +214,7 @@ def test_batches_are_freed_without_the_collector(tmp_path):
     seen, alive = [], []
     path = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "Sky?", "response": "Blue"}] * 20)
     loaded = Loaded(byte_tokenizer("<|im_end|>"), 2, data_files=str(path))
-    model = models.wrap(models.tiny_transformer("llama", vocab_size=258))
+    model = models.wrap(tiny.tiny_transformer("llama", vocab_size=258))
     callbacks = [Watch(), ScheduledGarbageCollector(batch_interval=1000)]
     make_trainer(model, loaded.spec, algorithms=exact(True), callbacks=callbacks).fit()
     assert len(alive) == 10 and max(alive) <= 2

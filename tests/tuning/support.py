@@ -16,7 +16,7 @@ from composer_masking.hosts.composer.algorithms import collect_options, step_alg
 from tests.support import reference, shims
 from tests.support.foundry import byte_tokenizer, example, train_yaml, write_jsonl
 from tests.support.objectives import score_alone
-from tests.support.training import flatten
+from tests.support.runs import flatten
 
 KEYS = {"dpo": "preference_tuning", "kto": "preference_tuning"}
 PAIRS = [

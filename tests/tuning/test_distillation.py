@@ -5,11 +5,11 @@ import torch
 
 from composer_masking import MaskingError, distillation_loss
 from composer_masking.objectives.vocabulary import compare_vocabularies
-from tests.support import models
+from tests.support import models, tiny
 from tests.support.foundry import NO_SKIPPING, byte_tokenizer, example
 from tests.support.objectives import distillation_reference
 from tests.support.reference import relative_error
-from tests.support.training import TOLERANCE
+from tests.support.runs import TOLERANCE
 from tests.tuning.support import run
 from tests.tuning.test_exact import EVERY, MAX_POSITIONS
 
@@ -50,7 +50,7 @@ def test_every_cut(tiny_hub, tmp_path, two_ranks, kind, divergence, ranks, fsdp,
 
 def assert_exact(tiny_hub, tmp_path, ranks, kind, divergence, sizes, fsdp, skips, *more):
     student, teacher = (
-        models.tiny_transformer(kind, vocab_size=size, seed=seed) for seed, size in enumerate(sizes)
+        tiny.tiny_transformer(kind, vocab_size=size, seed=seed) for seed, size in enumerate(sizes)
     )
     for name, model in {"model": student, "teacher": teacher}.items():
         model.save_pretrained(tmp_path / name)

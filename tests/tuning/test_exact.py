@@ -11,7 +11,7 @@ from composer_masking.heads import products
 from tests.support.foundry import NO_SKIPPING
 from tests.support.marks import quick_only
 from tests.support.reference import relative_error
-from tests.support.training import TOLERANCE
+from tests.support.runs import TOLERANCE
 from tests.tuning import support
 from tests.tuning.support import ROWS, config, key_of, run
 

@@ -16,10 +16,11 @@ from composer_masking.audit.foundry import loading
 from composer_masking.audit.foundry.config import TRAIN_LOADER, loaders_in
 from composer_masking.audit.foundry.validation import build_algorithms, validate
 from composer_masking.audit.inspect.comparing import TextComparer
-from composer_masking.audit.inspect.epoch import Epoch, spans_of
+from composer_masking.audit.inspect.epoch import Epoch
 from composer_masking.audit.inspect.estimate import Estimate, build_without_weights
-from composer_masking.audit.inspect.findings import KINDS, InspectReport, LoaderReport, Setup, Span
+from composer_masking.audit.inspect.findings import KINDS, InspectReport, LoaderReport, Setup
 from composer_masking.audit.inspect.rows import RowScan
+from composer_masking.audit.inspect.spans import Span, spans_of
 from composer_masking.batches import by_name
 from composer_masking.config import WeightingOptions
 from composer_masking.data.settings import read_settings
@@ -122,7 +123,7 @@ class _Inspection:
             epoch.add(source, documents_attend=self._documents_attend(batch))
             estimate.add(source, rule, max_seq_len_of(spec.dataloader))
             for row in range(min(request.samples * is_train - len(samples), len(source.examples))):
-                samples.append(list(spans_of(source, row, self.comparer)))
+                samples.append(list(spans_of(source, row, self.comparer.decode)))
                 titles.append(_title(batch, row, spec.dataloader))
             self.progress(epoch.batches, total)
         is_complete = epoch.batches != request.max_batches or epoch.batches == length

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 
 from composer_masking.audit.inspect.comparing import TextComparer
-from composer_masking.audit.inspect.findings import FindingCounts, Span
+from composer_masking.audit.inspect.findings import FindingCounts
 from composer_masking.plan.dataset_info import NUM_SAMPLES, RowKind, dataset_info_of
 from composer_masking.plan.documents import first_tokens, marks_documents
 from composer_masking.plan.examples import ExampleBatch
@@ -154,28 +154,6 @@ class Epoch:
         is_first = count and not self.cases.counts[kind]
         example = self._comparer.start_of(tokens) if is_first and tokens else None
         self.cases.add(kind, count, example=example, tokens=tokens or None)
-
-
-def spans_of(source: ExampleBatch, row: int, comparer: TextComparer) -> Iterator[Span]:
-    def group(tokens: Tensor, real: Tensor, weights: Tensor, unscored_kind: str) -> Iterator[Span]:
-        kinds = [
-            ("trained" if weight else unscored_kind if is_real else "padding", weight)
-            for is_real, weight in zip(real.tolist(), weights.tolist(), strict=True)
-        ]
-        for (kind, weight), run in itertools.groupby(
-            zip(kinds, tokens.tolist(), strict=True), lambda pair: pair[0]
-        ):
-            ids = [token for _, token in run]
-            text = "" if kind == "padding" else comparer.decode(ids)
-            yield Span(kind, len(ids), text, float(f"{weight:.7g}"))
-
-    inputs, labels = source.batch["input_ids"][row], source.batch["labels"][row]
-    weights, real = source.weights[row], [side[row] for side in source.real]
-    if len(real) == 2:
-        yield from group(inputs, real[0], 0 * real[0], "input")
-        yield from group(labels, real[1], weights, "prompt")
-    else:
-        yield from group(labels.where(weights != 0, inputs), real[0], weights, "prompt")
 
 
 def _packer_of(loader: Any) -> Any:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from composer_masking.audit.inspect.spans import Span
 from composer_masking.data.notes import LIST_THEM, WARNINGS
 
 _OURS = "use the loader masked_finetuning"
@@ -137,16 +138,6 @@ KINDS = {
         "rows are left out of each epoch, as they do not fill a last batch.",
     ),
 }
-
-
-@dataclass
-class Span:
-    """A stretch of an example whose tokens are all of one kind and weight."""
-
-    kind: str  # input, prompt, trained or padding
-    tokens: int
-    text: str
-    weight: float = 0.0
 
 
 @dataclass

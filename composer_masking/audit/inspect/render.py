@@ -1,16 +1,13 @@
 """Show the report of `inspect`."""
 
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from composer_masking.audit.foundry.config import TRAIN_LOADER
-from composer_masking.audit.inspect.findings import KINDS, InspectReport, LoaderReport, Span
+from composer_masking.audit.inspect.findings import KINDS, InspectReport, LoaderReport
+from composer_masking.audit.inspect.spans import span_table
 from composer_masking.errors import counted
 from composer_masking.terminal import make_table, print_list, printable
-
-_SPAN_STYLES = {"input": "cyan", "prompt": "cyan", "trained": "bold green", "padding": "dim"}
-_LONGEST_SPAN = 600
 
 
 def print_inspection(report: InspectReport, console: Console) -> None:
@@ -18,26 +15,12 @@ def print_inspection(report: InspectReport, console: Console) -> None:
         console.print(
             f"Example {number + 1}" + f" ({printable(title)})" * bool(title), style="bold"
         )
-        console.print(_sample(spans))
+        console.print(span_table(spans))
     for loader in (report, *report.eval_loaders):
         console.print(f"\n{loader.loader}", style="bold underline")
         _print_counts(loader, console)
         print_list(console, "Notes", loader.notes)
         _print_findings(loader, console)
-
-
-def _sample(spans: list[Span]) -> Table:
-    grid = Table.grid(padding=(0, 2))
-    grid.add_column(no_wrap=True)
-    grid.add_column(justify="right", no_wrap=True)
-    grid.add_column(no_wrap=True)
-    grid.add_column(overflow="fold")
-    for span in spans:
-        style, weight = _SPAN_STYLES[span.kind], f"×{span.weight:g}" if span.weight else ""
-        grid.add_row(
-            Text(f"  {span.kind}", style), str(span.tokens), weight, Text(_shown(span), style)
-        )
-    return grid
 
 
 def _print_counts(report: LoaderReport, console: Console) -> None:
@@ -100,10 +83,3 @@ def _print_findings(report: LoaderReport, console: Console) -> None:
         if case := ": ".join(filter(None, [finding.where, finding.example])):
             console.print(f"  For example, {printable(case)}", soft_wrap=True)
         console.print(f"  Cure: {printable(finding.cure, keep=chr(10))}")
-
-
-def _shown(span: Span) -> str:
-    text, half = span.text, _LONGEST_SPAN // 2
-    if len(text) > _LONGEST_SPAN:
-        text = f"{text[:half]} [{len(text) - 2 * half:,} characters left out] {text[-half:]}"
-    return printable(text)

@@ -1,0 +1,1 @@
+"""The host for the Transformers Trainer and TRL's SFTTrainer."""

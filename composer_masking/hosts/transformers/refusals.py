@@ -1,0 +1,102 @@
+"""What in a Trainer the engine cannot reproduce. Each refusal names its cause and its cure."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from composer_masking.engine.engine import require_language_model
+from composer_masking.errors import MaskingError
+from composer_masking.families.transformer import Transformer
+from composer_masking.patching import home_of, inherits
+
+_OWN_CODE = ("transformers.trainer", "trl.trainer.sft_trainer", "composer_masking.")
+# The engine takes the place of these, so an override would never run.
+_REPLACED = ("training_step", "compute_loss", "_prepare_inputs", "_prepare_input")
+_SEAMS = ("train", "log", "get_batch_samples", "compute_loss_context_manager", *_REPLACED)
+_SFT_SEAMS = ("_metrics", "_total_train_tokens")
+
+
+def is_sft(trainer: Any) -> bool:
+    return inherits(trainer, "trl.trainer.sft_trainer.SFTTrainer")
+
+
+def require_reproducible(trainer: Any) -> None:
+    if not inherits(trainer, "transformers.trainer.Trainer"):
+        raise MaskingError(
+            f"attach got a {type(trainer).__name__}; give it a transformers.Trainer or a "
+            "trl.SFTTrainer. Composer takes algorithms, and a loop of your own takes Engine"
+        )
+    for name in (*_SEAMS, *_SFT_SEAMS * is_sft(trainer)):
+        if not hasattr(trainer, name):
+            raise moved_seam(f"the trainer has no {name}")
+    for reasons in (_of_the_loss, _of_the_ranks, _of_the_model):
+        if reason := next(reasons(trainer), None):
+            raise MaskingError(f"attach cannot reproduce this run, because {reason}")
+
+
+def moved_seam(what: str) -> MaskingError:
+    return MaskingError(
+        f"{what}, so this release of Transformers or TRL trains in a way that attach does not "
+        "know; use Transformers 5.27 with TRL 1.20, or train without attach"
+    )
+
+
+def _of_the_loss(trainer: Any) -> Iterator[str]:
+    args, name = trainer.args, type(trainer).__name__
+    is_trls = any(base.__module__.startswith("trl.") for base in type(trainer).__mro__)
+    if is_trls and not is_sft(trainer):
+        yield (
+            f"{name} does not train on the cross-entropy; of TRL's trainers it takes SFTTrainer. "
+            "Under Composer, preference_tuning and policy_optimization have DPO, KTO and GRPO"
+        )
+    for method in _REPLACED:
+        if not home_of(getattr(trainer, method)).startswith(_OWN_CODE):
+            yield f"this {name} has a {method} of its own; take that out, or train without attach"
+    if (loss_type := getattr(args, "loss_type", "nll")) not in ("nll", "chunked_nll"):
+        yield f"loss_type is {loss_type!r}; use 'nll'"
+    if trainer.compute_loss_func is not None:
+        yield "the trainer has a compute_loss_func; take that out, or train without attach"
+    if args.label_smoothing_factor:
+        yield "it smooths its labels; set label_smoothing_factor=0"
+    if (optimizer := args.optim.value).endswith(("lomo", "layerwise")):
+        yield f"the optimizer {optimizer} steps in every backward pass; use another optim"
+    if trainer.accelerator.gradient_accumulation_steps != 1:
+        yield "Accelerate accumulates gradients too; set only gradient_accumulation_steps"
+
+
+def _of_the_ranks(trainer: Any) -> Iterator[str]:
+    args, accelerator = trainer.args, trainer.accelerator
+    if trainer.is_deepspeed_enabled:
+        yield "it uses DeepSpeed; use DDP or FSDP2"
+    parallelism = getattr(accelerator, "parallelism_config", None)
+    for short, kind in {"tp": "tensor", "cp": "context", "sp": "sequence"}.items():
+        owners = (parallelism, args, trainer.model)
+        if any((getattr(owner, f"{short}_size", None) or 1) > 1 for owner in owners):
+            yield f"it uses {kind} parallelism; use DDP or FSDP2, with max_positions for long rows"
+    if trainer.is_fsdp_enabled and not getattr(accelerator, "is_fsdp2", False):
+        yield "it uses FSDP1; set the version in fsdp_config to 2"
+    if args.n_gpu > 1 or trainer.is_model_parallel:
+        yield "one process uses several GPUs; launch it with torchrun, or show it only one"
+    if getattr(args, "ddp_static_graph", None):
+        yield "DDP's static graph cannot add up microbatches; leave ddp_static_graph out"
+    if args.device.type == "xla" or accelerator.mixed_precision == "fp8":
+        yield "XLA and fp8 need shapes that it does not make; use a CPU or a GPU, in bf16 or wider"
+
+
+def _of_the_model(trainer: Any) -> Iterator[str]:
+    args, model = trainer.args, trainer.model
+    require_language_model(model)
+    transformer = Transformer.inside(model)
+    assert transformer is not None
+    if transformer.module.get_output_embeddings() is None:
+        yield f"{transformer.name} has no LM head; it takes causal, seq2seq and masked LMs"
+    if any(each.is_prompt_learning for each in getattr(model, "peft_config", {}).values()):
+        yield "the adapter adds virtual tokens; use LoRA"
+    if transformer.has_router_loss or getattr(trainer, "aux_loss_enabled", False):
+        yield (
+            "a router loss depends on which tokens share a microbatch; set "
+            "output_router_logits=False in the model's config, and in TRL router_aux_loss_coef=0.0"
+        )
+    if args.use_liger_kernel:
+        yield "Liger replaces layers that it has to know; set use_liger_kernel=False"
+    if getattr(args, "activation_offloading", False):
+        yield "it offloads activations; turn that off, and choose the memory with max_positions"

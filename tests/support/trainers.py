@@ -1,0 +1,182 @@
+"""Train through the real Transformers Trainer or TRL's SFTTrainer, with or without `attach`."""
+
+import contextlib
+import importlib.util
+import io
+import os
+import random
+import tempfile
+import warnings
+from dataclasses import dataclass
+from unittest import mock
+
+import accelerate
+import datasets
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from composer_masking import attach
+from tests.support import tiny
+from tests.support.reference import relative_error
+from tests.support.runs import TOLERANCE, flatten
+
+HAS_TRL = importlib.util.find_spec("trl") is not None
+if HAS_TRL:
+    import trl
+
+needs_trl = pytest.mark.skipif(not HAS_TRL, reason="TRL is in the second environment")
+KINDS = ["plain", pytest.param("sft", marks=needs_trl)]
+datasets.disable_progress_bars()
+
+TEMPLATE = (
+    "{% for message in messages %}{{ message.role }} {% if message.role == 'assistant' %}"
+    "{% generation %}{{ message.content }}<eos>{% endgeneration %} "
+    "{% else %}{{ message.content }}<eos> {% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}assistant {% endif %}"
+)
+
+
+def tokenizer():
+    words = ["<pad>", "<eos>", "user", "assistant", *(f"w{n}" for n in range(4, tiny.VOCAB))]
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({w: n for n, w in enumerate(words)}, "<pad>")
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        pad_token="<pad>",
+        eos_token="<eos>",
+        chat_template=TEMPLATE,
+        model_input_names=["input_ids", "attention_mask"],
+    )
+
+
+def rows(layout, count=14):
+    """Prompts with eight tokens in common, and answers of very unlike lengths."""
+    draw = random.Random(0)
+
+    def tokens(most):
+        return [draw.randrange(4, tiny.VOCAB) for _ in range(draw.randint(1, most))]
+
+    def row(prompt, answer):
+        question, reply = (" ".join(f"w{n}" for n in each) for each in (prompt, answer))
+        turns = [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
+        return {
+            "tokens": {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer},
+            "all_labelled": {"input_ids": prompt + answer, "labels": prompt + answer},
+            "seq2seq": {"input_ids": prompt, "labels": answer},
+            "text": {"text": f"{question} {reply}"},
+            "completions": {"prompt": f"{question} ", "completion": reply},
+            "chats": {"messages": turns * (1 + len(answer) % 2)},
+        }[layout]
+
+    return datasets.Dataset.from_list(
+        [row([*range(9, 17), *tokens(5)], tokens(12)) for _ in range(count)]
+    )
+
+
+class Events(transformers.TrainerCallback):
+    def __init__(self):
+        self.seen = []
+
+    def __getattribute__(self, name):
+        if not name.startswith("on_"):
+            return super().__getattribute__(name)
+        return lambda args, state, *_, **__: self.seen.append(
+            (name, state.global_step, state.epoch)
+        )
+
+
+def make_trainer(kind, folder, model="llama", layout=None, trainer_options=None, **arguments):
+    """Its 14 rows make batches of 2 and steps of 3, so that an epoch ends with a short step."""
+    model, words = tiny.build_model(model), tokenizer()
+    data = rows(layout or ("completions" if kind == "sft" else "tokens"))
+    options = {"train_dataset": data, "eval_dataset": data, "processing_class": words}
+    arguments = {
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 3,
+        "num_train_epochs": 2,
+        "optim": "sgd",
+        "learning_rate": 0.3,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "bf16": False,
+        "use_cpu": True,
+        "report_to": [],
+        "disable_tqdm": True,
+        **arguments,
+    }
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # Transformers 4 leaves the last one there.
+    if kind == "sft":
+        build, arguments = trl.SFTTrainer, trl.SFTConfig(folder, **arguments)
+    else:
+        build, arguments = transformers.Trainer, transformers.TrainingArguments(folder, **arguments)
+        options["data_collator"] = transformers.DataCollatorForSeq2Seq(words)
+    options |= trainer_options or {}
+    return options.pop("build", build)(model=model, args=arguments, **options)
+
+
+@dataclass
+class TrainerRun:
+    update: torch.Tensor
+    logs: list
+    events: list
+    printed: str
+    warnings: list
+
+    def total(self, count):
+        return sum(line.get(f"tokens/step/{count}", 0) for line in self.logs)
+
+
+def fit(kind, attached=None, *, folder=None, resume=None, prepare=None, **options):
+    """``attached`` has the arguments of `attach`, if that is to be called."""
+    events, printed = Events(), io.StringIO()
+    with (
+        tempfile.TemporaryDirectory() as temporary,
+        warnings.catch_warnings(record=True) as caught,
+        contextlib.redirect_stderr(printed),
+    ):
+        warnings.simplefilter("always")
+        trainer = make_trainer(kind, str(folder or temporary), **options)
+        trainer.add_callback(events)
+        before = flatten(trainer.model)
+        with prepare(trainer) if prepare else contextlib.nullcontext():
+            if attached is not None:
+                attach(trainer, **attached)
+            trainer.train(resume_from_checkpoint=resume)
+            update = flatten(trainer.model) - before
+    messages = [str(each.message) for each in caught]
+    return TrainerRun(update, trainer.state.log_history, events.seen, printed.getvalue(), messages)
+
+
+def fit_sharded(attached, **options):
+    """Under Accelerate's own FSDP2 wrapping, which it chooses only on a GPU."""
+
+    @contextlib.contextmanager
+    def as_on_a_gpu(trainer):
+        plugin = accelerate.FullyShardedDataParallelPlugin(
+            fsdp_version=2,
+            auto_wrap_policy="transformer_based_wrap",
+            cpu_ram_efficient_loading=False,
+        )
+        shared = {"distributed_type": accelerate.DistributedType.FSDP, "fsdp_plugin": plugin}
+        trainer.is_fsdp_enabled = True
+        with mock.patch.dict(accelerate.state.AcceleratorState._shared_state, shared):
+            yield
+
+    return fit("sft", attached, prepare=as_on_a_gpu, **options)
+
+
+def assert_same_run(ours, stock, tolerance=TOLERANCE):
+    assert stock.update.norm() > 0.01 and ours.total("body_positions") > 0
+    assert relative_error(ours.update, stock.update) <= tolerance
+    assert ours.events == stock.events
+    for mine, theirs in zip(ours.logs, stock.logs, strict=True):
+        keys = {key for key in theirs if not key.startswith("tokens/")}
+        assert {key for key in mine if not key.startswith("tokens/")} == keys
+        for key in (key for key in keys if not key.endswith(("runtime", "second", "_time"))):
+            # In half precision, rounding changes which logit is the highest.
+            if tolerance == TOLERANCE or "accuracy" not in key:
+                assert mine[key] == pytest.approx(theirs[key], rel=tolerance), key
