@@ -29,7 +29,7 @@ def snippets(language):
         for page in PAGES
         if page not in (TUTORIAL, ENGINE)
         for code in blocks(page, language)
-        if "attach(" not in code  # tests/attach runs those, beside TRL.
+        if not re.search(r"attach\(|_exact\(trainer", code)  # tests/attach runs those, beside TRL.
     ]
 
 

@@ -206,12 +206,9 @@ def test_the_examples(page):
     text = (Path(__file__).parents[2] / page).read_text()
     code = "".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
     with tempfile.TemporaryDirectory() as folder:
-        given, words = make_trainer("sft", folder), trainers.tokenizer()
-        names = {
-            "model": tiny.build_model("llama"),
-            "args": given.args,
-            "rows": trainers.rows("chats"),
-        }
-        with mock.patch.object(transformers.AutoProcessor, "from_pretrained", return_value=words):
-            exec(code, names)
+        given = make_trainer("sft", folder)
+        given.save_model()
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        names = {"model": model, "args": given.args, "rows": trainers.rows("chats")}
+        exec(code, names)
     assert names["trainer"].state.log_history[0]["tokens/step/shared_positions"] > 0

@@ -88,6 +88,12 @@ def test_every_type_is_exact_and_cheaper(model_type):
             assert sum(map(math.prod, run.shapes)) < 0.75 * 8 * WIDTH
 
 
+@pytest.mark.skipif(tiny.HAS_COMPOSER, reason="Transformers 4.51 lacks the later types")
+def test_each_record_names_the_class_that_is_compared_here():
+    for model_type, family in FAMILIES.items():
+        assert type(bare(model_type)).__name__ in family.classes.split()
+
+
 @pytest.mark.parametrize(("model_type", "attention"), FLAT_CASES)
 def test_every_flat_type_runs_each_prefix_once_and_is_exact(model_type, attention):
     model = quirky(model_type, attention)

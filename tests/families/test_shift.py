@@ -19,10 +19,10 @@ from tests.support.training import evaluator, exact, train
 
 def test_the_pinned_classes_are_those_whose_gradients_are_compared():
     """In engine/test_families. Their own loss must also say what the table says."""
-    compared = map(models.build_model, FAMILIES)
+    compared = map(models.build_model, tiny.TYPES)
     adapters = [*map(adapter_for, compared), adapter_for(tiny.tiny_transformer("mpt"))]
     assert {each.name for each in adapters} == {
-        name for family in FAMILIES.values() for name in family.classes.split()
+        name for kind in tiny.TYPES for name in FAMILIES[kind].classes.split()
     }
     row = {key: value[:1] for key, value in batches.dense().items()}
     for adapter in adapters:

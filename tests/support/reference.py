@@ -90,7 +90,7 @@ def forward(model, batch):
         mock.patch("torch.nn.functional.softmax", softmax_without_downcast),
         mock.patch("torch.finfo", return_value=torch.finfo(torch.float32)),
     ):
-        if hasattr(model, "eval_forward"):
+        if not hasattr(model, "base_model_prefix"):
             return model(dict(batch))
         return model(**{key: batch[key] for key in batch.keys() - {"loss_mask", "sequence_id"}})
 

@@ -39,10 +39,10 @@ _EXTRAS = {
         "layer_types": _MIXED * 2,
         "num_kv_shared_layers": 2,
         "sliding_window": 6,
-        "global_head_dim": 16,
+        "global_head_dim": 8,
         # It does not scale its scores, so at the usual range its own float32 pass is 3e-5 off.
         "initializer_range": 0.02,
-        "hidden_size_per_layer_input": 4,
+        "hidden_size_per_layer_input": 16,
         "vocab_size_per_layer_input": VOCAB,
         "final_logit_softcapping": 2.0,
     },

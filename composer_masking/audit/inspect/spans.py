@@ -3,13 +3,15 @@
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from rich.table import Table
 from rich.text import Text
-from torch import Tensor
 
-from composer_masking.plan.examples import ExampleBatch
 from composer_masking.terminal import printable
+
+if TYPE_CHECKING:  # `--help` imports this.
+    from composer_masking.plan.examples import ExampleBatch
 
 _SPAN_STYLES = {"input": "cyan", "prompt": "cyan", "trained": "bold green", "padding": "dim"}
 _LONGEST_SPAN = 600
@@ -25,8 +27,10 @@ class Span:
     weight: float = 0.0
 
 
-def spans_of(source: ExampleBatch, row: int, decode: Callable[[list[int]], str]) -> Iterator[Span]:
-    def group(tokens: Tensor, real: Tensor, weights: Tensor, unscored_kind: str) -> Iterator[Span]:
+def spans_of(
+    source: "ExampleBatch", row: int, decode: Callable[[list[int]], str]
+) -> Iterator[Span]:
+    def group(tokens: Any, real: Any, weights: Any, unscored_kind: str) -> Iterator[Span]:
         kinds = [
             ("trained" if weight else unscored_kind if is_real else "padding", weight)
             for is_real, weight in zip(real.tolist(), weights.tolist(), strict=True)
