@@ -23,7 +23,7 @@ from composer_masking import (
     SkipMaskedTokens,
     build_masked_finetuning_loader,
 )
-from composer_masking.plan.dataset_info import FixedBatches
+from composer_masking.plan.dataset_info import FixedBatches, dataset_info_of
 
 SAMPLES_PER_PROMPT = 8
 
@@ -43,7 +43,7 @@ class Tuning:
         for turn in range(rounds):
             steps.append(copy.copy(spec))
             batch = batches[int((turn + 0.5) * len(batches) / rounds)]
-            steps[-1].dataloader = FixedBatches([batch], spec.dataloader.contents)
+            steps[-1].dataloader = FixedBatches([batch], dataset_info_of(spec.dataloader))
         return steps
 
     def dpo(self, spec: Any, reference: str | None = None, *, size: int) -> Step:
