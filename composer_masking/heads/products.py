@@ -105,15 +105,12 @@ def score_in_chunks(pending: PendingLogits, targets: Targets, spec: LossSpec) ->
         log_softmax = logits.log_softmax(1, dtype=dtype)
         values[:, span] = torch.stack([-log_softmax.gather(1, labels[span])[:, 0], *compared])
         hits[span] = logits.max(1).indices == labels[span, 0]
-        if not (trains or spec.wants_entropies):
-            return
-        chances = log_softmax.exp_()
         if spec.wants_entropies:
-            # The log-sum-exp less the mean logit, which needs no third tensor of this size.
-            logsumexp = values[0, span] + logits.gather(1, labels[span])[:, 0]
-            entropies[span] = logsumexp - torch.einsum("tv,tv->t", chances, logits.to(dtype))
+            entropies[span] = -log_softmax.exp().mul_(log_softmax).sum(1)
         if trains:
-            grad = chances.scatter_add_(1, labels[span], -torch.ones_like(grad_scales)[:, None])
+            grad = log_softmax.exp_().scatter_add_(
+                1, labels[span], -torch.ones_like(grad_scales)[:, None]
+            )
             grads = [grad.mul_(own_coefficient * grad_scales[:, None]).to(logits.dtype)]
             grads += [teacher.coefficient * grad_scales for teacher in spec.teacher_losses]
             (grad,) = torch.autograd.grad([logits, *compared], raw, grads)
@@ -122,7 +119,7 @@ def score_in_chunks(pending: PendingLogits, targets: Targets, spec: LossSpec) ->
 
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         # A comparison holds several times as many tensors.
-        for span in chunks(pending, count, len(values)):
+        for span in chunks(pending, count, len(values) + spec.wants_entropies):
             score(span)
     means = (values * shares).sum(1)
     if trains and count:

@@ -244,3 +244,18 @@ def test_random_rows_are_exact_and_trimmed_to_widths_that_suit_tensor_cores(leng
     )
     assert_exact([flat, trimmed], expected("llama", batch))
     assert {width % 8 for _, width in trimmed.shapes} == {0}
+
+
+@pytest.mark.parametrize("chunks", [True, False])
+def test_each_mappings_metrics_with_many_large_logits(chunks):
+    model = tiny.tiny_transformer("phi", vocab_size=50_000, initializer_range=1.0)
+    torch.nn.init.constant_(model.lm_head.bias, 20.0)
+    mappings = [causal(seed=seed) for seed in (0, 1)]
+    result = Engine(model, chunk_logits=chunks).forward_backward(mappings, with_metrics=True)
+    for mapping, found in zip(mappings, result.metrics, strict=True):
+        targets, logits = list_targets(mapping), forward(in_float64(model), mapping).logits
+        entropies = torch.special.entr(
+            torch.stack(predictions(logits, targets, "causal")).softmax(1)
+        )
+        assert found["targets"] == len(targets)
+        assert found["entropy"] == pytest.approx(entropies.sum(1).mean().item(), rel=TOLERANCE)

@@ -121,7 +121,9 @@ class Attachment:
     def _note(self, result: StepResult) -> None:
         if not self._totals:
             most = self.options.max_positions
-            bound = f"{most:,} positions" if most else "the positions of the trainer's own"
+            bound = (
+                f"{most:,} positions" if most else "as many positions as the step's largest batch"
+            )
             self._say(
                 f"on: {', '.join(result.stages) or 'nothing'}. A microbatch has at most {bound}."
             )
