@@ -10,15 +10,27 @@ from composer import Callback
 from composer.core import Precision
 from composer.distributed.shared_utils import add_fsdp_oom_hooks
 from composer.utils import dist
+from torch.distributed import ReduceOp
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 from composer_masking.audit.check import replay
 
 
+def _all_reduce(tensor, op=ReduceOp.SUM, group=None, own=torch.distributed.all_reduce, **options):
+    if op != ReduceOp.AVG:
+        return own(tensor, op, group, **options)
+    tensor /= torch.distributed.get_world_size(group)
+    return own(tensor, ReduceOp.SUM, group, **options)
+
+
 @contextlib.contextmanager
 def fsdp_on_cpu(version=1):
     with (
+        # FSDP2 averages over replicas with an operation that gloo lacks.
+        mock.patch("torch.distributed.all_reduce", _all_reduce),
+        # It then expects an event, which a CPU's stream does not give.
+        mock.patch.object(torch.cpu.Stream, "record_event", lambda _: torch.cpu.Event()),
         mock.patch.dict("os.environ", FSDP_VERSION=str(version)),
         replay.fsdp_on_cpu(),
         # Automatic microbatching patches this for the whole process.
