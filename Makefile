@@ -38,10 +38,8 @@ data: output/data/text/index.json
 output/data/text/index.json: scripts/make_data.py | install
 	$(BIN)/python scripts/make_data.py output/data
 
-# llm-foundry's calls into Transformers would each print a notice of a renamed argument.
-train: export PYTHONWARNINGS ?= ignore::FutureWarning
 train: install data
-	$(BIN)/llmfoundry train $(CONFIG)
+	$(BIN)/composer-masking train $(CONFIG)
 
 # Composer would pick a GPU, and half precision with it.
 test test-slow: export CUDA_VISIBLE_DEVICES :=

@@ -12,17 +12,22 @@ from rich.progress import Progress
 
 from composer_masking.audit.check.command import run_check
 from composer_masking.audit.check.report import CheckRequest, print_check
-from composer_masking.audit.foundry.config import precheck_before_imports, read_config
-from composer_masking.audit.inspect.render import print_inspection
+from composer_masking.audit.foundry.config import read_config
+from composer_masking.audit.foundry.precheck import precheck_before_imports
+from composer_masking.audit.inspect.render import print_inspection, print_row
 from composer_masking.audit.plots import plot_tokens, plot_weights, require_plottable
-from composer_masking.errors import describe_error
+from composer_masking.errors import MaskingError, describe_error
+from composer_masking.finetune.init import write_config
+from composer_masking.finetune.train import run_training
+from composer_masking.launch import INTERRUPTED
+from composer_masking.lookup import beside
 from composer_masking.terminal import make_console, printable, quietly, to_json
 
 FAILED = 1
 BAD_INPUT = 2
 
 app = typer.Typer(
-    help="Prove an llm-foundry run's loss weighting, and see what it trains on.",
+    help="Write an llm-foundry config, see what it trains on, prove its gradient, and run it.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -36,6 +41,49 @@ ReadRemote = Annotated[
     bool, typer.Option("--read-remote-data", help="Let the loader read from a remote store.")
 ]
 Traceback = Annotated[bool, typer.Option("--traceback", help="Also show where an error arose.")]
+
+
+@app.command()
+def init(
+    model: Annotated[str, typer.Argument(help="A model on the hub, or its folder.")],
+    data: Annotated[list[Path], typer.Argument(help="JSONL, JSON, CSV or Parquet files.")],
+    lora: Annotated[bool, typer.Option("--lora", help="Train a LoRA adapter.")] = False,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Repeatable. A key of the dataset."),
+    ] = None,
+    traceback: Traceback = False,
+) -> None:
+    """Print a config that fine-tunes the model on the files, on this machine."""
+    with _errors_as_status(traceback):
+        console = make_console(stderr=True, soft_wrap=True)
+        with console.status("Reading the data"), quietly():
+            config, findings = write_config(model, data, uses_lora=lora, settings=settings or [])
+        for finding in findings:
+            console.print(printable(finding))
+        print(config, end="")
+
+
+@app.command()
+def train(
+    config: Config,
+    overrides: Overrides = None,
+    world_size: Annotated[
+        int | None,
+        typer.Option(min=1, help="How many local ranks to use. The default is all GPUs."),
+    ] = None,
+    best: Annotated[
+        bool, typer.Option("--best", help="Keep the best model on held-out rows, and not the last.")
+    ] = False,
+    traceback: Traceback = False,
+) -> None:
+    """Train the config, and save a model that plain Transformers loads.
+
+    Exit status 0 is a finished run, 2 an error, and 130 a run that Ctrl-C has stopped.
+    """
+    with _errors_as_status(traceback):
+        has_ended = run_training(config, overrides or [], world_size=world_size, keeps_best=best)
+    raise typer.Exit(0 if has_ended else INTERRUPTED)
 
 
 @app.command()
@@ -104,6 +152,9 @@ def inspect(
     config: Config,
     overrides: Overrides = None,
     samples: Annotated[int, typer.Option(min=0, help="How many examples to show.")] = 3,
+    row: Annotated[
+        str | None, typer.Option(metavar="FILE:LINE", help="Show only what this row becomes.")
+    ] = None,
     max_batches: Annotated[
         int | None, typer.Option(min=1, help="Stop after this many batches.")
     ] = None,
@@ -118,14 +169,19 @@ def inspect(
     traceback: Traceback = False,
 ) -> None:
     """Show what the config trains on, and what it loses. No weights are loaded."""
-    with _errors_as_status(traceback):
+    with _errors_as_status(traceback), beside(config):
+        if row is not None:
+            if plot or strict:
+                raise MaskingError("--plot and --strict are about all rows; leave out --row")
+            _show_row(config, overrides or [], row, read_remote, as_json)
+            return
         if plot is not None:
             require_plottable(plot)
         console = make_console(stderr=True)
         bar = Progress(console=console, transient=True, disable=not console.is_terminal)
         with bar, quietly():
             settings = read_config(config, overrides or [])
-            precheck_before_imports(settings)
+            precheck_before_imports(settings, "inspect")
             task = bar.add_task("Reading the data", total=None)
             from composer_masking.audit.inspect.command import InspectRequest, run_inspection
 
@@ -141,6 +197,21 @@ def inspect(
         if plot is not None:
             plot_tokens(report, plot)
     raise typer.Exit(FAILED if strict and report.has_findings else 0)
+
+
+def _show_row(
+    config: Path, overrides: list[str], place: str, read_remote: bool, as_json: bool
+) -> None:
+    with quietly():
+        settings = read_config(config, overrides)
+        precheck_before_imports(settings, "inspect")
+        from composer_masking.audit.inspect.one_row import inspect_row
+
+        report = inspect_row(settings, place, read_remote=read_remote)
+    if as_json:
+        print(to_json("inspect --row", report))
+    else:
+        print_row(report, make_console())
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from enum import Enum
 from functools import partial
+from pathlib import PurePath
 from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
 
 from composer_masking.batches import TargetKey, require_target_key
@@ -25,6 +26,7 @@ from composer_masking.errors import (
 IGNORE_INDEX = -100
 REDUCTIONS = ("token_mean", "sequence_mean", "sequence_sum")
 DIVERGENCES = ("forward_kl", "reverse_kl", "jensen_shannon")
+_DTYPES = ("float32", "bfloat16", "float16")
 
 #: The registry of objectives: each one's YAML key, and its class under ``objectives/``.
 OBJECTIVES = {
@@ -86,6 +88,12 @@ def _require_model(name: str, value: Any) -> Any:
             "{name: hf_causal_lm, pretrained_model_name_or_path: ...}"
         )
     return value
+
+
+def _require_local_folder(name: str, value: Any) -> str:
+    if not isinstance(value, str | PurePath) or "://" in str(value):
+        raise MaskingError(f"{name} is {value!r}; give a folder on this machine")
+    return str(value)
 
 
 def _read_terms(name: str, terms: Any) -> dict[str, Any]:
@@ -337,6 +345,22 @@ class MonitorOptions(Options):
     target_key: LabelsKey = None
 
 
+@options_for("model_export", "callbacks")
+class ExportOptions(Options):
+    """Where the trained model is saved for plain Transformers, and which one.
+
+    Args:
+        folder: A local folder. It gets ``model``, and under LoRA ``adapter`` too.
+        keep: ``last``, or ``best`` for the one that scores best on the first evaluation loader.
+        precision: ``float32``, ``bfloat16`` or ``float16``.
+    """
+
+    folder: Annotated[str, _require_local_folder]
+    _: KW_ONLY
+    keep: Annotated[str, partial(choose, allowed=("last", "best"))] = "last"
+    precision: Annotated[str, partial(choose, allowed=_DTYPES)] = "float32"
+
+
 @options_for("run_summary", "loggers")
 class SummaryOptions(Options):
     """The logger ``run_summary`` takes no options."""
@@ -353,3 +377,4 @@ class LoaderOptions(Options):
     prefetch_factor: int | None = 2
     persistent_workers: bool = True
     timeout: float = 0
+    holdout: Switch = False

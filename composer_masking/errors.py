@@ -16,6 +16,29 @@ _TO_INSTALL = {
     "composer": "composer-masking in place of composer-masking-core",
     "llmfoundry": "composer-masking with its 'foundry' extra",
 }
+# What Transformers, TRL, axolotl and LLaMA-Factory call our keys.
+_SYNONYMS = {
+    "lr": "learning_rate",
+    "max_duration": "epochs num_epochs num_train_epochs max_steps steps",
+    "max_seq_len": "max_length max_seq_length sequence_len cutoff_len block_size",
+    "global_train_batch_size": "batch_size gradient_accumulation_steps",
+    "device_train_microbatch_size": "micro_batch_size per_device_train_batch_size",
+    "device_eval_batch_size": "eval_batch_size per_device_eval_batch_size",
+    "t_warmup": "warmup warmup_steps warmup_ratio",
+    "precision": "bf16 fp16 dtype",
+    "save_folder": "output_dir",
+    "save_interval": "save_steps",
+    "eval_interval": "eval_steps",
+    "autoresume": "resume resume_from_checkpoint",
+    "pretrained_model_name_or_path": "base_model model_name model_name_or_path",
+    "r": "rank lora_r lora_rank",
+    "validation_fraction": "val_set_size val_size test_size validation_split validation_size "
+    "eval_size split_dataset_ratio validation_split_percentage",
+    "data_files": "path data data_path train_file",
+    "chat_template": "template chat_template_jinja chat_template_path",
+    "target_prompts": "train_on_inputs train_on_prompt",
+}
+_LONGEST_LIST = 160  # Characters.
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 60
 
@@ -51,12 +74,24 @@ def nearest(word: object, known: Iterable[str], cutoff: float = 0.6) -> str | No
 
 
 def hint(word: object, known: Iterable[str]) -> str:
+    """Name the known key that was probably meant, by its spelling or by another trainer's word.
+
+    >>> hint("bta", ["alpha", "beta"]), hint("learning_rate", ["seed", "optimizer.lr"])
+    ("did you mean 'beta'?", "did you mean 'optimizer.lr'?")
     """
-    >>> hint("bta", ["alpha", "beta"])
-    "did you mean 'beta'?"
-    """
-    close = nearest(word, known)
-    return f"did you mean {close!r}?" if close else f"use one of {', '.join(sorted(known))}"
+    known = sorted(known)
+    if close := synonym(word, known) or nearest(word, known):
+        return f"did you mean {close!r}?"
+    if len(", ".join(known)) > _LONGEST_LIST:
+        return f"the nearest is {nearest(word, known, cutoff=0)!r}"
+    return f"use one of {', '.join(known)}" if known else "leave it out"
+
+
+def synonym(word: object, known: Iterable[str]) -> str | None:
+    """Return the first known key, perhaps a dotted one, that ends in our word for ``word``."""
+    word = str(word).lower()
+    meant = [word, *(ours for ours, theirs in _SYNONYMS.items() if word in theirs.split())]
+    return next((key for key in known if key.rpartition(".")[2] in meant), None)
 
 
 def require_known(where: str, given: Iterable[Any], known: Iterable[str]) -> None:

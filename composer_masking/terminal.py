@@ -11,7 +11,8 @@ import unicodedata
 import warnings
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Any
+from pathlib import Path
+from typing import Any, TextIO
 
 from rich import box
 from rich.console import Console
@@ -23,13 +24,16 @@ _ENVIRONMENT = {
     "MOSAICML_PLATFORM": "false",
 }
 REPORT_VERSION = 1
+# Where stdout and stderr led before `logging_to`, while that lasts.
+_terminal: dict[str, TextIO] = {}
 
 
 def make_console(
     *, stderr: bool = False, file: io.StringIO | None = None, soft_wrap: bool = False
 ) -> Console:
+    stream = file or _terminal.get("stderr" if stderr else "stdout")
     return Console(
-        stderr=stderr, file=file, soft_wrap=soft_wrap, markup=False, emoji=False, highlight=False
+        stderr=stderr, file=stream, soft_wrap=soft_wrap, markup=False, emoji=False, highlight=False
     )
 
 
@@ -76,6 +80,37 @@ def quietly() -> Iterator[list[warnings.WarningMessage]]:
         logging.disable(logging.NOTSET)
         for key, value in saved.items():
             os.environ.pop(key) if value is None else os.environ.update({key: value})
+
+
+@contextlib.contextmanager
+def logging_to(path: Path) -> Iterator[None]:
+    """Append all that this process prints to a file, except what goes through ``make_console``."""
+    with contextlib.ExitStack() as stack:
+        log = stack.enter_context(path.open("ab"))
+        stack.callback(_terminal.clear)
+        for number, name, redirect in [
+            (1, "stdout", contextlib.redirect_stdout),
+            (2, "stderr", contextlib.redirect_stderr),
+        ]:
+            stream = getattr(sys, name)
+            stream.flush()
+            # By its descriptor, as native code and worker processes print too.
+            copy = stack.enter_context(_text_stream(os.dup(number), stream.encoding, closefd=True))
+            _terminal[name] = copy if stream is getattr(sys, f"__{name}__") else stream
+            stack.callback(os.dup2, copy.fileno(), number)
+            os.dup2(log.fileno(), number)
+            # Never closed, as logging's handlers keep it.
+            logged = stack.enter_context(redirect(_text_stream(number, "utf-8", closefd=False)))
+            stack.callback(logged.flush)
+        yield
+
+
+def is_logging() -> bool:
+    return bool(_terminal)
+
+
+def _text_stream(descriptor: int, encoding: str, *, closefd: bool) -> TextIO:
+    return os.fdopen(descriptor, "w", 1, encoding, "backslashreplace", closefd=closefd)
 
 
 def to_json(command: str, report: Any) -> str:

@@ -58,6 +58,7 @@ def test_a_bad_file(tmp_path, command, content, message):
         ("max_seq_len=${nowhere}", "'nowhere' not found"),
         ("train_loader.dataset.hf_name=null", "names no data"),
         ("seed", "write key=value"),
+        ("variables.dta=x", "did you mean 'variables.data'?"),
         ("variables.data=/no/such/data.jsonl", "/no/such/data.jsonl"),
         ("train_loader.dataset.remote=unknown://bucket/data", "--read-remote-data"),
     ],

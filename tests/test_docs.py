@@ -2,12 +2,14 @@
 
 import copy
 import re
+import shutil
 
 import pytest
 import yaml
 from composer import Trainer
 from llmfoundry.data.dataloader import build_dataloader
 from llmfoundry.utils.builders import build_algorithm, build_callback, build_logger
+from transformers import AutoConfig
 from typer.testing import CliRunner
 
 from composer_masking.cli import app
@@ -81,18 +83,19 @@ def test_links_lead_somewhere(page):
 
 def test_the_tutorial(tiny_hub, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "yamls").symlink_to(ROOT / "yamls")
     (tmp_path / "chats.jsonl").write_text(*blocks(TUTORIAL, "jsonl"))
-    *commands, training = (each.split() for each in blocks(TUTORIAL, "sh"))
-    model = f"variables.model={tiny_hub / 'llama'}"
-    for command, ending in zip(commands, ["Nothing was found", "PASS"], strict=True):
-        result = CliRunner().invoke(app, [*command[1:], model])
-        assert (command[0], result.exit_code) == ("composer-masking", 0), result.output
+    shutil.copytree(tiny_hub / "llama", "model")
+    AutoConfig.from_pretrained("model", max_position_embeddings=256).save_pretrained("model")
+    trained = sum(len(each) + 1 for each in ["At nine.", "Sorry, we close on Sundays.", "Yes."])
+    endings = ["peft_config", "Nothing was found", "PASS", f"3 steps, {3 * trained} targets"]
+    for line, ending in zip(blocks(TUTORIAL, "sh"), endings, strict=True):
+        line, _, saved = line.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "model").partition(">")
+        program, *arguments = line.split()
+        result = CliRunner().invoke(app, arguments)
+        assert (program, result.exit_code) == ("composer-masking", 0), result.output
         assert ending in result.stdout
-    assert training[:2] == ["llmfoundry", "train"]
-    _, logs, _ = train_yaml(*training[2:], model)
-    trained = ["At nine.", "Sorry, we close on Sundays.", "Yes."]
-    assert logs["tokens/step/loss_generating"] == [sum(len(each) + 1 for each in trained)]
+        if saved:
+            (tmp_path / saved.strip()).write_text(result.stdout)
     exec(*blocks(TUTORIAL, "python"), {})
     assert "When do you open?" in capsys.readouterr().out
 

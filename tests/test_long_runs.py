@@ -12,6 +12,7 @@ from composer import Callback
 from composer.utils import dist
 
 from composer_masking import TokenCountMonitor
+from composer_masking.hosts.composer.run_summary import RunSummary
 from tests.support import batches, models
 from tests.support.cases import CASES, expected_for
 from tests.support.ranks import Ranks
@@ -50,7 +51,7 @@ def fit(layout, folder, *, ours=True, duration="4ba", dies=False):
             optimizers=torch.optim.AdamW(model.parameters(), lr=0.01),
             microbatch_size=2,
             max_duration=duration,
-            loggers=logs,
+            loggers=[logs, *[RunSummary()] * ours],
             save_folder=str(folder),
             save_interval="1ba",
             autoresume=True,

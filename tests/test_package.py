@@ -15,13 +15,13 @@ import typer
 import composer_masking
 from composer_masking.cli import app
 from composer_masking.hosts.composer.link import TRAINER_NAMES
-from tests.support.foundry import ROOT, example
+from tests.support.foundry import ROOT, example, write_jsonl
 
 SOURCES = sorted(
     (ROOT / "composer_masking").rglob("*.py")
 )  # __init__.pyi imports nothing when it runs.
 LAYERS = [
-    {"errors", "patching", "terminal", "batches", "config", "distributed"},
+    {"errors", "patching", "terminal", "batches", "config", "distributed", "lookup", "launch"},
     {"masks", "counting", "reductions", "metrics"},
     {"plan"},
     {"families"},
@@ -34,6 +34,7 @@ LAYERS = [
     {"hosts"},
     {"legacy"},
     {"audit"},
+    {"finetune"},
     {"testing", "cli", "__main__", "__init__"},
 ]
 
@@ -189,6 +190,10 @@ def test_installing_outside_the_checkout_without_pins(tiny_hub, tmp_path, source
     for name, *more in [["quickstart"], ["mixture"], ["dpo"], ["grpo", reward]]:
         config = example(tiny_hub, name, "max_duration=1ba", *more)
         assert "1 step, " in run(programs / "llmfoundry", "train", *config)
+    write_jsonl(tmp_path / "rows.jsonl", [{"text": f"Row {n}."} for n in range(30)])
+    init = [programs / "composer-masking", "init", tiny_hub / "llama", "rows.jsonl", "--lora"]
+    (tmp_path / "train.yaml").write_bytes(subprocess.check_output(init, cwd=tmp_path))
+    assert "The merged model is in" in run(programs / "composer-masking", "train", "train.yaml")
 
 
 def test_the_core_distribution_has_the_same_version_and_no_upper_bound():

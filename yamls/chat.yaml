@@ -1,4 +1,4 @@
-# Fine-tune on your own chats, and export the model. docs/tutorial.md goes through it.
+# Fine-tune on chats, and export with llm-foundry's callback: `make train CONFIG=yamls/chat.yaml`.
 algorithms:
   loss_token_weighting: {}
   skip_masked_tokens: {}

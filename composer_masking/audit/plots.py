@@ -1,11 +1,14 @@
-"""The pictures of `--plot`."""
+"""The pictures of `--plot`, and of a run's losses."""
 
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from composer_masking.audit.inspect.findings import LoaderReport
 from composer_masking.errors import MaskingError
+
+Curve = Sequence[tuple[int, float]]
 
 _BLUE, _RED, _GREY = "#1b6ca8", "#c8553d", "#b5b5b5"
 
@@ -59,4 +62,20 @@ def plot_tokens(report: LoaderReport, path: Path) -> None:
     )
     slots.margins(x=0.12)
     slots.set(title="Where the slots go", xlabel="Slots in an epoch")
+    figure.savefig(path, dpi=110)
+
+
+def plot_losses(trained: Curve, held_out: Mapping[str, Curve], path: Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    figure = Figure(figsize=(7, 3.6), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(*zip(*trained, strict=True), color=_GREY, label="Training loss")
+    for name, curve in held_out.items():
+        axes.plot(*zip(*curve, strict=True), marker="o", label=name)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set(xlabel="Steps")
+    for text in axes.legend().get_texts():
+        text.set_parse_math(False)  # A loader's label is the user's text.
     figure.savefig(path, dpi=110)

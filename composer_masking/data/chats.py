@@ -52,7 +52,7 @@ class ChatTokenizer:
         return None if token is None else self._tokenizer.convert_tokens_to_ids(token)
 
     def examples(self, chat: Chat, reading: Reading, notes: list[Note]) -> list[Tokens]:
-        chat = _with_weights(chat, reading, notes)
+        chat = with_weights(chat, reading, notes)
         turns = self._finder.turns(chat)
         self._note_context(chat, {at: turn.prompt for at, turn in turns.items()}, notes)
         for fault in dict.fromkeys(fault for turn in turns.values() for fault in turn.faults):
@@ -60,6 +60,14 @@ class ChatTokenizer:
         if reading.decoder_only_format:
             return self._causal(chat, turns, reading.shortest_trained_prompt)
         return self._seq2seq(chat, turns)
+
+    def needed_length(self, chat: Chat, reading: Reading) -> int:
+        """Return the least ``max_seq_len`` that keeps a chat's last answer whole."""
+        at = max(at for at, message in enumerate(chat.messages) if message.is_answer)
+        turn = self._finder.turn(chat, at)
+        if reading.decoder_only_format:
+            return len(self._tokenize_turns({at: turn})[at].tokens)
+        return max(len(self._encode(turn.prompt)), len(self._encode(turn.answer)))
 
     def _note_context(self, chat: Chat, prompts: Mapping[int, str], notes: list[Note]) -> None:
         notes += [("context_dropped", "") for _ in self._left_out(chat, prompts)][:1]
@@ -231,7 +239,7 @@ class ChatTokenizer:
         return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
 
-def _with_weights(chat: Chat, reading: Reading, notes: list[Note]) -> Chat:
+def with_weights(chat: Chat, reading: Reading, notes: list[Note]) -> Chat:
     """Give each answer the weight with which it is trained."""
     messages = list(chat.messages)
     answers = [at for at, message in enumerate(messages) if message.is_answer]

@@ -20,7 +20,9 @@ from filelock import FileLock
 from composer_masking.data.records import JsonFile, Stretch, Table
 from composer_masking.data.settings import Source, is_remote, names_in
 from composer_masking.distributed import from_every_rank
-from composer_masking.errors import MaskingError, describe_error, quote
+from composer_masking.errors import MaskingError, describe_error
+from composer_masking.lookup import import_function
+from composer_masking.terminal import printable
 
 # pandas would read NA as no value, and 007 as 7. It takes converters only by column.
 _CELLS_AS_TEXT = dict.fromkeys(range(4096), str)
@@ -32,7 +34,7 @@ def find_rows(source: Source) -> list[Stretch]:
     options, split = dict(source.options["hf_kwargs"]), str(source.options.get("split", "train"))
     files = list(names_in(options.get("data_files")))
     name = str(source.options.get("hf_name") or _builder_for(files))
-    shown, addresses = ", ".join(files) or name, {}
+    shown, addresses = printable(", ".join(files) or name), {}
     if options.pop("streaming", False):
         raise MaskingError(f"{shown} is read from disk as it is needed; leave streaming out")
     if files:
@@ -49,9 +51,8 @@ def find_rows(source: Source) -> list[Stretch]:
         except MaskingError:
             raise
         except Exception as error:
-            raise MaskingError(
-                f"cannot read the split {split!r} of {shown}: {describe_error(error)}"
-            ) from error
+            cause = printable(describe_error(error), keep="\n")
+            raise MaskingError(f"cannot read the split {split!r} of {shown}: {cause}") from error
         return [(stretch.file.version, stretch.start, stretch.stop) for stretch in stretches]
 
     first, *others = from_every_rank(find)
@@ -173,7 +174,7 @@ def _json_stretches(config: Any, split: str, name_of: Callable[[str], str]) -> l
     def with_length(path: str) -> tuple[JsonFile, int]:
         encoding = "utf-8-sig" if config.encoding == "utf-8" else config.encoding
         version = Hasher.hash([_digest(path), config.field, encoding])
-        file = JsonFile(name_of(path), path, config.field, encoding, version)
+        file = JsonFile(printable(name_of(path)), path, config.field, encoding, version)
         return file, len(file)
 
     # A split may be a sum of slices, such as "train[:10%]+test".
@@ -207,20 +208,17 @@ def _escaped(files: Any) -> Any:
 
 
 def find_preprocessing(source: Source) -> Callable[[dict[str, Any]], Any] | None:
-    from llmfoundry.data.finetuning.tasks import dataset_constructor
-
     given = source.options.get("preprocessing_fn")
     if isinstance(given, dict):
         return _Renaming(given)
-    try:
-        return dataset_constructor.get_preprocessing_fn_from_str(
-            given, source.options.get("hf_name")
-        )
-    except ValueError as error:
-        raise MaskingError(
-            f"cannot import the preprocessing_fn {quote(given)} ({error.__cause__}); give "
-            "module:function"
-        ) from error
+    if given is None and "hf_name" not in source.options:
+        return None
+    from llmfoundry.data.finetuning.tasks import dataset_constructor
+
+    # llm-foundry has functions of its own, under the names of a few of the hub's data sets.
+    name = str(given or source.options.get("hf_name"))
+    registered = dataset_constructor.get_preprocessing_fn_from_str(None, name)
+    return registered or (None if given is None else import_function("preprocessing_fn", given))
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ _ROLES = {
     **{role: role for role in ("system", "developer", "user", ASSISTANT, "tool", "ipython")},
     "human": "user",
     "gpt": ASSISTANT,
+    "model": ASSISTANT,
     "function_call": ASSISTANT,
     "observation": "tool",
     "function": "tool",
@@ -29,6 +30,7 @@ _TRAINS_WHEN = {
     **dict.fromkeys(["loss", "train", "training", "loss_mask", "step_loss_mask"], True),
     "masked": False,
 }
+_TEXT_PARTS = ("text", "input_text", "output_text")
 _PARTIAL_MASK_KEYS = ("train_detail", "training_detail")
 
 
@@ -65,6 +67,7 @@ def plain_message(field: str, role: str, content: str) -> Message:
 def read_messages(field: str, given: Any, ignored: Collection[str] = ()) -> list[Message]:
     """Read a chat's messages, leaving their ``ignored`` keys unread."""
     given = from_json(field, given)
+    given = [given] if isinstance(given, dict) and given.keys() & {"role", "from"} else given
     if not isinstance(given, list) or not given:
         raise MaskingError(f"{field} is {quote(given)}; give a list of messages")
     numbers = itertools.count(1)
@@ -97,16 +100,31 @@ def read_tools(given: Any) -> list[dict[str, Any]] | None:
 
 
 def read_text(field: str, given: Any) -> str:
-    """Return the text of a string, or of a list of text parts."""
-    if isinstance(given, str):
-        return given
+    """Return the text of a string, of a text part, or of a list of those."""
+    if (text := _text_of_part(given)) is not None:
+        return text
     if not isinstance(given, list):
         raise MaskingError(f"{field} is {quote(given)}; give text, in quotes")
-    texts = [item.get("text") if isinstance(item, dict) else item for item in given]
-    for at, text in enumerate(texts):
-        if not isinstance(text, str):
-            raise MaskingError(f"{field}[{at}] is {quote(given[at])}; only text parts are read")
-    return "".join(texts)  # type: ignore[arg-type]
+    texts = list(map(_text_of_part, given))
+    if None in texts:
+        at = texts.index(None)
+        raise MaskingError(f"{field}[{at}] is {quote(given[at])}; only text parts are read")
+    return "".join(filter(None, texts))
+
+
+def is_message(value: Any) -> bool:
+    """Tell what is meant for a message from a part of a text."""
+    if not isinstance(value, dict):
+        return False
+    return bool(value.keys() & {"role", "from"}) or _text_of_part(value) is None
+
+
+def _text_of_part(part: Any) -> str | None:
+    if isinstance(part, dict):
+        # An image or a call may have a value too, so there the type decides.
+        keys = ("text", "value", "content") if part.get("type") in _TEXT_PARTS else ("text",)
+        part = next((part[key] for key in keys if part.get(key) is not None), None)
+    return part if isinstance(part, str) else None
 
 
 def with_tool_responses(messages: list[Message]) -> list[dict[str, Any]]:
@@ -152,6 +170,7 @@ def _read_with_responses(
 
 def _read_message(field: str, values: dict[str, Any], numbers: Iterator[int]) -> Message:
     role_key, text_key = ("from", "value") if "from" in values else ("role", "content")
+    text_key = "parts" if "parts" in values and text_key not in values else text_key  # Gemini's.
     spelt = values.pop(role_key, None)
     role = str(spelt).strip().lower()
     if role not in _ROLES:
@@ -230,8 +249,8 @@ def _require_name(field: str, function: Any) -> None:
 
 def _is_text(content: Any) -> bool:
     parts = content if isinstance(content, list) else ()
-    has_parts = parts and all(isinstance(part, dict) and "text" in part for part in parts)
-    return isinstance(content, str) or bool(has_parts)
+    is_part = [isinstance(part, dict) and _text_of_part(part) is not None for part in parts]
+    return isinstance(content, str) or (bool(parts) and all(is_part))
 
 
 def from_json(field: str, value: Any) -> Any:

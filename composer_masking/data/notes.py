@@ -6,10 +6,17 @@ Note = tuple[str, str]
 _ANOTHER_TEMPLATE = "use a template whose prompt and answers fit together"
 #: For each kind of note, what happened to the rows, and the cure unless the note has a better one.
 WARNINGS = {
-    "answers_cut": ("cut an answer short", "raise max_seq_len, or set too_long: drop"),
-    "prompts_cut": ("cut the prompt short", "raise max_seq_len, or set too_long: drop"),
+    "answers_cut": ("cut an answer short", "raise max_seq_len, or set too_long to split or drop"),
+    "prompts_cut": ("cut the prompt short", "raise max_seq_len, or set too_long to split or drop"),
     "rows_too_long": ("dropped a row that is too long", "raise max_seq_len"),
-    "rows_empty": ("dropped a row whose prompt or answer is empty", "mend or remove such rows"),
+    "answers_too_long": (
+        "left out an answer that does not fit even without the oldest turns",
+        "raise max_seq_len",
+    ),
+    "rows_empty": (
+        "dropped a row whose prompt or answer is empty",
+        "mend or remove such rows, or put text without a prompt in a column named text",
+    ),
     "special_token_in_text": (
         "found a special token's spelling in the text, where it becomes that token",
         "take it out, unless that is meant",
@@ -20,7 +27,7 @@ WARNINGS = {
     ),
     "template_borrowed": (
         "used llm-foundry's ChatML, as the tokenizer has no chat template",
-        "set tokenizer.kwargs.chat_template to the one that inference will use",
+        "set the dataset's chat_template to the one that inference will use",
     ),
     "no_end_token": (
         "saw the chat template end a turn without a special token, so nothing teaches a stop",

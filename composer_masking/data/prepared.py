@@ -30,6 +30,8 @@ from composer_masking.patching import patched
 
 # Written last, with the size of every other file of the cache.
 _MANIFEST = "sizes.json"
+# Of the files with the rows that are trained, and with those that are held out.
+_SUFFIXES = (".train.arrow", ".holdout.arrow")
 _ROWS_PER_WRITE = 512
 _ROWS_WORTH_A_PROCESS = 4096
 _EXAMPLE = [
@@ -51,11 +53,16 @@ class Mixture(Dataset[Any]):
     """The sources' rows, each as often as the config says. An index of None is no row."""
 
     def __init__(self, settings: Settings, tokenizer: Any) -> None:
-        self.summary, parts = Summary(), []
-        for source in settings.sources:
-            rows, summary = _prepare(RowTokenizer(tokenizer, settings.reading, source))
-            self.summary.join(summary)
-            parts += _resample(rows, source, settings.shuffle_seed or 0) if len(rows) else []
+        self.tokenizers = [RowTokenizer(tokenizer, settings.reading, s) for s in settings.sources]
+        self.summaries, parts = [], []
+        for tokenize in self.tokenizers:
+            rows, summary = _prepare(tokenize, settings.holdout)
+            self.summaries.append(summary)
+            if settings.holdout:  # Each is scored once, however often its source is repeated.
+                parts += [rows] if len(rows) and not tokenize.source.is_switched_off else []
+            elif len(rows):
+                parts += _resample(rows, tokenize.source, settings.shuffle_seed or 0)
+        self.summary = Summary.of(self.summaries)
         self._rows = datasets.concatenate_datasets(parts) if parts else []
 
     def __len__(self) -> int:
@@ -82,7 +89,7 @@ class OnceEach(DistributedSampler[Any]):
         return (index if place in self._rows else None for place, index in pairs)
 
 
-def _prepare(tokenize: RowTokenizer) -> tuple[Any, Summary]:
+def _prepare(tokenize: RowTokenizer, holdout: bool) -> tuple[Any, Summary]:
     """Tokenize a source into the cache. The first rank to come does it, and the others wait."""
     stretches = find_rows(tokenize.source)
     # If preprocessing draws random numbers, the ranks still share one result.
@@ -94,7 +101,7 @@ def _prepare(tokenize: RowTokenizer) -> tuple[Any, Summary]:
         with FileLock(folder.with_suffix(".lock")):
             if not _is_complete(folder):
                 _build(tokenize, stretches, folder)
-            paths = sorted(folder.glob("*.arrow"))
+            paths = sorted(folder.glob(f"*{_SUFFIXES[holdout]}"))
             parts.extend(datasets.Dataset.from_file(str(path)) for path in paths)
             return Summary.from_json((folder / "summary.json").read_text())
 
@@ -117,7 +124,7 @@ def _cache_key(tokenize: RowTokenizer, stretches: Sequence[Stretch], preprocesse
             [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))],
             repr([version(name) for name in ("transformers", "tokenizers", "jinja2")]),
             Hasher.hash(tokenize.tokenizer),
-            repr(tokenize.chats.template.samples),
+            repr((tokenize.chats.template.source, tokenize.chats.template.samples)),
         ]
     )
 
@@ -159,7 +166,7 @@ def _write(tokenize: RowTokenizer, stretches: Sequence[Stretch], folder: Path) -
     parts = [
         part for stretch in stretches for part in stretch.split(math.ceil(num_rows / processes))
     ]
-    paths = [folder / f"{number:06}.arrow" for number in range(len(parts))]
+    paths = [folder / f"{number:06}" for number in range(len(parts))]
     arguments = itertools.repeat(tokenize), parts, paths
     if processes == 1:
         summaries = list(map(_write_part, *arguments))
@@ -167,10 +174,7 @@ def _write(tokenize: RowTokenizer, stretches: Sequence[Stretch], folder: Path) -
         context = multiprocessing.get_context("fork")
         with ProcessPoolExecutor(processes, context, _end_with_the_parent) as pool:
             summaries = list(pool.map(_write_part, *arguments))
-    summary = Summary()
-    for part in summaries:
-        summary.join(part)
-    return summary
+    return Summary.of(summaries)
 
 
 def _end_with_the_parent() -> None:
@@ -185,12 +189,15 @@ def _end_with_the_parent() -> None:
 
 def _write_part(tokenize: RowTokenizer, stretch: Stretch, path: Path) -> Summary:
     summary, rows = Summary(), map(tokenize, stretch)
-    with pa.ipc.new_stream(str(path), _SCHEMA) as writer:
+    trained, held_out = (pa.ipc.new_stream(f"{path}{suffix}", _SCHEMA) for suffix in _SUFFIXES)
+    with trained, held_out:
         while some := list(itertools.islice(rows, _ROWS_PER_WRITE)):
+            stored: tuple[list[Any], list[Any]] = [], []
             for row in some:
                 summary.add(row)
-            stored = [row.as_stored() for row in some if row.examples]
-            writer.write_table(pa.Table.from_pylist(stored, _SCHEMA))
+                stored[row.is_held_out].extend(piece.as_stored() for piece in row.pieces())
+            for writer, side in zip((trained, held_out), stored, strict=True):
+                writer.write_table(pa.Table.from_pylist(side, _SCHEMA))
     return summary
 
 

@@ -7,7 +7,7 @@ timestamps, refuse ``1`` beside ``"a"``, and blame no line.
 import codecs
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -24,6 +24,10 @@ MAX_NESTING = 64
 _DISK = fsspec.filesystem("file")
 _TOO_LARGE = f"is over the limit of {MAX_ROW_CHARACTERS:,} characters; split it, or remove it"
 _TOO_DEEP = f"is nested deeper than the limit of {MAX_NESTING} levels; flatten it, or remove it"
+
+
+#: Tells by a row's place whether to read it.
+Wanted = Callable[[str], bool]
 
 
 class PastLimit(MaskingError):
@@ -67,9 +71,11 @@ class JsonFile:
     def __len__(self) -> int:
         return sum(1 for _ in self._entries())
 
-    def records(self, start: int, stop: int) -> Iterator[Record]:
+    def records(self, start: int, stop: int, wanted: Wanted = bool) -> Iterator[Record]:
         for where, entry, is_parsed in itertools.islice(self._entries(), start, stop):
-            yield Record(where, require_sound(where, entry if is_parsed else _parse(where, entry)))
+            if wanted(where):
+                values = entry if is_parsed else _parse(where, entry)
+                yield Record(where, require_sound(where, values))
 
     def _entries(self) -> Iterator[tuple[str, Any, bool]]:
         # A byte that is not of the encoding becomes a lone surrogate, which is refused by line.
@@ -118,17 +124,15 @@ class Table:
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def records(self, start: int, stop: int) -> Iterator[Record]:
+    def records(self, start: int, stop: int, wanted: Wanted = bool) -> Iterator[Record]:
         rows = self.dataset.select(range(start, stop)) if start < stop else ()
         for number, values in enumerate(rows, start=start + 1):
             where = f"{self.name}, row {number}"
             if self.is_csv:  # It has no other way to leave a key out.
                 values = {key: cell for key, cell in values.items() if cell != ""}
-                if not values:  # A spreadsheet's blank line.
-                    continue
-            yield Record(
-                where, require_sound(where, _without_nulls(values)), is_from_csv=self.is_csv
-            )
+            if wanted(where) and (values or not self.is_csv):  # A spreadsheet has blank lines.
+                values = require_sound(where, _without_nulls(values))
+                yield Record(where, values, is_from_csv=self.is_csv)
 
 
 @dataclass(frozen=True)
@@ -141,6 +145,11 @@ class Stretch:
 
     def __iter__(self) -> Iterator[Record]:
         return self.file.records(self.start, self.stop)
+
+    def find(self, number: int) -> Record | None:
+        """Return the record at this line, item or row. No other has to be sound."""
+        found = self.file.records(self.start, self.stop, lambda at: at.endswith(f" {number}"))
+        return next(found, None)
 
     def split(self, size: int) -> list["Stretch"]:
         starts = range(self.start, self.stop, size)

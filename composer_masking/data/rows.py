@@ -1,4 +1,4 @@
-"""Tell a record's format, and check what it holds. No tokenizer is needed yet."""
+"""Read a record of any format into a row, and check what it holds. No tokenizer is needed yet."""
 
 import os.path
 from dataclasses import dataclass, replace
@@ -8,10 +8,21 @@ from typing import Any
 import numpy as np
 
 from composer_masking.config import IGNORE_INDEX
+from composer_masking.data.formats import (
+    CHATS,
+    INSTRUCTION,
+    LABELS,
+    SIDES,
+    columns_read,
+    format_of,
+    prompt_of_pair,
+    with_usual_names,
+)
 from composer_masking.data.messages import (
     ASSISTANT,
     Message,
     from_json,
+    is_message,
     plain_message,
     read_messages,
     read_text,
@@ -22,27 +33,6 @@ from composer_masking.data.settings import MAX_WEIGHT, Reading, require_source_n
 from composer_masking.errors import MaskingError, quote, require_number
 from composer_masking.plan.dataset_info import RowKind
 
-_CONTEXT = ("system", "history", "tools")
-_INSTRUCTION = ("instruction", "input")
-# TRL's name for a KTO row's judgement, and LLaMA-Factory's.
-_LABELS = ("label", "kto_tag")
-# The column that tells a layout, and the others that the layout reads.
-_LAYOUTS = {
-    "response": ("prompt", *_LABELS, *_CONTEXT),
-    "completion": ("prompt", *_LABELS, *_CONTEXT),
-    "output": (*_INSTRUCTION, *_LABELS, *_CONTEXT),
-    "messages": (*_LABELS, *_CONTEXT),
-    "conversations": (*_LABELS, *_CONTEXT),
-    "input_ids": ("labels", "loss_mask", "attention_mask"),
-    "turns": (),
-    "chosen": ("prompt", "rejected", *_CONTEXT),
-}
-# Other trainers read these, so a row that leaves one unread is not the row that was meant.
-_MEANINGFUL = (
-    *_LABELS,
-    *"system history rejected rejected_response tool_responses chat_template_kwargs "
-    "completion_mask assistant_masks".split(),
-)
 _MAX_TOKEN = 2**31 - 1
 
 
@@ -52,6 +42,13 @@ class Text:
     answer: str | None = None
     #: Whether the row gave them as one text, which has to keep its tokens.
     is_one_text: bool = False
+
+
+@dataclass(frozen=True)
+class Document:
+    """Plain text, all of which is trained."""
+
+    text: str
 
 
 @dataclass(frozen=True)
@@ -80,7 +77,7 @@ class Turns:
     pairs: list[tuple[list[int], list[int]]]
 
 
-Body = Text | Chat | Tokens | Turns
+Body = Text | Document | Chat | Tokens | Turns
 
 
 @dataclass(frozen=True)
@@ -92,7 +89,7 @@ class Row:
     bodies: list[tuple[Body, bool | None]]
     weight: float
     source: str | None
-    #: What its layout does not read. A reward gets them.
+    #: What its format does not read. A reward gets them.
     other_columns: dict[str, Any]
 
 
@@ -102,18 +99,16 @@ def read_row(record: Record, reading: Reading) -> Row:
         for key, value in record.values.items()
         if value is not None and key not in reading.ignore_columns
     }
-    layout = _layout_of(values, reading)
+    values = with_usual_names(values, is_from_csv=record.is_from_csv)
+    format_key = format_of(values, reading)
     bodies: list[tuple[Body, bool | None]]
     used: set[str]
-    if layout is None:
-        key = next(key for key in ("prompt", "messages", "conversations") if key in values)
+    if format_key is None:
+        key = next(key for key in ("prompt", *CHATS) if key in values)
         kind, bodies, used = RowKind.PROMPTS, [(_prompt(key, values, reading), None)], {key}
     else:
-        used = {layout, *_LAYOUTS[layout], "weight", "source"}
-        if layout == "chosen" and "prompt" not in values and "instruction" in values:
-            used.update(_INSTRUCTION)
-        _refuse_unread(values, used, layout)
-        kind, bodies = _bodies(layout, values, reading, record)
+        used = columns_read(format_key, values)
+        kind, bodies = _bodies(format_key, values, reading, record)
         used -= set() if isinstance(bodies[0][0], Chat) else {"tools"}
     source = values.get("source")
     return Row(
@@ -125,61 +120,36 @@ def read_row(record: Record, reading: Reading) -> Row:
     )
 
 
-def _refuse_unread(values: dict[str, Any], used: set[str], layout: str) -> None:
-    for key in _MEANINGFUL:
-        if key not in used and values.get(key, "") not in ("", [], {}):
-            raise MaskingError(
-                f"it has {key}, which would change its meaning but is not read beside {layout}; "
-                "rewrite the row without it, or list it in the loader's ignore_columns"
-            )
-
-
-def _layout_of(values: dict[str, Any], reading: Reading) -> str | None:
-    # None is a prompt alone.
-    if reading.prompts_only:
-        if not {"prompt", "messages", "conversations"} & values.keys():
-            raise MaskingError(f"it has only {quote(list(values))}; give it a prompt")
-        return None
-    found = [key for key in _LAYOUTS if key in values]
-    if "instruction" not in values and "output" in found:
-        found.remove("output")
-    if len(found) > 1:
-        raise MaskingError(
-            f"it has both {found[0]} and {found[1]}, so it fits two layouts; remove one, or "
-            "list it in the loader's ignore_columns"
-        )
-    if not found and ("prompt" not in values or "rejected" in values):
-        raise MaskingError(
-            f"it has only {quote(list(values))}, which is no known layout; give prompt and "
-            "response, instruction and output, messages, input_ids and labels, or prompt, chosen "
-            "and rejected"
-        )
-    return found[0] if found else None
-
-
 def _bodies(
-    layout: str, values: dict[str, Any], reading: Reading, record: Record
+    format_key: str, values: dict[str, Any], reading: Reading, record: Record
 ) -> tuple[RowKind, list[tuple[Body, bool | None]]]:
-    if layout == "chosen":
-        return RowKind.PAIRS, list(zip(_pair(values, reading), (True, False), strict=True))
-    if layout == "input_ids":
+    if format_key in SIDES:
+        sides = _pair(format_key, values, reading)
+        return RowKind.PAIRS, list(zip(sides, (True, False), strict=True))
+    if format_key == "text":
+        if not reading.decoder_only_format:
+            raise MaskingError(
+                "it has only text, and a seq2seq model needs an input too; give prompt and response"
+            )
+        return RowKind.ANSWERS, [(Document(read_text("text", values["text"])), None)]
+    if format_key == "input_ids":
         return RowKind.ANSWERS, [(_tokens(values, reading, record.is_from_mds), None)]
-    if layout == "turns":
+    if format_key == "turns":
         turns = values["turns"]
         if not (isinstance(turns, list) and turns and all(isinstance(t, dict) for t in turns)):
             raise MaskingError(f"turns is {quote(turns)}; give objects with input_ids and labels")
         return RowKind.ANSWERS, [(Turns([_turn(turn, reading) for turn in turns]), None)]
 
-    key = next((key for key in _LABELS if key in values), None)
+    key = next((key for key in LABELS if key in values), None)
     label = None if key is None else _label(key, record.as_value(values[key]))
     body: Body
-    if layout == "output":
+    if format_key == "output":
         body = Text(_instruction(values), read_text("output", values["output"]))
-    elif layout in ("response", "completion"):
-        body = _answered(values.get("prompt"), layout, values, reading, is_judged=key is not None)
+    elif format_key in ("response", "completion"):
+        body = _answered("prompt", format_key, values, reading, is_judged=key is not None)
     else:
-        messages = read_messages(layout, values[layout], reading.ignore_columns)
-        _require_an_answer(layout, messages)
+        messages = read_messages(format_key, values[format_key], reading.ignore_columns)
+        _require_an_answer(format_key, messages)
         # A label judges the last answer.
         last = max(at for at, message in enumerate(messages) if message.is_answer)
         messages = [*_untrained(messages[:last]), messages[last]] if key else messages
@@ -196,7 +166,7 @@ def _instruction(values: dict[str, Any]) -> str:
         return f"{asked}### Response:\n"
 
     earlier = "".join(f"{ask(question)}{answer}\n\n" for question, answer in _history(values))
-    last = ask(*(read_text(key, values.get(key, "")) for key in _INSTRUCTION))
+    last = ask(*(read_text(key, values.get(key, "")) for key in INSTRUCTION))
     return _with_system_text(earlier + last, values)
 
 
@@ -252,8 +222,7 @@ def _require_an_answer(field: str, messages: list[Message]) -> None:
 
 
 def _is_chat(value: Any) -> bool:
-    first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and "text" not in first
+    return is_message(value[0] if isinstance(value, list) and value else value)
 
 
 def _as_messages(field: str, role: str, value: Any, reading: Reading) -> list[Message]:
@@ -272,16 +241,17 @@ def _prompt(key: str, values: dict[str, Any], reading: Reading) -> Body:
 
 
 def _answered(
-    prompt: Any, field: str, values: dict[str, Any], reading: Reading, *, is_judged: bool
+    asked_in: str, field: str, values: dict[str, Any], reading: Reading, *, is_judged: bool
 ) -> Body:
-    if prompt is None:
+    """Return the answer in the column ``field``, behind the prompt in the column ``asked_in``."""
+    if (prompt := values.get(asked_in)) is None:
         raise MaskingError(f"it has {field} but no prompt; add one")
     if not (_is_chat(prompt) or _is_chat(values[field])):
         return Text(_plain_prompt(prompt, values), read_text(field, values[field]))
     answer = _as_messages(field, ASSISTANT, values[field], reading)
     _require_an_answer(field, answer)
     first = next(at for at, message in enumerate(answer) if message.is_answer)
-    asked = _merged(_as_messages("prompt", "user", prompt, reading), answer[:first], field)
+    asked = _merged(_as_messages(asked_in, "user", prompt, reading), answer[:first], field)
     asked = [
         replace(message, weight=0.0)
         if is_judged or (message.is_answer and not message.weight)
@@ -309,12 +279,19 @@ def _merged(prompt: list[Message], lead: list[Message], field: str) -> list[Mess
     return prompt + lead[overlap:]
 
 
-def _pair(values: dict[str, Any], reading: Reading) -> list[Body]:
-    if "rejected" not in values:
-        raise MaskingError("it has chosen but no rejected; add it")
-    prompt, sides = values.get("prompt"), {key: values[key] for key in ("chosen", "rejected")}
-    if prompt is None and "instruction" in values:
+def _pair(chosen: str, values: dict[str, Any], reading: Reading) -> list[Body]:
+    if SIDES[chosen] not in values:
+        raise MaskingError(f"it has {chosen} but no {SIDES[chosen]}; add it")
+    sides = {key: values[key] for key in (chosen, SIDES[chosen])}
+    asked_in = prompt_of_pair(chosen, values) or "prompt"
+    if asked_in == "instruction":
         return [Text(_instruction(values), read_text(key, sides[key])) for key in sides]
+    if asked_in in CHATS:
+        values = {**values, asked_in: from_json(asked_in, values[asked_in])}
+    elif asked_in == "input" and isinstance(request := values["input"], dict):  # OpenAI's.
+        asked_in = "input.messages"
+        values = {"tools": request.get("tools"), **values, asked_in: request.get("messages")}
+    prompt = values.get(asked_in)
     if prompt is None and all(isinstance(side, str) for side in sides.values()):
         # As in TRL, the prompt is what both sides begin with.
         common = os.path.commonprefix(list(sides.values())).removesuffix(" ")
@@ -322,18 +299,18 @@ def _pair(values: dict[str, Any], reading: Reading) -> list[Body]:
             asked = _plain_prompt(common, values)
             return [Text(asked, side[len(common) :], is_one_text=True) for side in sides.values()]
     if not all(map(_is_chat, sides.values())):
-        return [_answered(prompt, key, values, reading, is_judged=True) for key in sides]
+        return [_answered(asked_in, key, values, reading, is_judged=True) for key in sides]
 
     chats = {key: read_messages(key, sides[key], reading.ignore_columns) for key in sides}
     first, second = chats.values()
     pairs = zip(first[:-1], second[:-1], strict=False)
     length = len(list(takewhile(lambda pair: pair[0].values == pair[1].values, pairs)))
     if not length or (prompt is not None and first[0].is_answer):
-        return [_answered(prompt, key, values, reading, is_judged=True) for key in sides]
+        return [_answered(asked_in, key, values, reading, is_judged=True) for key in sides]
     asked_in_chat = first[:length]
     if prompt is not None:
-        given = _as_messages("prompt", "user", prompt, reading)
-        asked_in_chat = _merged(given, asked_in_chat, "chosen")
+        given = _as_messages(asked_in, "user", prompt, reading)
+        asked_in_chat = _merged(given, asked_in_chat, chosen)
     for key, messages in chats.items():
         _require_an_answer(key, messages[length:])
     return [_chat(_untrained(asked_in_chat) + chat[length:], values) for chat in chats.values()]

@@ -16,7 +16,10 @@ from composer_masking.errors import (
     require_count,
     require_known,
     require_number,
+    synonym,
 )
+from composer_masking.lookup import read_template
+from composer_masking.terminal import printable
 
 MAX_SOURCES = 256
 MAX_WEIGHT = 1e9
@@ -51,6 +54,21 @@ class Source:
         return any(self.options.get(key) is not None for key in ("remote", "local"))
 
     @property
+    def is_switched_off(self) -> bool:
+        """Whether the config itself asks for nothing of it to be trained."""
+        amounts = (self.options.get(key, 1) for key in ("repeat", "choose", "proportion"))
+        return not (self.weight and all(amounts))
+
+    @property
+    def label(self) -> str:
+        """What an error calls it."""
+        if self.name is not None:
+            return f"the source {self.name!r}"
+        places = (self.options.get(key) for key in ("remote", "local", "hf_name"))
+        files = ", ".join(names_in(self.options["hf_kwargs"].get("data_files")))
+        return printable(files or str(next(filter(None, places))))
+
+    @property
     def stream_options(self) -> dict[str, Any]:
         return {key: self.options[key] for key in _STREAM_KEYS if key in self.options}
 
@@ -68,6 +86,9 @@ class Reading:
     ignore_columns: tuple[str, ...] = ()
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     token_encoding_type: str = "int64"
+    validation_fraction: float = 0.0
+    #: The ``shuffle_seed``, where it decides which rows are held out.
+    validation_seed: int = 0
 
     @property
     def shortest_trained_prompt(self) -> float:
@@ -89,33 +110,41 @@ class Settings:
     replication: int
     check_rows: bool | None
     streaming: Mapping[str, Any]
+    #: Whether this loader reads the rows that ``validation_fraction`` holds out.
+    holdout: bool
+    max_lost: float | None
 
     @property
     def is_streamed(self) -> bool:
         return self.sources[0].is_streamed
 
 
-def read_settings(dataset: Any, where: str = "dataset") -> Settings:
+#: Every key under ``dataset``.
+DATASET_KEYS = {
+    *(option.name for option in (*fields(Settings), *fields(Reading))),
+    *(*_FILE_KEYS, *_STREAMING_KEYS, *_IDLE_KEYS, "streams", "remote", "local", "chat_template"),
+} - {"reading", "streaming", "validation_seed"}
+
+
+def read_settings(dataset: Any, where: str = "dataset", *, holdout: bool = False) -> Settings:
+    """Check a ``dataset`` section. ``holdout`` is the loader's own, which may stand beside it."""
     given = _mapping(where, dataset)
-    own = {option.name for option in (*fields(Settings), *fields(Reading))} - {
-        "reading",
-        "streaming",
-    }
-    known = {*own, *_FILE_KEYS, *_STREAMING_KEYS, *_IDLE_KEYS, "streams", "remote", "local"}
-    for key in sorted(given.keys() - known, key=str):
+    for key in sorted(given.keys() - DATASET_KEYS, key=str):
         # `finetuning` passes over unknown keys, and its configs have to work here.
-        if nearest(key, known, cutoff=0.7) or key in ("weight", "repeat", "choose"):
-            require_known(where, [key], known)
-        warnings.warn(f"masked_finetuning ignores {where}.{key}", stacklevel=2)
+        is_near = nearest(key, DATASET_KEYS, cutoff=0.7) or synonym(key, DATASET_KEYS)
+        if is_near or key in ("weight", "repeat", "choose"):
+            require_known(where, [key], DATASET_KEYS)
+        warnings.warn(f"masked_finetuning ignores {where}.{printable(str(key))}", stacklevel=2)
     if given.get("seq_parallel_replication", 1) != 1:
         raise MaskingError("llm-foundry has no sequence parallelism; use replication")
     ratio, seed = given.get("packing_ratio", 1), given.get("shuffle_seed")
-    checks = given.get("check_rows")
-    return Settings(
+    seed = None if seed is None else require_count(f"{where}.shuffle_seed", seed, 0)
+    checks, max_lost = given.get("check_rows"), given.get("max_lost")
+    settings = Settings(
         sources=_read_sources(given, where),
         reading=_read_reading(given, where),
         shuffle=require_bool(f"{where}.shuffle", given.get("shuffle", True)),
-        shuffle_seed=None if seed is None else require_count(f"{where}.shuffle_seed", seed, 0),
+        shuffle_seed=seed,
         packing_ratio=(
             None if ratio == "auto" else require_number(f"{where}.packing_ratio", ratio, 1, 1e4)
         ),
@@ -125,7 +154,20 @@ def read_settings(dataset: Any, where: str = "dataset") -> Settings:
         replication=require_count(f"{where}.replication", given.get("replication", 1)),
         check_rows=None if checks is None else require_bool(f"{where}.check_rows", checks),
         streaming={key: given[key] for key in _STREAMING_KEYS if key in given},
+        holdout=require_bool(f"{where}.holdout", given.get("holdout", False)) or holdout,
+        max_lost=None if max_lost is None else require_number(f"{where}.max_lost", max_lost, 0, 1),
     )
+    if settings.holdout and not settings.reading.validation_fraction:
+        raise MaskingError(
+            f"holdout is true, but {where} has no validation_fraction, so no row is held out; "
+            "give it the dataset of the train loader, with a validation_fraction such as 0.1"
+        )
+    if settings.is_streamed and settings.reading.validation_fraction:
+        raise MaskingError(
+            f"{where}.validation_fraction cannot hold out rows of MDS shards; write those rows "
+            "as a split of their own, for the eval_loader"
+        )
+    return settings
 
 
 def is_remote(place: Any) -> bool:
@@ -164,20 +206,33 @@ def _read_reading(given: dict[str, Any], where: str) -> Reading:
     ignored = [ignored] if isinstance(ignored, str) else ignored
     if not (isinstance(ignored, list | tuple) and all(isinstance(name, str) for name in ignored)):
         raise MaskingError(f"{key_of_ignored} is {ignored!r}; give a list of names")
+    key_of_fraction, fraction = option("validation_fraction")
+    if require_number(key_of_fraction, fraction, 0, 1) == 1:
+        raise MaskingError(f"{key_of_fraction} is 1, which leaves no row; use a share such as 0.1")
+    arguments = _mapping(*option("chat_template_kwargs"))
+    if "chat_template" in given:
+        arguments["chat_template"] = read_template(*option("chat_template"))
     reading = Reading(
         max_seq_len=require_count(key, int(length) if is_whole else length),
         decoder_only_format=require_bool(*option("decoder_only_format")),
         target_responses=choose(*option("target_responses"), ("all", "last")),
         target_prompts=prompts,
-        too_long=choose(*option("too_long"), ("truncate", "drop", "error")),
+        too_long=choose(*option("too_long"), ("truncate", "drop", "split", "error")),
         prompts_only=require_bool(*option("prompts_only")),
         ignore_columns=tuple(ignored),
-        chat_template_kwargs=_mapping(*option("chat_template_kwargs")),
+        chat_template_kwargs=arguments,
         token_encoding_type=choose(
             *option("token_encoding_type"),
             [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)],
         ),
+        validation_fraction=float(fraction),
+        validation_seed=given.get("shuffle_seed", 0) if fraction else 0,
     )
+    if prompts != "none" and reading.too_long == "split":
+        raise MaskingError(
+            f"{key_of_prompts} is {prompts!r}, but too_long: split repeats a chat's prompts, which "
+            "would then be trained several times; leave one of them out"
+        )
     if prompts != "none" and not reading.decoder_only_format:
         raise MaskingError(f"{key_of_prompts} is {prompts!r}, but an encoder has no targets")
     return reading

@@ -14,6 +14,7 @@ from composer_masking.data.settings import Settings, is_remote
 from composer_masking.data.summary import Summary
 from composer_masking.data.tokenizing import RowTokenizer, TokenRow
 from composer_masking.distributed import from_every_rank
+from composer_masking.terminal import printable
 
 # Without a whole pass, this many rows of each stream say what it holds.
 _SAMPLED_ROWS = 256
@@ -37,7 +38,8 @@ class Streams(StreamingDataset):
         self.tokenizers = [RowTokenizer(tokenizer, settings.reading, s) for s in settings.sources]
         is_local = not any(is_remote(stream.remote) for stream in self.streams)
         self.is_checked = is_local if settings.check_rows is None else settings.check_rows
-        self.summary = self._summarise()
+        self.summaries = list(map(self._summarise, range(len(self.streams))))
+        self.summary = Summary.of(self.summaries)
         self._warned = set(self.summary.notes)
 
     def __iter__(self) -> Iterator[Any]:
@@ -59,23 +61,18 @@ class Streams(StreamingDataset):
         stream, record = read_record(self, index)
         return self.tokenizers[stream](record)
 
-    def _summarise(self) -> Summary:
+    def _summarise(self, stream: int) -> Summary:
         rank, world_size = dist.get_global_rank(), dist.get_world_size()
+        first, count = self.sample_offset_per_stream[stream], self.samples_per_stream[stream]
+        count = count if self.is_checked else min(count, _SAMPLED_ROWS)
 
         def summarise_a_share() -> Summary:
             summary = Summary()
-            for first, count in zip(
-                self.sample_offset_per_stream, self.samples_per_stream, strict=True
-            ):
-                count = count if self.is_checked else min(count, _SAMPLED_ROWS)
-                for at in range(count * rank // world_size, count * (rank + 1) // world_size):
-                    summary.add(self._tokenize(int(first) + at))
+            for at in range(count * rank // world_size, count * (rank + 1) // world_size):
+                summary.add(self._tokenize(int(first) + at))
             return summary
 
-        whole = Summary()
-        for part in from_every_rank(summarise_a_share):
-            whole.join(part)
-        return whole
+        return Summary.of(from_every_rank(summarise_a_share))
 
     def _admit(self, row: TokenRow) -> None:
         """Do for a row that was not checked what the whole pass would have done."""
@@ -117,7 +114,7 @@ def read_record(dataset: StreamingDataset, index: int) -> tuple[int, Record]:
     """Return the number of a sample's stream, and the sample as it is stored."""
     number = int(dataset.stream_per_shard[dataset.spanner[index][0]])
     stream = dataset.streams[number]
-    place = "/".join(filter(None, [stream.remote or stream.local, stream.split]))
+    place = printable("/".join(filter(None, [stream.remote or stream.local, stream.split])))
     where = f"{place}, sample {index - dataset.sample_offset_per_stream[number] + 1}"
     values = {
         key: value.tolist() if isinstance(value, np.ndarray | np.generic) else value

@@ -1,14 +1,14 @@
 """What a pass over some rows has found: enough to describe them, and to warn once of each loss."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 
 from composer_masking.data.notes import ABOUT_COLUMNS, LIST_THEM, WARNINGS
-from composer_masking.data.settings import MAX_SOURCES
+from composer_masking.data.settings import MAX_SOURCES, Reading, Source
 from composer_masking.data.tokenizing import TokenRow
 from composer_masking.errors import MaskingError, counted, quote
-from composer_masking.plan.dataset_info import UNNAMED, RowKind
+from composer_masking.plan.dataset_info import UNNAMED, RowKind, SourceTargets
 
 _MAX_NOTES = 256
 
@@ -19,6 +19,13 @@ class Summary:
 
     rows: int = 0  # Those that are kept.
     tokens: int = 0
+    targets: int = 0
+    lost: int = 0
+    #: The least ``max_seq_len`` that would lose no target.
+    needed_length: int = 0
+    #: The rows that have something to train on, and how many of those are held out.
+    useful_rows: int = 0
+    held_out_rows: int = 0
     #: These two hold where each was first seen.
     kinds: dict[str, str] = field(default_factory=dict)
     weighted: dict[str, str] = field(default_factory=dict)
@@ -27,6 +34,13 @@ class Summary:
     end_token: int | None = None
     #: For each kind of note and its detail, how often it was made, and where first.
     notes: dict[str, tuple[int, str]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, parts: Iterable["Summary"]) -> "Summary":
+        whole = cls()
+        for part in parts:
+            whole._join(part)
+        return whole
 
     @classmethod
     def from_json(cls, text: str) -> "Summary":
@@ -39,9 +53,15 @@ class Summary:
         for note in row.notes:
             self._note(":".join(note), 1, row.where)
         self._kind(row.kind.value, row.where)
+        self.lost += row.lost
+        self.needed_length = max(self.needed_length, row.needed_length)
         if not row.examples:
             return
-        self.rows += 1
+        self.rows += len(row.pieces())
+        self.targets += row.targets
+        if row.targets or row.kind == RowKind.PROMPTS:
+            self.useful_rows += 1
+            self.held_out_rows += row.is_held_out
         self.tokens += sum(len(example.input_ids) for example in row.examples)
         self._source(UNNAMED if row.source is None else row.source, row.source is not None)
         if row.weight not in (0, 1):
@@ -50,10 +70,30 @@ class Summary:
             self.weighted.setdefault("target", row.where)
         if row.kind == RowKind.PROMPTS:
             self.columns.update(dict.fromkeys(json.loads(row.columns)))
-            self.end_token = self.end_token if row.end_token is None else row.end_token
+        self.end_token = self.end_token if row.end_token is None else row.end_token
 
-    def join(self, later: "Summary") -> None:
-        self.rows, self.tokens = self.rows + later.rows, self.tokens + later.tokens
+    def targets_of(self, source: Source) -> SourceTargets:
+        return SourceTargets(source.label, self.targets, self.lost, self.needed_length)
+
+    def require_targets(self, source: Source, reading: Reading) -> None:
+        """Refuse a source that would vanish from the run."""
+        if not self.useful_rows:
+            why = [message.removeprefix("masked_finetuning ") for message in self.warnings()]
+            if self.lost:
+                why.append(f"max_seq_len: {self.needed_length} would keep every target")
+            because = f"The loader {'; '.join(why)}" if why else "Give a row a weight above 0"
+            raise MaskingError(f"no row is left to train on in {source.label}. {because}")
+        if self.useful_rows == self.held_out_rows:
+            raise MaskingError(
+                f"validation_fraction {reading.validation_fraction:g} holds out all of "
+                f"{source.label}, which has {counted(self.useful_rows, 'row')}; lower it, choose "
+                "another shuffle_seed, or add rows"
+            )
+
+    def _join(self, later: "Summary") -> None:
+        for name in ("rows", "tokens", "targets", "lost", "useful_rows", "held_out_rows"):
+            setattr(self, name, getattr(self, name) + getattr(later, name))
+        self.needed_length = max(self.needed_length, later.needed_length)
         self.weighted = {**later.weighted, **self.weighted}
         self.columns.update(later.columns)
         self.end_token = self.end_token if later.end_token is None else later.end_token

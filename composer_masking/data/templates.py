@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 from composer_masking.data.messages import ASSISTANT, Message, plain_message, with_tool_responses
 from composer_masking.data.rows import Chat
 from composer_masking.errors import MaskingError, quote
+from composer_masking.lookup import read_template
 
 #: Stands in for a text, to show where a template puts it. No filter changes letters and digits.
 MARK = "zq7mark"
-ANOTHER_TEMPLATE = "use another template, as tokenizer.kwargs.chat_template"
+ANOTHER_TEMPLATE = "use another template, as the dataset's chat_template"
 _EOS_AT_THE_END = "{% if messages[-1]['role'] == 'assistant' %}{{ eos_token }}{% endif %}"
 
 
@@ -47,13 +48,19 @@ class Template:
         self._now = datetime.now()  # Or midnight could fall between two renderings of one chat.
         self._arguments = {"date_string": self._now.strftime("%d %b %Y"), **arguments}
         self._endings: dict[tuple[bool, bool], Ending] = {}
-        self.is_borrowed = tokenizer.chat_template is None
+        given = arguments.get("chat_template") or tokenizer.chat_template
+        self.is_borrowed = given is None
         if self.is_borrowed:
             from llmfoundry.data.finetuning.tasks import _DEFAULT_CHAT_TEMPLATE
 
             ending = "" if "<|im_end|>" in tokenizer.get_added_vocab() else _EOS_AT_THE_END
-            self._arguments.setdefault("chat_template", _DEFAULT_CHAT_TEMPLATE + ending)
-        self._source = str([tokenizer.chat_template, self._arguments.get("chat_template")])
+            given = _DEFAULT_CHAT_TEMPLATE + ending
+        if isinstance(given, str):
+            # It may name one of the tokenizer's, or a file. Later changes to those do not count.
+            given = read_template("chat_template", tokenizer.get_chat_template(given))
+            self._arguments["chat_template"] = given
+        #: The template, or the tokenizer's templates by their names.
+        self.source: str | dict[str, str] = given
 
     def render(self, chat: Chat, stop: int | None = None, *, as_prompt: bool = False) -> str:
         """Render the first ``stop`` messages, with the generation prompt if ``as_prompt``."""
@@ -83,7 +90,7 @@ class Template:
 
     def reasoning_switches(self) -> Iterator[tuple[str, bool, "Template"]]:
         """Yield each variable that may switch reasoning, a value, and the template with it."""
-        names = {*re.findall(r"\b\w*(?:think|reason)\w*", self._source.replace("\\n", " "))}
+        names = {*re.findall(r"\b\w*(?:think|reason)\w*", str(self.source).replace("\\n", " "))}
         names_first = sorted(names, key=lambda name: (name != "enable_thinking", name))
         for name, value in itertools.product(names_first, (False, True)):
             yield name, value, Template(self._tokenizer, {**self._arguments, name: value})
@@ -178,7 +185,7 @@ class Template:
     def _render(
         self, messages: list[Message], tools: Any, as_prompt: bool, call_format: _CallFormat
     ) -> str:
-        embeds = "tool_responses" in self._source
+        embeds = "tool_responses" in str(self.source)
         listed = (
             with_tool_responses(messages) if embeds else [message.values for message in messages]
         )

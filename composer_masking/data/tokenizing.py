@@ -1,5 +1,6 @@
 """From a record to its examples, fitted to ``max_seq_len``: tokens, labels and their weights."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterator
@@ -8,12 +9,13 @@ from os.path import commonprefix
 from typing import Any
 
 from composer_masking.config import IGNORE_INDEX
-from composer_masking.data.chats import ChatTokenizer
+from composer_masking.data.chats import ChatTokenizer, with_weights
 from composer_masking.data.finding import find_preprocessing
 from composer_masking.data.notes import Note
 from composer_masking.data.records import Record, require_sound
-from composer_masking.data.rows import Body, Chat, Row, Text, Tokens, Turns, read_row
+from composer_masking.data.rows import Body, Chat, Document, Row, Text, Tokens, Turns, read_row
 from composer_masking.data.settings import Reading, Source
+from composer_masking.data.splitting import split_chat, split_document, without_oldest_turns
 from composer_masking.errors import MaskingError, describe_error
 from composer_masking.plan.dataset_info import UNNAMED, WEIGHT_COLUMNS, RowKind
 
@@ -35,6 +37,17 @@ class TokenRow:
     notes: list[Note] = field(default_factory=list)
     #: The least ``max_seq_len`` that would keep all its targets.
     needed_length: int = 0
+    #: How many targets it has, and how many more it would have at that length.
+    targets: int = 0
+    lost: int = 0
+    is_held_out: bool = False
+    is_split: bool = False
+
+    def pieces(self) -> list["TokenRow"]:
+        """Return what a loader deals out. A split row's examples may go to different steps."""
+        if self.is_split:
+            return [replace(self, examples=[example]) for example in self.examples]
+        return [self] if self.examples else []
 
     def as_stored(self) -> dict[str, Any]:
         is_prompt = self.kind == RowKind.PROMPTS
@@ -78,11 +91,11 @@ def fit(row: TokenRow, reading: Reading, ending: list[int]) -> TokenRow:
     if reading.too_long == "error":
         raise MaskingError(
             f"{row.where}: it needs {row.needed_length:,} tokens, and max_seq_len is {limit:,}; "
-            "raise that, or set too_long to truncate or drop"
+            "raise that, or set too_long to truncate, split or drop"
         )
     kept = [example for example in row.examples if last_target(example) >= is_causal]
     is_lost = not kept or (row.kind == RowKind.PAIRS and len(kept) < 2)
-    if reading.too_long == "drop" or is_lost:
+    if reading.too_long != "truncate" or is_lost:
         row.examples, kind = [], "rows_too_long"
     else:
         is_answer_cut = any(last_target(example) >= limit for example in whole)
@@ -110,16 +123,48 @@ class RowTokenizer:
         self._special = re.compile("|".join(map(re.escape, sorted(spellings))) or "(?!)")
 
     def __call__(self, record: Record) -> TokenRow:
-        return self.fitted(self.whole(record)[1])
+        return self.fitted(*self.whole(record))
 
     def whole(self, record: Record) -> tuple[Row, TokenRow]:
         """Tokenize a record, whatever its length."""
         with record.named_in_errors():
             row, dropped_columns = self.read(record)
-            return row, self._tokenize(record.where, row, dropped_columns)
+            whole = self._tokenize(record.where, row, dropped_columns)
+        whole.targets = self._count_targets(whole)
+        if self.reading.validation_fraction:
+            whole.is_held_out = self.draw(record, row) < self.reading.validation_fraction
+        return row, whole
 
-    def fitted(self, row: TokenRow) -> TokenRow:
-        return fit(row, self.reading, self._ending) if row.examples else row
+    def fitted(self, row: Row, whole: TokenRow) -> TokenRow:
+        """Return what ``max_seq_len`` and ``too_long`` leave of a whole row."""
+        if not whole.examples:
+            return whole
+        fitted = fit(whole, self.reading, self._ending)
+        if fitted.needed_length <= self.reading.max_seq_len:
+            return fitted
+        if self.reading.too_long == "split":
+            with Record(whole.where, {}).named_in_errors():
+                pieces = replace(whole, examples=self._split(row, whole))
+            if pieces.examples:
+                needed_length, fitted = fitted.needed_length, fit(pieces, self.reading, [])
+                fitted.needed_length, fitted.is_split = needed_length, row.kind == RowKind.ANSWERS
+        fitted.targets = self._count_targets(fitted)
+        fitted.lost = max(whole.targets - fitted.targets, 0)
+        if fitted.lost and fitted.is_split:
+            fitted.notes.append(("answers_too_long", ""))
+        return fitted
+
+    def draw(self, record: Record, row: Row) -> float:
+        """Return a row's number in [0, 1). It is held out if that is below the fraction.
+
+        Only the seed and the row's text decide it, so copies of a row stay on one side.
+        """
+        if self.preprocess:  # It may give another text each time.
+            content: Any = record.values
+        else:
+            content = [list(_texts(body)) or vars(body) for body, _ in row.bodies]
+        text = json.dumps([self.reading.validation_seed, content], sort_keys=True, default=repr)
+        return int.from_bytes(hashlib.sha256(text.encode()).digest()[:6]) / 2**48
 
     def read(self, record: Record) -> tuple[Row, list[str]]:
         """Return a record's row, and the weight columns that the preprocessing function dropped."""
@@ -140,6 +185,32 @@ class RowTokenizer:
     def encode(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
+    def _count_targets(self, row: TokenRow) -> int:
+        first = int(self.reading.decoder_only_format)
+        return sum(
+            weight != 0 and label >= 0
+            for example in (row.examples if row.weight else ())
+            for weight, label in zip(example.weights[first:], example.labels[first:], strict=True)
+        )
+
+    def _split(self, row: Row, whole: TokenRow) -> list[Tokens]:
+        """Return the examples of a row that is too long, or none if it cannot be split."""
+        reading, body = self.reading, row.bodies[0][0]
+        if isinstance(body, Document):
+            return list(split_document(whole.examples[0], self._opening, reading.max_seq_len))
+        chats = [chat for chat, _ in row.bodies if isinstance(chat, Chat)]
+        if len(chats) < len(row.bodies) or row.kind == RowKind.PROMPTS:
+            return []
+
+        def fits(chat: Chat) -> bool:
+            return self.chats.needed_length(chat, reading) <= reading.max_seq_len
+
+        if row.kind == RowKind.ANSWERS:
+            chats = list(split_chat(with_weights(chats[0], reading, []), fits))
+        else:
+            chats = without_oldest_turns(chats, fits)
+        return [example for chat in chats for example in self._examples(chat, row.kind, [])]
+
     def _tokenize(self, where: str, row: Row, dropped_columns: list[str]) -> TokenRow:
         source = row.source if self.source.name is None else self.source.name
         result = TokenRow(where, row.kind, source, row.weight)
@@ -150,12 +221,12 @@ class RowTokenizer:
             result.columns = json.dumps(row.other_columns, default=str)
             result.prompt, example = self._prompt(row.bodies[0][0], notes)
             groups = [[example] if example.input_ids else []]
-            if isinstance(row.bodies[0][0], Chat):
-                result.end_token = self.chats.end_token(row.bodies[0][0])
         else:
             notes += [("column_ignored", key) for key in (*row.other_columns, *dropped_columns)]
             bodies = self._split_between_tokens([body for body, _ in row.bodies])
             groups = [self._examples(body, row.kind, notes) for body in bodies]
+        if isinstance(row.bodies[0][0], Chat):
+            result.end_token = self.chats.end_token(row.bodies[0][0])
         if row.kind == RowKind.PAIRS:
             notes[:] = dict.fromkeys(notes)  # Both sides may have made each.
         if row.kind != RowKind.ANSWERS and max(map(len, groups)) > 1:
@@ -208,6 +279,13 @@ class RowTokenizer:
             return [body] if body.input_ids and body.labels else []
         if isinstance(body, Chat):
             return self.chats.examples(body, reading, notes)
+        if isinstance(body, Document):
+            tokens, opening = self.encode(body.text), self._opening
+            tokens = self._with_eos(
+                tokens if tokens[: len(opening)] == opening else opening + tokens
+            )
+            weights = [0.0] + [1.0] * (len(tokens) - 1)
+            return [Tokens(tokens, tokens, weights)] if body.text.strip() else []
         if isinstance(body, Text):
             texts = [body.prompt, body.answer]
             prompt, answer = self.tokenizer(
@@ -244,8 +322,10 @@ class RowTokenizer:
 def _texts(body: Body) -> Iterator[str]:
     if isinstance(body, Text):
         yield from (body.prompt, body.answer or "")
+    elif isinstance(body, Document):
+        yield body.text
     elif isinstance(body, Chat):
         for message in body.messages:
             yield from message.texts.values()
-            yield str(message.values.get("tool_calls", ""))
+            yield str([call["function"] for call in message.values.get("tool_calls", ())])
         yield str(body.tools or "")

@@ -2,21 +2,18 @@
 
 import inspect
 import math
-import pkgutil
-import sys
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from composer_masking.errors import MaskingError, describe_error, quote
-from composer_masking.patching import patched
+from composer_masking.lookup import import_function
 
 
 class Reward:
     """A user's reward function."""
 
     def __init__(self, given: str | Callable[..., Any]) -> None:
-        self._function = given if callable(given) else _import(given)
+        self._function = given if callable(given) else import_function("reward", given)
         self.name = given if isinstance(given, str) else getattr(given, "__name__", "callable")
         parameters = inspect.signature(self._function).parameters
         takes_all = any(
@@ -60,20 +57,3 @@ class Reward:
             except Exception:
                 return place
         return f"the batch that starts at {places[0]}"
-
-
-def _import(name: Any) -> Callable[..., Any]:
-    cure = "give module:function, for a module that is installed or in the working folder"
-    if not isinstance(name, str):
-        raise MaskingError(f"reward is {name!r}; {cure}")
-    try:
-        # Unlike `python script.py`, a command such as `llmfoundry` does not look there.
-        with patched(sys, path=[*sys.path, str(Path.cwd())]):
-            function = pkgutil.resolve_name(name)
-    except Exception as error:
-        raise MaskingError(
-            f"cannot import the reward {name!r} ({describe_error(error)}); {cure}"
-        ) from error
-    if not callable(function):
-        raise MaskingError(f"the reward {name!r} is not a function; {cure}")
-    return function

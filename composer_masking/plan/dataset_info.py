@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 #: The batch key that says how many rows of the file each example stands for: 1, or 0 for a later
 #: example of the same row.
@@ -19,6 +19,28 @@ class RowKind(Enum):
     PAIRS = "a chosen and a rejected answer"
     LABELLED = "an answer with a label"
     PROMPTS = "a prompt alone"
+
+
+class SourceTargets(NamedTuple):
+    """What ``max_seq_len`` leaves of one source's targets, held out or not."""
+
+    label: str
+    kept: int
+    lost: int
+    #: The least ``max_seq_len`` that would keep them all.
+    needed_length: int
+
+    @property
+    def lost_share(self) -> float:
+        return self.lost / (self.kept + self.lost or 1)
+
+
+class Holdout(NamedTuple):
+    """Which rows are held out, and whether a loader reads those or the others."""
+
+    fraction: float = 0.0
+    seed: int = 0
+    is_read: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,8 +61,12 @@ class DatasetInfo:
     first_row_weight: str | None = None
     #: The other columns that any prompt has.
     columns: tuple[str, ...] = ()
-    #: The token with which the chat template ends a turn, where the prompts are chats.
+    #: Where any row is a chat, the token that ends a turn.
     end_token: int | None = None
+    #: The template that writes its chats, unless the tokenizer has none and no row needs one.
+    chat_template: str | dict[str, str] | None = None
+    targets: tuple[SourceTargets, ...] = ()
+    holdout: Holdout = Holdout()
 
 
 class FixedBatches(list[Any]):

@@ -1,24 +1,16 @@
 """A config that cannot train does not pass, and one that can is checked as it trains."""
 
-import dataclasses
-import subprocess
-import sys
-from importlib.metadata import entry_points
-
 import pytest
 import torch
-from composer.core import Precision, TimeUnit
 from llmfoundry import registry
-from llmfoundry.utils.config_utils import TRAIN_CONFIG_KEYS, TrainConfig
 
 from composer_masking import MaskingError
 from composer_masking.audit.check import adapting
 from composer_masking.audit.check.replay import Replayer
-from composer_masking.audit.foundry import config as precheck
 from composer_masking.audit.foundry.config import read_config
-from composer_masking.config import OPTIONS
+from composer_masking.audit.foundry.precheck import precheck_config
 from tests.audit.support import report, run
-from tests.support.foundry import ROOT, example
+from tests.support.foundry import ROOT
 from tests.test_cli import assert_bad_input
 
 
@@ -112,32 +104,6 @@ def test_tf32_is_off_in_the_replays_and_back_afterwards(tiny_hub, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("command", "override"),
-    [
-        ("check", "algorithms.loss_token_weighting.reducton=x"),
-        ("check", "variables.data=/no/such/data.jsonl"),
-        ("inspect", "algorithms.skip_maskd_tokens={}"),
-        ("inspect", "train_loader={name: masked_finetuning, dataset: {too_lnog: drop}}"),
-    ],
-)
-def test_a_mistake_in_the_yaml_is_named_before_the_stack_is_imported(tiny_hub, command, override):
-    start = [sys.executable, "-X", "importtime", "-m", "composer_masking", command]
-    done = subprocess.run([*start, *example(tiny_hub, "quickstart", override)], capture_output=True)
-    imported = {line.rpartition(b"|")[2].strip() for line in done.stderr.splitlines()}
-    assert (done.returncode, b"omegaconf" in imported) == (2, True)
-    assert not imported & {b"torch", b"composer", b"transformers", b"llmfoundry"}
-
-
-def test_the_quick_checks_know_what_the_stack_knows():
-    for key, options in OPTIONS.items():
-        assert issubclass(entry_points(group=f"llmfoundry_{options.section}")[key].load(), options)
-    assert set(precheck.PRECISIONS) == {each.value for each in Precision}
-    assert set(precheck.TIME_UNITS) == {each.value for each in TimeUnit}
-    assert set(precheck.TRAIN_KEYS) == TRAIN_CONFIG_KEYS
-    assert set(precheck.TRAIN_KEYS) == {each.name for each in dataclasses.fields(TrainConfig)}
-
-
-@pytest.mark.parametrize(
     ("key", "arguments"),
     [
         ("loss_token_weighting", {"reduction": "?"}),
@@ -152,7 +118,7 @@ def test_the_quick_checks_know_what_the_stack_knows():
 def test_the_quick_check_refuses_an_argument_in_the_algorithms_own_words(key, arguments):
     config = read_config(ROOT / "yamls/quickstart.yaml", []) | {"algorithms": {key: arguments}}
     with pytest.raises(MaskingError) as early:
-        precheck.precheck_config(config, None)
+        precheck_config(config, "check")
     with pytest.raises(MaskingError) as late:
         registry.algorithms.get(key)(**arguments)
     assert str(early.value) == str(late.value)

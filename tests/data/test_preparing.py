@@ -72,7 +72,7 @@ def test_a_file_that_changes_and_keeps_its_size_and_time(tmp_path, name):
 
 
 @pytest.mark.parametrize("damage", [os.remove, lambda path: os.truncate(path, 8)])
-@pytest.mark.parametrize("name", ["000001.arrow", "summary.json"])
+@pytest.mark.parametrize("name", ["000001.train.arrow", "summary.json"])
 def test_a_cache_with_a_part_missing_is_made_again(cached, two_processes, tmp_path, name, damage):
     answers(**cached)
     (part,) = tmp_path.glob(f"cache/**/{name}")

@@ -8,7 +8,7 @@ import traceback
 import torch.distributed
 from torch.distributed.elastic.utils.distributed import get_free_port
 
-from composer_masking.audit.check.command import become_local_rank
+from composer_masking.launch import become_local_rank
 from tests.support.tiny import HAS_COMPOSER
 
 CONTEXT = multiprocessing.get_context("forkserver")

@@ -28,7 +28,11 @@ from composer_masking.audit.foundry.validation import (
 from composer_masking.errors import MaskingError, describe_error
 from composer_masking.hosts.composer.adapters import adapter_for
 from composer_masking.hosts.composer.algorithms import StepAlgorithm, collect_options
-from composer_masking.hosts.composer.loader import require_same_format, require_usable
+from composer_masking.hosts.composer.loader import (
+    require_disjoint,
+    require_same_format,
+    require_usable,
+)
 from composer_masking.plan.dataset_info import FixedBatches, dataset_info_of
 
 
@@ -36,7 +40,7 @@ def build_and_check(request: CheckRequest, config: dict[str, Any], scratch: Path
     on_gpu = not request.shrink and torch.cuda.device_count() >= request.world_size
     if request.world_size > 1:
         dist.initialize_dist("gpu" if on_gpu else "cpu", timeout=config.get("dist_timeout", 600))
-    config = validate(config, is_whole=True)
+    config = validate(config, "check")
     if not request.read_remote:
         loading.require_local(config[TRAIN_LOADER])
     tokenizer = loading.build_tokenizer(config)
@@ -196,6 +200,7 @@ def _require_trainable(
                 is_training=where == TRAIN_LOADER,
             )
             require_same_format(dataset_info, adapter_for(model).has_decoder)
+            require_disjoint(dataset_info_of(specs[TRAIN_LOADER].dataloader), dataset_info)
 
 
 def _left_to_the_real_run(request: CheckRequest, config: dict[str, Any]) -> list[str]:

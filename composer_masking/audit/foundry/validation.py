@@ -1,8 +1,8 @@
 """Check a config's names and arguments against llm-foundry itself, as `train` would meet them."""
 
 import copy
-import dataclasses
 import inspect
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -10,25 +10,18 @@ from typing import Any
 from composer import State
 from composer.core import TimeUnit, ensure_time
 from composer.devices import DeviceCPU
-from composer.utils import FSDPConfig
 from llmfoundry import registry
 from llmfoundry.command_utils.train import validate_config
-from llmfoundry.data import StreamingFinetuningDataset, StreamingTextDataset
-from llmfoundry.data.finetuning.tasks import dataset_constructor
 from llmfoundry.utils import builders, config_utils
 from llmfoundry.utils.registry_utils import import_file
 from omegaconf import OmegaConf
 
-from composer_masking.audit.foundry.config import loaders_in, precheck_config, section
-from composer_masking.errors import MaskingError, describe_error, hint, nearest, require_known
-
-_OTHER_DATASET_KEYS = (
-    "hf_name packing_ratio allow_pad_trimming pad_to_longest max_leftover_bins_to_keep "
-    "seq_parallel_replication auto_packing_replication mlm_probability eos_token_id bos_token_id "
-    "override_eos_token_id_mismatch_error override_bos_token_id_mismatch_error"
-).split()
-# llm-foundry takes these out before it calls the registered function.
-_TAKEN_OUT = {"name", "label", "master_weights_dtype", "disable_grad", "param_groups"}
+from composer_masking.audit.foundry.config import loaders_in, section
+from composer_masking.audit.foundry.precheck import Command, precheck_config
+from composer_masking.audit.foundry.schema import TAKEN_OUT
+from composer_masking.data.finding import find_preprocessing
+from composer_masking.data.settings import Source
+from composer_masking.errors import MaskingError, describe_error, hint, require_known
 
 
 @contextmanager
@@ -42,11 +35,12 @@ def errors_from(where: str) -> Iterator[None]:
         raise MaskingError(f"{where}: {describe_error(error)}") from error
 
 
-def validate(config: dict[str, Any], *, is_whole: bool) -> dict[str, Any]:
+def validate(config: dict[str, Any], command: Command) -> dict[str, Any]:
     """Import its ``code_paths``, and return it as the ``config_transforms`` leave it.
 
-    Unless it ``is_whole``, what only training needs may be missing.
+    For ``inspect``, what only training needs may be missing.
     """
+    is_whole = command != "inspect"
     for code_path in config.get("code_paths") or []:
         with errors_from(f"code_paths: {code_path}"):
             import_file(code_path)
@@ -67,7 +61,7 @@ def validate(config: dict[str, Any], *, is_whole: bool) -> dict[str, Any]:
         "callbacks": {**registry.callbacks.get_all(), **registry.callbacks_with_config.get_all()},
         "loggers": registry.loggers.get_all(),
     }
-    precheck_config(config, sections)
+    precheck_config(config, command)
     for home, known in sections.items():
         for name, arguments in section(home, config.get(home)).items():
             other = next((other for other in sections if name in sections[other]), home)
@@ -85,13 +79,27 @@ def validate(config: dict[str, Any], *, is_whole: bool) -> dict[str, Any]:
         named["scheduler"] = config["scheduler"], registry.schedulers
     for where, (given_there, known_there) in named.items():
         arguments = section(where, given_there)
-        passed = {key: value for key, value in arguments.items() if key not in _TAKEN_OUT}
+        passed = {key: value for key, value in arguments.items() if key not in TAKEN_OUT}
         _require_buildable(where, arguments.get("name"), passed, known_there.get_all())
-        if arguments["name"] in ("finetuning", "text"):
-            _refuse_misspelt_dataset_keys(where, arguments["dataset"])
+        if arguments["name"] == "finetuning":
+            # llm-foundry would not find its module beside the config, unless it is imported.
+            find_preprocessing(Source(None, arguments["dataset"]))
     if is_whole:
         _validate_as_train(config)
     return config
+
+
+def as_omegaconf(config: dict[str, Any]) -> Any:
+    """Return a config that has been resolved, in a form that resolves to the same again."""
+
+    def escaped(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: escaped(inner) for key, inner in value.items()}
+        if isinstance(value, list):
+            return list(map(escaped, value))
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+    return OmegaConf.create(escaped(config))
 
 
 def validate_schedule(config: dict[str, Any], model: Any, loader: Any) -> None:
@@ -113,26 +121,14 @@ def build_algorithms(config: dict[str, Any]) -> list[Any]:
 
 
 def _validate_as_train(config: dict[str, Any]) -> None:
-    sharding = {field.name for field in dataclasses.fields(FSDPConfig)}
-    require_known("fsdp_config", section("fsdp_config", config.get("fsdp_config")), sharding)
     with errors_from("the config"):
         _, train_config = config_utils.make_dataclass_and_log_config(
-            OmegaConf.create(config), config_utils.TrainConfig, config_utils.TRAIN_CONFIG_KEYS
+            as_omegaconf(config), config_utils.TrainConfig, config_utils.TRAIN_CONFIG_KEYS
         )
         validate_config(train_config)
     for key in ("eval_interval", "save_interval", "console_log_interval"):
         with errors_from(key):
             ensure_time(config.get(key, 1), TimeUnit.EPOCH)
-
-
-def _refuse_misspelt_dataset_keys(where: str, dataset: Mapping[str, Any]) -> None:
-    # llm-foundry passes over unknown keys here, so only a near miss is taken for a mistake.
-    readers = (StreamingFinetuningDataset, StreamingTextDataset, dataset_constructor.build_from_hf)
-    known = {name for reader in readers for name in inspect.signature(reader).parameters}
-    known.update(_OTHER_DATASET_KEYS)
-    for key in dataset.keys() - known:
-        if nearest(key, known, cutoff=0.85):
-            raise MaskingError(f"{where}.dataset has no key {key!r}; {hint(key, known)}")
 
 
 def _require_buildable(where: str, name: Any, arguments: Any, known: Mapping[str, Any]) -> None:

@@ -23,14 +23,19 @@ from composer_masking.audit.inspect.rows import RowScan
 from composer_masking.audit.inspect.spans import Span, spans_of
 from composer_masking.batches import by_name
 from composer_masking.config import WeightingOptions
-from composer_masking.data.settings import read_settings
+from composer_masking.data.settings import Settings, read_settings
 from composer_masking.errors import MaskingError, describe_error, quote
 from composer_masking.hosts.composer.algorithms import (
     SkipMaskedTokens,
     StepAlgorithm,
     collect_options,
 )
-from composer_masking.hosts.composer.loader import require_same_format, require_usable
+from composer_masking.hosts.composer.loader import (
+    require_disjoint,
+    require_few_lost,
+    require_same_format,
+    require_usable,
+)
 from composer_masking.masks import MaskRule, get_token_labels
 from composer_masking.objectives.on_policy import OnPolicy
 from composer_masking.plan.dataset_info import DatasetInfo, dataset_info_of, max_seq_len_of
@@ -50,7 +55,7 @@ class InspectRequest:
 def run_inspection(
     config: dict[str, Any], request: InspectRequest, progress: Progress
 ) -> InspectReport:
-    config = validate(config, is_whole=False)
+    config = validate(config, "inspect")
     if config["global_train_batch_size"] % request.world_size:
         raise MaskingError(
             f"global_train_batch_size does not divide over {request.world_size} ranks"
@@ -85,10 +90,9 @@ class _Inspection:
         # The estimate is for the defaults of `skip_masked_tokens`, if that is not listed.
         skips = any(isinstance(algorithm, SkipMaskedTokens) for algorithm in algorithms)
         self.options = collect_options(algorithms if skips else [*algorithms, SkipMaskedTokens()])
-        self.comparer = TextComparer(loading.build_tokenizer(config))
-        self.adapter, self.why_no_model = build_without_weights(
-            config["model"], self.comparer.tokenizer
-        )
+        self.tokenizer = loading.build_tokenizer(config)
+        self.adapter, self.why_no_model = build_without_weights(config["model"], self.tokenizer)
+        self.trained: DatasetInfo | None = None
 
     def of(self, where: str, loader: dict[str, Any], scratch: Path) -> LoaderReport:
         config, request, is_train = self.config, self.request, where == TRAIN_LOADER
@@ -98,14 +102,18 @@ class _Inspection:
             rows = size = config["device_eval_batch_size"]
         reproducibility.seed_all(config.get("seed", 17))
         whole = {**loader, "drop_last": False} if "drop_last" in loader else loader
-        spec = loading.build_loader(where, whole, self.comparer.tokenizer, rows, scratch)
+        if loader["name"] == "masked_finetuning":  # Its refusal is reported as a finding.
+            whole = {**whole, "dataset": {**loader["dataset"], "max_lost": None}}
+        spec = loading.build_loader(where, whole, self.tokenizer, rows, scratch)
+        comparer = TextComparer(self.tokenizer)  # The loader may have given it a template.
         drop_last = loader.get("drop_last", loader["name"] == "text")
-        epoch = Epoch(spec.dataloader, request.world_size, drop_last, self.comparer)
+        epoch = Epoch(spec.dataloader, request.world_size, drop_last, comparer)
         if dataset_info := dataset_info_of(spec.dataloader):
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
-                read_settings(loader["dataset"], f"{where}.dataset")
-                self._note_refusal(epoch, dataset_info, is_train)
+                self.trained = dataset_info if is_train else self.trained
+                settings = read_settings(loader["dataset"], f"{where}.dataset")
+                self._note_refusal(epoch, dataset_info, settings, is_train)
             epoch.cases.add("setting_ignored", 0)
             for warning in caught:
                 problem, _, cure = str(warning.message).partition("; ")
@@ -123,7 +131,7 @@ class _Inspection:
             epoch.add(source, documents_attend=self._documents_attend(batch))
             estimate.add(source, rule, max_seq_len_of(spec.dataloader))
             for row in range(min(request.samples * is_train - len(samples), len(source.examples))):
-                samples.append(list(spans_of(source, row, self.comparer.decode)))
+                samples.append(list(spans_of(source, row, comparer.decode)))
                 titles.append(_title(batch, row, spec.dataloader))
             self.progress(epoch.batches, total)
         is_complete = epoch.batches != request.max_batches or epoch.batches == length
@@ -133,7 +141,7 @@ class _Inspection:
             raise MaskingError(f"{where} gave no batch; give it data")
 
         limit = None if is_complete else epoch.data_rows
-        scan = RowScan(epoch.cases, self.comparer, getattr(spec.dataloader, "dataset", None), limit)
+        scan = RowScan(epoch.cases, comparer, getattr(spec.dataloader, "dataset", None), limit)
         notes = [
             *self._scan(scan, loader, epoch),
             *(self._notes(epoch, estimate) if is_train else []),
@@ -183,7 +191,9 @@ class _Inspection:
         objective, before = self.options.policy_objective, set(epoch.cases.looked_for)
         if loader["name"] == "masked_finetuning":
             sampled = objective.options.max_new_tokens if isinstance(objective, OnPolicy) else 0
-            scan.of_ours(loader["dataset"], sampled)
+            scan.of_ours(
+                read_settings(loader["dataset"], holdout=loader.get("holdout", False)), sampled
+            )
         elif loader["name"] == "text":
             scan.of_text()
         elif loader["name"] != "finetuning":
@@ -216,10 +226,14 @@ class _Inspection:
             notes.append("on several ranks, rows may be repeated; give --world-size to count them")
         return notes
 
-    def _note_refusal(self, epoch: Epoch, dataset_info: DatasetInfo, is_train: bool) -> None:
+    def _note_refusal(
+        self, epoch: Epoch, dataset_info: DatasetInfo, settings: Settings, is_train: bool
+    ) -> None:
         try:
             require_usable(dataset_info, self.listed, is_training=is_train)
             require_same_format(dataset_info, self.adapter.has_decoder if self.adapter else None)
+            require_disjoint(self.trained, dataset_info)
+            require_few_lost(dataset_info, settings)
             epoch.cases.add("needs_algorithm", 0)
         except MaskingError as error:
             problem, _, cure = str(error).partition("; ")

@@ -27,6 +27,11 @@ KINDS = {
         "row is dropped: it is too long, or its prompt or its answer is empty.",
         "rows are dropped: they are too long, or the prompt or the answer is empty.",
     ),
+    "answers_too_long": (
+        "answers that splitting cannot save",
+        "row has an answer that is left out, as it does not fit even without the oldest turns.",
+        "rows have an answer that is left out, as it does not fit even without the oldest turns.",
+    ),
     "turns_untrained": (
         "untrained turns",
         "assistant turn is not trained, as target_responses is last.",
@@ -149,6 +154,19 @@ class Finding:
     #: One case: its file and line, and some of its text.
     where: str | None = None
     example: str | None = None
+
+
+@dataclass
+class RowReport:
+    """What one row of a file becomes."""
+
+    where: str
+    loader: str  # The key in the config of the first loader that names the file.
+    is_held_out: bool
+    #: Its examples, of which a dropped row has none.
+    samples: list[list[Span]]
+    sample_titles: list[str]
+    notes: list[str]
 
 
 @dataclass

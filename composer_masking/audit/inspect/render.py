@@ -4,23 +4,35 @@ from rich.console import Console
 from rich.text import Text
 
 from composer_masking.audit.foundry.config import TRAIN_LOADER
-from composer_masking.audit.inspect.findings import KINDS, InspectReport, LoaderReport
+from composer_masking.audit.inspect.findings import KINDS, InspectReport, LoaderReport, RowReport
 from composer_masking.audit.inspect.spans import span_table
 from composer_masking.errors import counted
 from composer_masking.terminal import make_table, print_list, printable
 
 
+def print_row(report: RowReport, console: Console) -> None:
+    fate = "held out" if report.is_held_out else f"read by {report.loader}"
+    heading = f"{printable(report.where)} is {fate if report.samples else 'dropped'}."
+    console.print(heading, soft_wrap=True)
+    _print_samples(report, console)
+    print_list(console, "Notes", report.notes)
+
+
 def print_inspection(report: InspectReport, console: Console) -> None:
-    for number, (spans, title) in enumerate(zip(report.samples, report.sample_titles, strict=True)):
-        console.print(
-            f"Example {number + 1}" + f" ({printable(title)})" * bool(title), style="bold"
-        )
-        console.print(span_table(spans))
+    _print_samples(report, console)
     for loader in (report, *report.eval_loaders):
         console.print(f"\n{loader.loader}", style="bold underline")
         _print_counts(loader, console)
         print_list(console, "Notes", loader.notes)
         _print_findings(loader, console)
+
+
+def _print_samples(report: LoaderReport | RowReport, console: Console) -> None:
+    for number, (spans, title) in enumerate(zip(report.samples, report.sample_titles, strict=True)):
+        console.print(
+            f"Example {number + 1}" + f" ({printable(title)})" * bool(title), style="bold"
+        )
+        console.print(span_table(spans))
 
 
 def _print_counts(report: LoaderReport, console: Console) -> None:

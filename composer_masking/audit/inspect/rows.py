@@ -16,7 +16,7 @@ from composer_masking.data.finding import find_preprocessing, find_rows
 from composer_masking.data.notes import ABOUT_COLUMNS, WARNINGS
 from composer_masking.data.records import Record
 from composer_masking.data.rows import Chat, Row, Text
-from composer_masking.data.settings import read_settings
+from composer_masking.data.settings import Settings
 from composer_masking.data.streams import read_record
 from composer_masking.data.tokenizing import RowTokenizer, TokenRow
 from composer_masking.plan.dataset_info import RowKind
@@ -52,8 +52,8 @@ class RowScan:
             tokens = sample["input_ids"] if isinstance(sample, Mapping) else sample.tolist()
             self._cases.place(record.where, [tokens])
 
-    def of_ours(self, options: Mapping[str, Any], max_new_tokens: int) -> None:
-        settings, cases = read_settings(options), self._cases
+    def of_ours(self, settings: Settings, max_new_tokens: int) -> None:
+        cases = self._cases
         tokenizers = [
             RowTokenizer(self._comparer.tokenizer, settings.reading, given)
             for given in settings.sources
@@ -68,7 +68,9 @@ class RowScan:
         cases.looked_for.update(["column_unread", "unknown_key_trained", *_IN_ANY_TEXT])
         for source, record in self._streamed() if settings.is_streamed else found:
             row, whole = tokenizers[source].whole(record)
-            fitted = tokenizers[source].fitted(whole)
+            if whole.is_held_out != settings.holdout:
+                continue
+            fitted = tokenizers[source].fitted(row, whole)
             self._note_ours(row, whole, fitted, tokenizers[source])
             if row.kind == RowKind.PROMPTS and settings.reading.decoder_only_format:
                 for example in fitted.examples:

@@ -5,13 +5,16 @@ Composer tells a loader nothing about its run, so the check runs when a Trainer 
 
 import inspect
 import math
+import traceback
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from composer import DataSpec, State
+from composer.metrics import LanguageCrossEntropy
 from composer.utils import dist
 from torch.utils.data import DataLoader
 
@@ -31,8 +34,16 @@ from composer_masking.hosts.composer.fit import StepOptions
 from composer_masking.hosts.composer.host import ranks_of
 from composer_masking.hosts.composer.link import TrainerLink, running_trainer
 from composer_masking.hosts.composer.outputs import log_groups_by_name
+from composer_masking.lookup import beside
 from composer_masking.metrics import LossPerSource
-from composer_masking.plan.dataset_info import NUM_SAMPLES, UNNAMED, DatasetInfo, RowKind
+from composer_masking.plan.dataset_info import (
+    NUM_SAMPLES,
+    UNNAMED,
+    DatasetInfo,
+    Holdout,
+    RowKind,
+    dataset_info_of,
+)
 from composer_masking.plan.rows import take_rows
 
 _LINES_TO_ADD = {
@@ -58,8 +69,21 @@ def build_masked_finetuning_loader(
 
     Its batches have ``input_ids``, ``attention_mask``, ``labels``, ``loss_mask`` and ``source_id``.
     """
-    options = LoaderOptions(*args, **kwargs)
-    settings, drop_last = read_settings(options.dataset), options.drop_last
+    with beside(_yaml_of_llmfoundry_train()):
+        return _build(tokenizer, device_batch_size, LoaderOptions(*args, **kwargs))
+
+
+def _yaml_of_llmfoundry_train() -> Path | None:
+    # llm-foundry passes on the config's values alone, and keeps its path nowhere.
+    for frame, _ in traceback.walk_stack(None):
+        is_foundrys = frame.f_globals.get("__name__") == "llmfoundry.command_utils.train"
+        if is_foundrys and frame.f_code.co_name == "train_from_yaml":
+            return Path(frame.f_locals["yaml_path"])
+    return None
+
+
+def _build(tokenizer: Any, device_batch_size: int, options: LoaderOptions) -> DataSpec:
+    settings, drop_last = read_settings(options.dataset, holdout=options.holdout), options.drop_last
     require_count("the device batch size", device_batch_size)
     if tokenizer is None:
         raise MaskingError("masked_finetuning needs a tokenizer; add one to the config")
@@ -76,8 +100,12 @@ def build_masked_finetuning_loader(
     summary = rows.summary
     for message in summary.warnings() if dist.get_global_rank() == 0 else ():
         warnings.warn(message, stacklevel=2)
-    if not (summary.rows and len(rows)):
-        raise MaskingError("; ".join(["no row is left to train on", *summary.warnings()]))
+    weights = _source_weights(settings, summary)
+    dataset_info = _describe(settings, rows, tokenizer, weights)
+    _require_rows(settings, rows)
+    require_few_lost(dataset_info, settings)
+    if not rows.tokenizers[0].chats.template.is_borrowed:
+        tokenizer.chat_template = dataset_info.chat_template  # For later loaders too.
     if settings.packing_ratio is None:
         ratio = settings.reading.max_seq_len * summary.rows / summary.tokens
         batch_size = max(math.floor(device_batch_size * ratio), device_batch_size)
@@ -89,8 +117,6 @@ def build_masked_finetuning_loader(
             "batch size"
         )
 
-    weights = _source_weights(settings, summary)
-    dataset_info = _describe(settings, summary, tokenizer, weights)
     for_workers = {
         name: getattr(options, name)
         for name in ("prefetch_factor", "persistent_workers", "timeout")
@@ -131,6 +157,33 @@ def _open(settings: Settings, tokenizer: Any, batch_size: int, drop_last: bool) 
     return rows, OnceEach(rows, shards, shard, settings.shuffle, seed, drop_last)
 
 
+def _require_rows(settings: Settings, rows: Any) -> None:
+    for source, summary in zip(settings.sources, rows.summaries, strict=True):
+        if not source.is_switched_off:
+            summary.require_targets(source, settings.reading)
+    if settings.holdout and not rows.summary.held_out_rows:
+        raise MaskingError(
+            f"validation_fraction {settings.reading.validation_fraction:g} holds out none of the "
+            f"{counted(rows.summary.useful_rows, 'row')}; raise it, choose another shuffle_seed, "
+            "or leave the eval_loader out"
+        )
+    if not (rows.summary.rows and len(rows)):
+        raise MaskingError("no row is left to train on; raise a source's repeat or choose")
+
+
+def require_few_lost(dataset_info: DatasetInfo, settings: Settings) -> None:
+    """Refuse a source that loses more of its targets than ``max_lost`` allows."""
+    for targets in dataset_info.targets:
+        if settings.max_lost is not None and targets.lost_share > settings.max_lost:
+            splitting = "" if settings.reading.too_long == "split" else " set too_long: split,"
+            raise MaskingError(
+                f"{targets.label} loses {targets.lost:,} of its {targets.kept + targets.lost:,} "
+                f"targets ({targets.lost_share:.0%}) at max_seq_len {dataset_info.max_seq_len}, "
+                f"and max_lost is {settings.max_lost:g}; set max_seq_len to "
+                f"{targets.needed_length} to keep them all,{splitting} or raise max_lost"
+            )
+
+
 def _count_rows(batch: Mapping[str, Any]) -> int:
     return int(batch[NUM_SAMPLES].sum())
 
@@ -143,14 +196,16 @@ def _source_weights(settings: Settings, summary: Summary) -> dict[str, float]:
 
 
 def _describe(
-    settings: Settings, summary: Summary, tokenizer: Any, weights: Mapping[str, float]
+    settings: Settings, rows: Any, tokenizer: Any, weights: Mapping[str, float]
 ) -> DatasetInfo:
+    summary, reading, template = rows.summary, settings.reading, rows.tokenizers[0].chats.template
+    has_template = not template.is_borrowed or "template_borrowed:" in summary.notes
     weighted = (f"the source {name!r}" for name, weight in weights.items() if weight not in (0, 1))
     first_row_weight = next(weighted, summary.weighted.get("row"))
     return DatasetInfo(
         kinds={RowKind(kind): where for kind, where in summary.kinds.items()},
-        max_seq_len=settings.reading.max_seq_len,
-        has_decoder=not settings.reading.decoder_only_format,
+        max_seq_len=reading.max_seq_len,
+        has_decoder=not reading.decoder_only_format,
         pad_token=tokenizer.pad_token_id or 0,
         tokenizer=tokenizer,
         pad_to_multiple_of=settings.pad_to_multiple_of,
@@ -159,6 +214,13 @@ def _describe(
         first_row_weight=first_row_weight,
         columns=tuple(summary.columns),
         end_token=summary.end_token,
+        chat_template=template.source if has_template else None,
+        targets=tuple(
+            part.targets_of(source)
+            for source, part in zip(settings.sources, rows.summaries, strict=True)
+            if not source.is_switched_off
+        ),
+        holdout=Holdout(reading.validation_fraction, reading.validation_seed, settings.holdout),
     )
 
 
@@ -175,10 +237,16 @@ class LoaderValidator:
         state, dataset_info = trainer.state, self._dataset_info
         link, is_training = TrainerLink.of(state), state.dataloader is state.train_dataloader
         # Trainer.eval() may have new metrics each time.
+        if dataset_info.holdout.is_read and not is_training:
+            _add_loss(state)
         _add_loss_per_source(state, link.model, dataset_info, is_training)
         if (id(state), state.dataloader_label) not in self._validated:
             require_usable(dataset_info, link.options, is_training=is_training)
             require_same_format(dataset_info, adapter_for(link.model).has_decoder)
+            require_disjoint(dataset_info_of(state.train_dataloader), dataset_info)
+            if is_training and dataset_info.chat_template is not None:
+                # Every export then has the template that was trained, a borrowed one too.
+                dataset_info.tokenizer.chat_template = dataset_info.chat_template
             if link.options is None:
                 log_groups_by_name(state, trainer.logger, hide_empty_steps=False)
             self._validated.add((id(state), state.dataloader_label))
@@ -196,7 +264,15 @@ def require_usable(
     dataset_info: DatasetInfo, options: StepOptions | None, *, is_training: bool
 ) -> None:
     """Refuse rows that the run cannot train on. ``options`` is None without our algorithms."""
-    objective = None if options is None else options.policy_objective
+    objective, holdout = options.policy_objective if options else None, dataset_info.holdout
+    if holdout.fraction and holdout.is_read == is_training:
+        warnings.warn(
+            "the train loader reads only the held-out rows; move holdout to the eval_loader"
+            if is_training
+            else "an eval_loader reads the rows that are trained, and not those that are held out; "
+            "give it holdout: true",
+            stacklevel=2,
+        )
     for kind, where in dataset_info.kinds.items():
         if objective is not None and kind not in objective.kinds:
             if is_training or kind != RowKind.ANSWERS:
@@ -214,6 +290,16 @@ def require_usable(
             f"the weight of {dataset_info.first_row_weight} has no effect, as sequence_mean gives "
             "every example the same weight; use token_mean or sequence_sum",
             stacklevel=2,
+        )
+
+
+def require_disjoint(trained: DatasetInfo | None, other: DatasetInfo) -> None:
+    """Refuse a held-out loader that may read rows of the train loader."""
+    ours, theirs = other.holdout, (trained or other).holdout
+    if ours.is_read and (ours.seed != theirs.seed or ours.fraction > theirs.fraction):
+        raise MaskingError(
+            "a loader with holdout has another validation_fraction or shuffle_seed than the train "
+            "loader, so it would score rows that are trained; give both the same"
         )
 
 
@@ -243,6 +329,13 @@ def _as_long_as_the_others(batch: dict[str, Any], state: State) -> dict[str, Any
     for key in {"loss_mask", "row_weight", NUM_SAMPLES} & batch.keys():
         batch[key][:missing] = 0
     return batch
+
+
+def _add_loss(state: State) -> None:
+    # llm-foundry's T5 has no metric for evaluation, and no key that would add one.
+    metrics = state.eval_metrics[str(state.dataloader_label)]
+    if not metrics:
+        metrics["LanguageCrossEntropy"] = state.device.module_to_device(LanguageCrossEntropy())
 
 
 def _add_loss_per_source(

@@ -1,12 +1,10 @@
 """The callback ``token_count_monitor``, which logs what each step trained on."""
 
 import warnings
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from composer import Callback, Event, Logger, State
-from torch.distributed.checkpoint import DefaultLoadPlanner
 
 from composer_masking.batches import by_name
 from composer_masking.config import MonitorOptions, Unit, WeightingOptions
@@ -16,6 +14,7 @@ from composer_masking.engine.planner import Planner
 from composer_masking.errors import MaskingError, describe_error
 from composer_masking.hosts.composer.adapters import adapter_for
 from composer_masking.hosts.composer.algorithms import step_algorithms
+from composer_masking.hosts.composer.checkpoints import allow_missing_state
 from composer_masking.hosts.composer.host import (
     ComposerHost,
     count_replicas,
@@ -222,34 +221,3 @@ class StockStepCounter:
         if not num_scored:
             return Counts()
         return Counts(weight=float(share), weight_squared=float(share) ** 2 / num_scored)
-
-
-def allow_missing_state(state: State, callback_name: str) -> Callable[[], None]:
-    """Do not ask a sharded checkpoint for this callback's state unless it has it.
-
-    A sharded load fails on any missing key, and autoresume drops ``load_ignore_keys``. Every other
-    key stays required. Returns the function that puts the user's load planner back.
-    """
-    config: Any = state.fsdp_config
-    if config is None or not state.fsdp_sharded_state_dict_enabled:
-        return lambda: None
-    planner: Any = config.load_planner or DefaultLoadPlanner()
-    set_up_planner = planner.set_up_planner
-
-    def set_up_without_missing_state(state_dict: Any, metadata: Any, *args: Any) -> None:
-        prefix = f"state.callbacks.{callback_name}."
-        if not any(key.startswith(prefix) for key in metadata.state_dict_metadata):
-            state_dict.get("state", {}).get("callbacks", {}).pop(callback_name, None)
-        set_up_planner(state_dict, metadata, *args)
-
-    planner.set_up_planner = set_up_without_missing_state
-    # FSDP2's config has a read-only load_planner, so a subclass supplies ours for both versions.
-    config_class = type(config)
-    members = {"load_planner": property(lambda _: planner)}
-    config.__class__ = type(config_class.__name__, (config_class,), members)
-
-    def restore() -> None:
-        config.__class__ = config_class
-        del planner.set_up_planner
-
-    return restore

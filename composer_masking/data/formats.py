@@ -1,0 +1,150 @@
+"""Tell a record's format by its columns, or say how to map columns that fit none."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from composer_masking.data.messages import is_message, read_messages
+from composer_masking.data.settings import Reading
+from composer_masking.errors import MaskingError, quote
+
+CHATS = ("messages", "conversations")
+INSTRUCTION = ("instruction", "input")
+# TRL's name for a KTO row's judgement, and LLaMA-Factory's.
+LABELS = ("label", "kto_tag")
+#: The column that tells a pair, and that of its other side.
+SIDES = {"chosen": "rejected", "preferred_output": "non_preferred_output"}
+
+_CONTEXT = ("system", "history", "tools")
+# The column that tells a format, and the others that the format reads.
+_FORMATS = {
+    "response": ("prompt", *LABELS, *_CONTEXT),
+    "completion": ("prompt", *LABELS, *_CONTEXT),
+    "output": (*INSTRUCTION, *LABELS, *_CONTEXT),
+    **dict.fromkeys(CHATS, (*LABELS, *_CONTEXT)),
+    "input_ids": ("labels", "loss_mask", "attention_mask"),
+    "turns": (),
+    **{side: (other, *_CONTEXT) for side, other in SIDES.items()},
+    "text": (),
+}
+_KNOWN = {*_FORMATS, *(key for keys in _FORMATS.values() for key in keys), "weight", "source"}
+# Other trainers read these, so a row that leaves one unread is not the row that was meant.
+_MEANINGFUL = (
+    *LABELS,
+    *SIDES.values(),
+    *"system history rejected_response tool_responses chat_template_kwargs completion_mask "
+    "assistant_masks".split(),
+)
+_NAMES_OF_PROMPTS = "prompt instruction question query problem input inputs user".split()
+_NAMES_OF_ANSWERS = (
+    "response completion answer output outputs solution target targets assistant".split()
+)
+
+
+def with_usual_names(values: dict[str, Any], *, is_from_csv: bool) -> dict[str, Any]:
+    """Return the columns without the capitals and spaces that a table's header may have."""
+    if is_from_csv:
+        values = _renamed(values, str.strip)
+    is_told = values.keys() & {*_FORMATS, "prompt"}
+    return values if is_told else _renamed(values, lambda key: key.strip().lower())
+
+
+def _renamed(values: dict[str, Any], rename: Any) -> dict[str, Any]:
+    names = {key: rename(key) if rename(key) in _KNOWN else key for key in values}
+    is_ambiguous = len(set(names.values())) < len(names)
+    return values if is_ambiguous else {names[key]: value for key, value in values.items()}
+
+
+def format_of(values: dict[str, Any], reading: Reading) -> str | None:
+    """Return the column that tells the row's format, or None for a prompt alone."""
+    if reading.prompts_only:
+        if not {"prompt", *CHATS} & values.keys():
+            raise MaskingError(f"it has only {_listed(values)}; give it a prompt")
+        return None
+    found = [key for key in _FORMATS if key in values and key != "text"]
+    if "instruction" not in values and "output" in found:
+        found.remove("output")
+    if len(found) == 2 and found[0] in CHATS and found[1] in SIDES and "prompt" not in values:
+        last = read_messages(found[0], values[found[0]], reading.ignore_columns)[-1]
+        found = found if last.is_answer else found[1:]
+    if len(found) > 1:
+        raise MaskingError(
+            f"it has both {found[0]} and {found[1]}, so it fits two layouts; remove one, or "
+            "list it in the loader's ignore_columns"
+        )
+    if found in (["response"], ["completion"]) and "prompt" not in values:
+        raise MaskingError(f"it has {found[0]} but no prompt; {_how_to_map(values, 'add one')}")
+    if found:
+        return found[0]
+    if "prompt" in values and "rejected" not in values:
+        return None
+    if "text" in values:
+        return "text"
+    cure = (
+        "give prompt and response, instruction and output, messages, text, input_ids and labels, "
+        "or prompt, chosen and rejected"
+    )
+    raise MaskingError(
+        f"it has only {_listed(values)}, which is no known layout; {_how_to_map(values, cure)}"
+    )
+
+
+def columns_read(format_key: str, values: dict[str, Any]) -> set[str]:
+    """Return the columns that a format reads, and refuse the row if another would matter."""
+    used = {format_key, *_FORMATS[format_key], "weight", "source"}
+    if format_key in SIDES and (asked := prompt_of_pair(format_key, values)):
+        used.update(INSTRUCTION if asked == "instruction" else [asked])
+    for key in _MEANINGFUL:
+        if key not in used and values.get(key, "") not in ("", [], {}):
+            raise MaskingError(
+                f"it has {key}, which would change its meaning but is not read beside "
+                f"{format_key}; rewrite the row without it, or list it in the loader's "
+                "ignore_columns"
+            )
+    return used
+
+
+def prompt_of_pair(side: str, values: dict[str, Any]) -> str | None:
+    """Return the column that holds a pair's prompt, or None if its sides begin with that."""
+    if key := next((key for key in ("prompt", "instruction", *CHATS) if key in values), None):
+        return key
+    if isinstance(values.get("input"), dict):
+        return "input"
+    sides = [values.get(key) for key in (side, SIDES[side])]
+    for key in ("question", "input"):
+        are_texts = all(isinstance(text, str) for text in (values.get(key), *sides))
+        if are_texts and not all(values[key] in str(text) for text in sides):
+            return key
+    return None
+
+
+def guess_columns(values: Mapping[str, Any]) -> dict[str, str]:
+    """Return the renaming that would most likely give a row a known format.
+
+    >>> guess_columns({"id": 7, "Answer": "4", "question": "2 + 2?"})
+    {'prompt': 'question', 'response': 'Answer'}
+    """
+    for key, value in values.items():
+        if isinstance(value, list) and value and all(map(is_message, value)):
+            return {"messages": key}
+    texts = {key.strip().lower(): key for key, value in values.items() if isinstance(value, str)}
+    if len(texts) < 2:
+        return dict(zip(["text"], texts.values(), strict=False))
+    asked, answered = (
+        next((texts.pop(name) for name in names if name in texts), None)
+        for names in (_NAMES_OF_PROMPTS, _NAMES_OF_ANSWERS)
+    )
+    others = [key for name, key in texts.items() if not name.endswith("id")] or [*texts.values()]
+    return {"prompt": asked or others[0], "response": answered or others[-1]}
+
+
+def _how_to_map(values: dict[str, Any], otherwise: str) -> str:
+    if not (columns := guess_columns(values)):
+        return otherwise
+    lines = "".join(f"\n    {ours}: {json.dumps(theirs)}" for ours, theirs in columns.items())
+    return f"{otherwise}. Or map its columns, beside data_files:\n  preprocessing_fn:{lines}"
+
+
+def _listed(values: dict[str, Any], most: int = 20) -> str:
+    names = [*map(quote, list(values)[:most]), *["..."] * (len(values) > most)]
+    return f"[{', '.join(names)}]"

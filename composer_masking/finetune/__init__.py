@@ -1,0 +1,1 @@
+"""The commands `init` and `train`, which lead from a file to a model."""

@@ -1,0 +1,129 @@
+"""What `init` finds out about a model, its data and this machine. No weights are loaded."""
+
+import math
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+from composer_masking.audit.foundry.validation import errors_from
+from composer_masking.data.finding import find_rows
+from composer_masking.data.settings import Settings, Source, read_settings
+from composer_masking.data.summary import Summary
+from composer_masking.data.tokenizing import RowTokenizer
+from composer_masking.errors import MaskingError
+from composer_masking.families.records import FAMILIES, FLAT
+
+#: Of a larger file, about this many rows are tokenized.
+SAMPLED_ROWS = 10_000
+# Longer rows are split, unless that would lose more than this share of a file's targets.
+_USUAL_LENGTH, _TOLERATED_LOSS = 4096, 0.05
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpus: int
+    memory: int  # Bytes, of one device.
+    has_bfloat16: bool = False
+
+    @classmethod
+    def here(cls) -> "Machine":
+        if not torch.cuda.is_available():
+            return cls(0, psutil.virtual_memory().total)
+        gpu = torch.cuda.get_device_properties(0)
+        return cls(torch.cuda.device_count(), gpu.total_memory, gpu.major >= 8)
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    is_seq2seq: bool
+    parameters: int
+    context: int
+    #: Its layers times its width, by which the memory of a position grows.
+    units: int
+    runs_flat: bool
+    tokenizer: Any
+
+    @classmethod
+    def named(cls, name: str) -> "Model":
+        with errors_from(f"cannot load the model {name!r}"):
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        kind, is_seq2seq = config.model_type, config.is_encoder_decoder
+        is_encoder = (
+            kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not config.is_decoder
+        )
+        is_causal = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not is_encoder
+        if not (is_seq2seq or is_causal) or tokenizer.eos_token is None:
+            raise MaskingError(
+                f"{name!r}, of type {kind!r}, does not write text that ends with an EOS; give a "
+                "causal or a seq2seq language model"
+            )
+        auto = (
+            transformers.AutoModelForSeq2SeqLM if is_seq2seq else transformers.AutoModelForCausalLM
+        )
+        with errors_from(f"cannot build the model {name!r}"), torch.device("meta"):
+            parameters = auto.from_config(config, trust_remote_code=False).num_parameters()
+        text = config.get_text_config()
+        limits = (getattr(text, key, 0) for key in ("max_position_embeddings", "n_positions"))
+        context = next(filter(None, limits), min(tokenizer.model_max_length, _USUAL_LENGTH))
+        units = getattr(text, "num_hidden_layers", 32) * getattr(text, "hidden_size", 4096)
+        runs_flat = kind in FAMILIES and FAMILIES[kind].trimming == FLAT
+        return cls(name, is_seq2seq, parameters, context, units, runs_flat, tokenizer)
+
+
+@dataclass
+class File:
+    """What was found in one file. The counts of a large one are those of a sample."""
+
+    source: Source
+    rows: int
+    share_read: float
+    summary: Summary = field(default_factory=Summary)
+    #: For each row that has targets, the least ``validation_fraction`` that holds it out.
+    draws: list[float] = field(default_factory=list)
+    desirable: list[bool] = field(default_factory=list)
+
+    @property
+    def lost_share(self) -> float:
+        return self.summary.targets_of(self.source).lost_share
+
+
+def survey_data(model: Model, dataset: Mapping[str, Any]) -> tuple[list[File], int]:
+    """Read the files, and return them with the ``max_seq_len`` that they were read for."""
+    limit = min(model.context, _USUAL_LENGTH)
+    while True:
+        settings = read_settings({"max_seq_len": limit, **dataset})
+        files = [_survey(source, settings, model.tokenizer) for source in settings.sources]
+        is_settled = "max_seq_len" in dataset or limit == model.context
+        if is_settled or all(file.lost_share <= _TOLERATED_LOSS for file in files):
+            break
+        limit = min(2 * limit, model.context)
+    for file in files:
+        file.summary.require_targets(file.source, settings.reading)
+    return files, settings.reading.max_seq_len
+
+
+def _survey(source: Source, settings: Settings, tokenizer: Any) -> File:
+    stretches = find_rows(source)
+    rows = sum(stretch.stop - stretch.start for stretch in stretches)
+    file = File(source, rows, share_read=min(SAMPLED_ROWS / rows, 1))
+    tokenize, chance = RowTokenizer(tokenizer, settings.reading, source), random.Random(0)
+    for record in (record for stretch in stretches for record in stretch):
+        if chance.random() < file.share_read:
+            row, whole = tokenize.whole(record)
+            fitted = tokenize.fitted(row, whole)
+            file.summary.add(fitted)
+            file.draws += [tokenize.draw(record, row)] if fitted.targets else []
+            file.desirable += fitted.desirable if fitted.examples else []
+    return file
+
+
+def examples_in(files: list[File]) -> int:
+    return math.ceil(sum(file.summary.rows / file.share_read for file in files))

@@ -1,0 +1,125 @@
+"""`composer-masking train`: check the config, complete it, and start the ranks."""
+
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from traceback import print_exc
+from typing import Any
+
+from composer_masking.audit.foundry.config import TRAIN_LOADER, loaders_in, read_config
+from composer_masking.audit.foundry.precheck import precheck_before_imports
+from composer_masking.errors import MaskingError, counted, describe_error
+from composer_masking.finetune.folder import CHECKPOINTS, LOG, claim_folder, may_resume, slug
+from composer_masking.launch import run_on_ranks
+from composer_masking.lookup import beside
+from composer_masking.terminal import logging_to, make_console, printable, quietly
+
+_EXPORTABLE = ("hf_causal_lm", "hf_t5", "mpt_causal_lm")
+
+
+def run_training(
+    path: Path, overrides: Sequence[str], *, world_size: int | None, keeps_best: bool
+) -> bool:
+    """Train, and return whether the run has ended. If not, Ctrl-C has left a checkpoint."""
+    config = read_config(path, overrides, is_training=True)
+    with quietly(), beside(path):
+        precheck_before_imports(config, "train")
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise MaskingError(
+            "train starts its own ranks, on one machine; leave the launcher out, or for several "
+            "machines run `composer -c llmfoundry train` with this config"
+        )
+    config = _with_held_out_loader(config)
+    export = (config.get("callbacks") or {}).get("model_export") or {}
+    keep = "best" if keeps_best else export.get("keep", "last")
+    if keep == "best" and len(loaders_in(config)) == 1:
+        raise MaskingError(
+            f"the best model is chosen by held-out rows; add {TRAIN_LOADER}.dataset."
+            "validation_fraction=0.1, or an eval_loader"
+        )
+    name = config.get("run_name") or os.environ.get("RUN_NAME") or slug(path.stem)
+    with claim_folder(config, str(name), keep) as folder:
+        ranks = _choose_world_size(world_size, config["global_train_batch_size"])
+        log, saves = folder / LOG, bool(config.get("save_folder"))
+        console = make_console(stderr=True, soft_wrap=True)
+        console.print(printable(f"Starting {counted(ranks, 'rank')}. The log is {log}"))
+        completed = _completed(config, folder, str(name), keep)
+        work = partial(_train_on_this_rank, path, completed, folder)
+        cure = f"lower device_train_microbatch_size, or see {log}"
+        has_ended = work() if ranks == 1 else run_on_ranks(ranks, work, if_one_dies=cure)
+        if not has_ended:
+            console.print(f"Stopped. {_how_to_resume(completed)}")
+        elif not saves:
+            shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)  # Only Ctrl-C saves there.
+    return has_ended
+
+
+def _with_held_out_loader(config: dict[str, Any]) -> dict[str, Any]:
+    loader = config[TRAIN_LOADER]
+    holds_out = (loader.get("dataset") or {}).get("validation_fraction")
+    if holds_out and len(loaders_in(config)) == 1:
+        return {**config, "eval_loader": {**loader, "holdout": True, "drop_last": False}}
+    return config
+
+
+def _completed(config: dict[str, Any], folder: Path, name: str, keep: str) -> dict[str, Any]:
+    """Return the config with all that this command promises, where it does not say otherwise."""
+    callbacks = {"token_count_monitor": {}, **(config.get("callbacks") or {})}
+    if "model_export" in callbacks or config["model"].get("name") in _EXPORTABLE:
+        export = callbacks.get("model_export") or {}
+        callbacks["model_export"] = {"folder": str(folder), **export, "keep": keep}
+    defaults: dict[str, Any] = {"run_name": name, "eval_first": len(loaders_in(config)) > 1}
+    if config["model"].get("peft_config") and not config.get("load_path"):
+        defaults["load_strict_model_weights"] = False  # A checkpoint holds only the adapter.
+    if not config.get("save_folder"):
+        # Composer reads names in braces.
+        checkpoints = str(folder / CHECKPOINTS).replace("{", "{{").replace("}", "}}")
+        defaults |= {"save_folder": checkpoints, "save_interval": "0ba"}
+        defaults |= {"save_num_checkpoints_to_keep": 1}
+    given = {key: value for key, value in config.items() if value is not None}
+    return {
+        **config,
+        **{key: value for key, value in defaults.items() if key not in given},
+        "autoresume": may_resume(config),
+        "callbacks": callbacks,
+        "loggers": {"run_summary": {}, **(config.get("loggers") or {})},
+        "progress_bar": False,
+        "log_to_console": True,  # That is, to the log.
+    }
+
+
+def _choose_world_size(given: int | None, batch_size: int) -> int:
+    if given and batch_size % given:
+        raise MaskingError(
+            f"global_train_batch_size is {batch_size}, which does not divide over {given} ranks"
+        )
+    import torch
+
+    devices = torch.cuda.device_count()
+    if given and given > devices > 0:
+        raise MaskingError(f"--world-size is {given}, but there are {counted(devices, 'GPU')}")
+    return given or max(size for size in range(1, max(devices, 1) + 1) if batch_size % size == 0)
+
+
+def _train_on_this_rank(path: Path, config: dict[str, Any], folder: Path) -> bool:
+    with logging_to(folder / LOG), beside(path):
+        try:
+            from composer_masking.finetune.fitting import fit
+
+            return fit(config, folder)
+        except Exception as error:
+            print_exc()
+            if isinstance(error, MaskingError):
+                raise
+            where = f"The traceback is in {folder / LOG}"
+            raise MaskingError(f"{describe_error(error)}\n{where}") from error
+
+
+def _how_to_resume(config: Mapping[str, Any]) -> str:
+    if config.get("save_weights_only"):
+        return "The checkpoint has the weights alone, as save_weights_only is set."
+    if config["autoresume"]:
+        return "Run the same command again to resume."
+    return "To resume, run the same command again with autoresume=true."
