@@ -28,10 +28,13 @@ REDUCTIONS = ("token_mean", "sequence_mean", "sequence_sum")
 DIVERGENCES = ("forward_kl", "reverse_kl", "jensen_shannon")
 _DTYPES = ("float32", "bfloat16", "float16")
 
-#: The registry of objectives: each one's YAML key, and its class under ``objectives/``.
+#: The registry of objectives: each one's YAML key, and under ``objectives/`` its class, or
+#: its loss per pair.
 OBJECTIVES = {
     "dpo": ("preference_tuning", "dpo:DPO"),
     "kto": ("preference_tuning", "kto:KTO"),
+    "ipo": ("preference_tuning", "pairs:ipo"),
+    "simpo": ("preference_tuning", "pairs:simpo"),
     "ppo": ("policy_optimization", "ppo:PPO"),
     "grpo": ("policy_optimization", "grpo:GRPO"),
 }
@@ -90,10 +93,29 @@ def _require_model(name: str, value: Any) -> Any:
     return value
 
 
-def _require_local_folder(name: str, value: Any) -> str:
+def _require_local_path(name: str, value: Any) -> str:
     if not isinstance(value, str | PurePath) or "://" in str(value):
-        raise MaskingError(f"{name} is {value!r}; give a folder on this machine")
+        raise MaskingError(f"{name} is {value!r}; give a path on this machine")
     return str(value)
+
+
+def weighted_rewards(given: Any) -> list[tuple[Any, Any]]:
+    """Return each function of a ``reward``, or its name, with its weight."""
+    if isinstance(given, Mapping):
+        return list(given.items())
+    return [(each, 1.0) for each in (given if isinstance(given, list | tuple) else [given])]
+
+
+def _require_rewards(name: str, given: Any) -> Any:
+    rewards = weighted_rewards(given)
+    if not rewards or not all(isinstance(each, str) or callable(each) for each, _ in rewards):
+        raise MaskingError(
+            f"{name} is {given!r}; give module:function, a list of those, or a mapping from each "
+            "to its weight"
+        )
+    for function, weight in rewards:
+        require_number(f"the weight of the {name} {function}", weight, -1e30, 1e30)
+    return given
 
 
 def _read_terms(name: str, terms: Any) -> dict[str, Any]:
@@ -249,11 +271,15 @@ class DistillationOptions(Options):
 class ObjectiveOptions(Options):
     """The options of a key that chooses one of ``OBJECTIVES``."""
 
-    objective: str
+    objective: Any
+    #: Whether the objective may be a function of the user's.
+    takes_a_function: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         allowed = [name for name, (key, _) in OBJECTIVES.items() if key == self.key]
-        self.objective = choose("objective", self.objective, allowed)
+        if not (self.takes_a_function and (callable(self.objective) or ":" in str(self.objective))):
+            allowed += ["module:function"] * self.takes_a_function
+            self.objective = choose("objective", self.objective, allowed)
         #: The options that were left at None, of which some now hold their objective's default.
         self.unset = {name for name, value in vars(self).items() if value is None}
         for option in fields(self):
@@ -272,17 +298,21 @@ class ObjectiveOptions(Options):
 
 @options_for("preference_tuning")
 class PreferenceOptions(ObjectiveOptions):
-    """The options of DPO and KTO.
+    """The options of the objectives over preferences.
 
     Args:
-        objective: ``dpo`` or ``kto``.
+        objective: ``dpo``, ``kto``, ``ipo``, ``simpo``, or a loss per pair of your own: a function,
+            or its name as ``module:function``.
         beta: What a log-ratio to the reference is multiplied by, to give a reward.
         reference: An llm-foundry model config, or a model. By default it is the model as the run
             first started, with whatever ``load_path`` or a pretrained adapter put in it.
         chosen_weight: The weight of the cross-entropy of the chosen or desirable answers.
         label_smoothing: The chance that a pair is the wrong way round.
         desirable_weight, undesirable_weight: The weight of each kind of answer.
+        gamma: The margin by which SimPO wants a chosen answer's reward to lead.
     """
+
+    takes_a_function = True
 
     _: KW_ONLY
     beta: Positive = 0.1
@@ -291,6 +321,7 @@ class PreferenceOptions(ObjectiveOptions):
     label_smoothing: Annotated[float | None, _between(0, 0.5), OnlyFor("dpo", 0.0)] = None
     desirable_weight: Annotated[float | None, _between(0), OnlyFor("kto", 1.0)] = None
     undesirable_weight: Annotated[float | None, _between(0), OnlyFor("kto", 1.0)] = None
+    gamma: Annotated[float | None, _between(0), OnlyFor("simpo", 0.5)] = None
 
 
 @options_for("policy_optimization")
@@ -301,6 +332,7 @@ class PolicyOptions(ObjectiveOptions):
         objective: ``ppo`` or ``grpo``.
         reward: A function, or its name as ``module:function``. It gets the keywords ``prompts``,
             ``completions`` and every other column, each a list, and returns a list of numbers.
+            A list of them is added up, and a mapping gives each a weight.
         reference: As for DPO. Without one, a ``kl_weight`` of 0 runs none.
         max_new_tokens, temperature: How completions are sampled, and scored.
         samples_per_prompt: The default is 8 for GRPO, and 1 for PPO.
@@ -310,9 +342,12 @@ class PolicyOptions(ObjectiveOptions):
         steps_per_rollout: How many steps train on each sample, beside their own new ones.
         gamma, lam: The discount, and the decay of ``estimate_advantages``.
         value_weight, value_lr: The weight of the value loss, and the value head's learning rate.
+        normalize_rewards: Divide PPO's rewards and KL penalty by the size of the rewards so far.
+        completions_interval: Log a table of the samples every so many steps, and in evaluation.
+        completions_file: A JSONL file that gets them too. Alone, it gets those of every step.
     """
 
-    reward: str | Callable[..., Any]
+    reward: Annotated[Any, _require_rewards]
     _: KW_ONLY
     reference: Model = None
     max_new_tokens: Count = 64
@@ -326,6 +361,9 @@ class PolicyOptions(ObjectiveOptions):
     lam: Annotated[float | None, _between(0, 1), OnlyFor("ppo", 0.95)] = None
     value_weight: Annotated[float | None, _between(0), OnlyFor("ppo", 0.1)] = None
     value_lr: Annotated[float | None, _between(0), OnlyFor("ppo", 1e-3)] = None
+    normalize_rewards: Annotated[bool | None, require_bool, OnlyFor("ppo", False)] = None
+    completions_interval: Annotated[int | None, require_count] = None
+    completions_file: Annotated[str | None, _require_local_path] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -355,7 +393,7 @@ class ExportOptions(Options):
         precision: ``float32``, ``bfloat16`` or ``float16``.
     """
 
-    folder: Annotated[str, _require_local_folder]
+    folder: Annotated[str, _require_local_path]
     _: KW_ONLY
     keep: Annotated[str, partial(choose, allowed=("last", "best"))] = "last"
     precision: Annotated[str, partial(choose, allowed=_DTYPES)] = "float32"

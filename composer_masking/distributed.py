@@ -124,6 +124,12 @@ def from_every_rank(work: Callable[[], Result]) -> list[Result]:
     return [result for result, _ in replies]
 
 
+def on_rank_zero(work: Callable[[], Any]) -> Any:
+    """Run ``work`` in the first process alone, and give every process its result or its error."""
+    is_first = Ranks.world(torch.device("cpu")).rank == 0
+    return from_every_rank(work if is_first else lambda: None)[0]
+
+
 def local_part(tensor: Tensor) -> Tensor:
     """Return this rank's shard of a tensor that FSDP2 or tensor parallelism has split."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor

@@ -112,3 +112,8 @@ def _importable() -> Iterator[None]:
         yield
     finally:
         sys.path[:] = [folder for folder in sys.path if folder not in added]
+
+
+def function_name(given: Any) -> str:
+    """Return the name of a function, which may be given as ``module:function``."""
+    return given if isinstance(given, str) else getattr(given, "__name__", "callable")

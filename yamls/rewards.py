@@ -1,4 +1,4 @@
-"""The rewards of ppo.yaml and grpo.yaml. Each argument has one entry for each completion."""
+"""The rewards of the example configs. Each argument has one entry for each completion."""
 
 
 def count_commas(completions: list[str], **columns: list) -> list[int]:

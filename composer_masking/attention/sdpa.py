@@ -36,11 +36,15 @@ class Sdpa:
 
     def __call__(self, rule: Rule, call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Attend, with (positions, heads, size) tensors that have been gathered for the call."""
+        return self.on_paths(rule, (call.query_lengths, call.key_lengths), query, key, value)
+
+    def on_paths(
+        self, rule: Rule, lengths: Any, query: Tensor, key: Tensor, value: Tensor
+    ) -> Tensor:
+        """Attend, where ``lengths`` has each path's number of queries, and then of keys."""
         # Each key head is a batch entry, so that its query heads need no copies of it.
-        queries = query.unflatten(1, (key.shape[1], -1)).movedim(0, 2).split(call.query_lengths, 2)
-        keys, values = (
-            t[:, :, None].movedim(0, 2).split(call.key_lengths, 2) for t in (key, value)
-        )
+        queries = query.unflatten(1, (key.shape[1], -1)).movedim(0, 2).split(lengths[0], 2)
+        keys, values = (t[:, :, None].movedim(0, 2).split(lengths[1], 2) for t in (key, value))
         results = [self._on_path(rule, *path) for path in zip(queries, keys, values, strict=True)]
         return torch.cat([result.movedim(2, 0) for result in results]).flatten(1, 2)
 

@@ -4,8 +4,10 @@ It computes what the model's own implementation would on that path alone, quirks
 skipping must not change a gradient.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -23,7 +25,7 @@ from composer_masking.plan.layout import PrefixTree
 
 _NAME = "composer_masking_tree"
 # Not a context variable, as a GPU's backward pass runs on another thread.
-_in_use: list["TreeAttention"] = []
+_in_use: list["Attention"] = []
 
 
 class Paths:
@@ -58,22 +60,13 @@ class Paths:
         return results[0] if len(results) == 1 else torch.cat(results)
 
 
-class TreeAttention:
-    """One model's attention function for one microbatch. Without a ``kernel``, it uses SDPA."""
+class Attention(ABC):
+    """An attention function of ours, which a model uses in place of its own for a while."""
 
-    def __init__(
-        self,
-        tree: PrefixTree,
-        transformer: Transformer,
-        key_cache: KeyCache,
-        kernel: type[Kernel] | None,
-    ) -> None:
-        self._tree, self._cache, self._kernel = tree, key_cache, kernel
+    def __init__(self, transformer: Transformer) -> None:
         self._config, self._family = transformer.config, transformer.family
         self._own = self._config._attn_implementation
         self._is_flash = transformer.uses_flash_attention
-        self._paths, self._sdpa = Paths(tree, key_cache.device), Sdpa()
-        self._longest = tree.longest_path
         self._num_calls = 0
 
     @property
@@ -91,28 +84,20 @@ class TreeAttention:
         finally:
             _in_use.pop()
 
-    def __call__(
-        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any
-    ) -> Tensor:
+    def __call__(self, module: nn.Module, *inputs: Tensor, **options: Any) -> Tensor:
         """Attend. Inputs are (1, heads, positions, size), and the result swaps axes 1 and 2."""
         self._num_calls += 1
-        device = query.device.type
+        device = inputs[0].device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        query, key, value = (t.squeeze(0).transpose(0, 1).to(dtype) for t in (query, key, value))
-        if self._tree.uses_cache:
-            key, value = self._cache.extend(module, self._tree, key, value)
+        query, key, value = (t.squeeze(0).transpose(0, 1).to(dtype) for t in inputs)
+        rule = self._rule(module, query.shape[-1], options)
+        return self._attend(module, rule, query, key, value, options)[None]
 
-        rule, inputs = self._rule(module, query.shape[-1], options), (query, key, value)
-        # Transformers 4.51 gives flash attention a window that is one position wider.
-        is_plain = not (rule.dropout or rule.cap or (self._is_flash and rule.window))
-        kernel = self._kernel if is_plain else None
-        if kernel is not None and kernel.takes(query.dtype, query.shape[-1], rule.window):
-            chosen = kernel(rule.scale, rule.window)
-            return self._paths.with_kernel(chosen, *inputs, sinks=rule.sinks)[None]
-        attend = partial(self._sdpa, rule)
-        if self._is_flash:
-            attend = partial(self._flash, module, options)
-        return self._paths.with_copies(attend, rule.window, *inputs)[None]
+    @abstractmethod
+    def _attend(
+        self, module: nn.Module, rule: Rule, query: Tensor, key: Tensor, value: Tensor, options: Any
+    ) -> Tensor:
+        """Attend, on tensors of (positions, heads, size)."""
 
     def _rule(self, module: Any, head_size: int, options: dict[str, Any]) -> Rule:
         scale = options.get("scaling") or head_size**-0.5
@@ -124,11 +109,47 @@ class TreeAttention:
         return Rule(
             scale=scale,
             dropout=options.get("dropout", 0.0),
-            window=window if window and window < self._longest else None,
+            window=window or None,
             # Transformers' SDPA leaves the soft-cap out, or refuses it.
             cap=None if self._own == "sdpa" else options.get("softcap"),
             sinks=options.get("s_aux"),
         )
+
+
+class TreeAttention(Attention):
+    """One model's attention function for one microbatch. Without a ``kernel``, it uses SDPA."""
+
+    def __init__(
+        self,
+        tree: PrefixTree,
+        transformer: Transformer,
+        key_cache: KeyCache,
+        kernel: type[Kernel] | None,
+    ) -> None:
+        super().__init__(transformer)
+        self._tree, self._cache, self._kernel = tree, key_cache, kernel
+        self._paths, self._sdpa = Paths(tree, key_cache.device), Sdpa()
+        self._longest = tree.longest_path
+
+    def _attend(
+        self, module: nn.Module, rule: Rule, query: Tensor, key: Tensor, value: Tensor, options: Any
+    ) -> Tensor:
+        if self._tree.uses_cache:
+            key, value = self._cache.extend(module, self._tree, key, value)
+
+        if rule.window and rule.window >= self._longest:
+            rule = replace(rule, window=None)
+        inputs = query, key, value
+        # Transformers 4.51 gives flash attention a window that is one position wider.
+        is_plain = not (rule.dropout or rule.cap or (self._is_flash and rule.window))
+        kernel = self._kernel if is_plain else None
+        if kernel is not None and kernel.takes(query.dtype, query.shape[-1], rule.window):
+            chosen = kernel(rule.scale, rule.window)
+            return self._paths.with_kernel(chosen, *inputs, sinks=rule.sinks)
+        attend = partial(self._sdpa, rule)
+        if self._is_flash:
+            attend = partial(self._flash, module, options)
+        return self._paths.with_copies(attend, rule.window, *inputs)
 
     def _flash(self, module: Any, options: dict[str, Any], call: Call, *inputs: Tensor) -> Tensor:
         """Attend through Transformers' own function for the model's flash kernel."""

@@ -11,6 +11,7 @@ from composer_masking.errors import MaskingError, counted, quote
 from composer_masking.plan.dataset_info import UNNAMED, RowKind, SourceTargets
 
 _MAX_NOTES = 256
+_SUMMED = "rows tokens targets lost useful_rows held_out_rows desirable undesirable".split()
 
 
 @dataclass
@@ -26,6 +27,9 @@ class Summary:
     #: The rows that have something to train on, and how many of those are held out.
     useful_rows: int = 0
     held_out_rows: int = 0
+    #: The weight of the desirable answers, and of the undesirable ones.
+    desirable: float = 0
+    undesirable: float = 0
     #: These two hold where each was first seen.
     kinds: dict[str, str] = field(default_factory=dict)
     weighted: dict[str, str] = field(default_factory=dict)
@@ -59,6 +63,9 @@ class Summary:
             return
         self.rows += len(row.pieces())
         self.targets += row.targets
+        share = row.weight / max(len(row.desirable), 1)
+        self.desirable += share * row.desirable.count(True)
+        self.undesirable += share * row.desirable.count(False)
         if row.targets or row.kind == RowKind.PROMPTS:
             self.useful_rows += 1
             self.held_out_rows += row.is_held_out
@@ -91,7 +98,7 @@ class Summary:
             )
 
     def _join(self, later: "Summary") -> None:
-        for name in ("rows", "tokens", "targets", "lost", "useful_rows", "held_out_rows"):
+        for name in _SUMMED:
             setattr(self, name, getattr(self, name) + getattr(later, name))
         self.needed_length = max(self.needed_length, later.needed_length)
         self.weighted = {**later.weighted, **self.weighted}

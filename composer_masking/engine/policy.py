@@ -13,6 +13,7 @@ from composer_masking.config import SkipOptions, WeightingOptions
 from composer_masking.engine.host import Host
 from composer_masking.engine.planner import Planner
 from composer_masking.engine.runner import ModelRunner
+from composer_masking.engine.sampler import Sampler
 from composer_masking.families.switches import adapters_off, in_mode
 from composer_masking.heads.base import HeadOutput, HiddenStates, LossSpec
 from composer_masking.loss import Term
@@ -34,7 +35,7 @@ class PolicyRunner:
     """Serves one PolicyObjective for the length of a run. All ranks must make each call.
 
     Without a ``reference``, the policy with its adapters off is the reference. ``loader`` describes
-    the loader that is being read.
+    the loader that is being read. With a ``vocabulary``, both models' further entries are padding.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class PolicyRunner:
         policy: ModelRunner,
         reference: ModelRunner | None,
         loader: Callable[[], LoaderContext],
+        vocabulary: int | None = None,
     ) -> None:
         self.host, self.objective, self._loader = host, objective, loader
         self._policy, self._reference = policy, reference
@@ -55,8 +57,11 @@ class PolicyRunner:
         self.spec = LossSpec(
             own_coefficient=None,
             temperature=objective.temperature,
+            vocabulary=vocabulary,
             wants_entropies="entropy" in objective.logged,
         )
+        batch_size = getattr(objective.options, "sampling_batch_size", None)
+        self._sampler = Sampler(host, policy.adapter, skipping, self.spec, batch_size)
         self._hidden = None
         if objective.values is not None:
             assert policy.adapter.output_embedding is not None
@@ -71,7 +76,7 @@ class PolicyRunner:
     def summarise(self, *parts: ObjectiveMetrics) -> dict[str, float]:
         """Return the log keys and their values, over all ranks."""
         means = {name: float(mean) for part in parts for name, mean in part.compute().items()}
-        return self.objective.summarise(means)
+        return self.objective.summarise(means, [each for part in parts for each in part.samples])
 
     def context(self, budget: Budget, *, may_skip: bool = True) -> RunContext:
         adapter, host = self._policy.adapter, self.host
@@ -81,11 +86,6 @@ class PolicyRunner:
             with nullcontext() if self._reference else adapters_off(adapter.model):
                 return score(self._reference or self._policy, batch).logprobs
 
-        @contextmanager
-        def generating() -> Iterator[None]:
-            with self._without_training(adapter.model), host.root_gathered(adapter.model):
-                yield
-
         return RunContext(
             adapter,
             host.ranks,
@@ -94,7 +94,7 @@ class PolicyRunner:
             rule=partial(adapter.rule, self._planner.weighting),
             score_policy=partial(score, self._policy),
             score_reference=score_reference,
-            generating=generating,
+            sample=self._sampler,
         )
 
     def outputs(
@@ -158,27 +158,28 @@ class PolicyStep:
     """One step of a PolicyObjective, which SAM or a retry may pass over several times."""
 
     def __init__(self, runner: PolicyRunner) -> None:
-        self._runner, self._objective = runner, runner.objective
+        self._runner, self.objective = runner, runner.objective
         self._of_the_batch, self._of_the_pass = runner.new_metrics(), runner.new_metrics()
         self._annotated: Batch | None = None
+        self.samples = self._of_the_batch.samples
 
     def expand(self, batch: Batch, budget: Budget) -> Batch:
-        return self._objective.expand(batch, self._runner.context(budget), self._of_the_batch)
+        return self.objective.expand(batch, self._runner.context(budget), self._of_the_batch)
 
     def start_pass(self, batch: Batch, budget: Budget, *, may_skip: bool) -> Batch:
         if self._annotated is None:
             context = self._runner.context(budget, may_skip=may_skip)
-            self._annotated = self._objective.annotate(batch, context, self._of_the_batch)
+            self._annotated = self.objective.annotate(batch, context, self._of_the_batch)
         self._of_the_pass.reset()
         scaler = self._runner.host.scaler
-        self._objective.start_pass(1.0 if scaler is None else scaler.get_scale())
+        self.objective.start_pass(1.0 if scaler is None else scaler.get_scale())
         return self._annotated
 
     def terms(self, predictions: HeadOutput, microbatch: Microbatch, batch: Batch) -> list[Term]:
         outputs = self._runner.outputs(predictions, microbatch)
-        return self._objective.terms(outputs, batch, microbatch.weights, self._of_the_pass)
+        return self.objective.terms(outputs, batch, microbatch.weights, self._of_the_pass)
 
     def end(self) -> dict[str, float]:
         """Return what is to be logged. All ranks must call."""
-        self._objective.end_step(self._runner.host.ranks)
+        self.objective.end_step(self._runner.host.ranks)
         return self._runner.summarise(self._of_the_batch, self._of_the_pass)

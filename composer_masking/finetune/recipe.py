@@ -171,14 +171,14 @@ class Recipe:
             yield f"  skip_masked_tokens: {{}}  # {why}"
 
     def _kto_weights(self) -> Iterator[str]:
-        labels = [label for file in self.files for label in file.desirable]
         (fewer, rare), (more, _) = sorted(
-            [(labels.count(True), "desirable"), (labels.count(False), "undesirable")]
+            (sum(getattr(file.summary, side) / file.share_read for file in self.files), side)
+            for side in ("desirable", "undesirable")
         )
         if not fewer:
             self.warnings.append(f"no row is {rare}, and KTO learns best from both kinds")
         elif more > 1.5 * fewer:
-            why = f"It evens out {fewer:,} such rows and {more:,} others."
+            why = f"Only {fewer / (fewer + more):.0%} of the answers are {rare}."
             yield _line(f"    {rare}_weight", round(more / fewer, 1), why)
 
     def _schedule(self) -> Iterator[str]:

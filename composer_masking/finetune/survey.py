@@ -88,7 +88,6 @@ class File:
     summary: Summary = field(default_factory=Summary)
     #: For each row that has targets, the least ``validation_fraction`` that holds it out.
     draws: list[float] = field(default_factory=list)
-    desirable: list[bool] = field(default_factory=list)
 
     @property
     def lost_share(self) -> float:
@@ -121,7 +120,6 @@ def _survey(source: Source, settings: Settings, tokenizer: Any) -> File:
             fitted = tokenize.fitted(row, whole)
             file.summary.add(fitted)
             file.draws += [tokenize.draw(record, row)] if fitted.targets else []
-            file.desirable += fitted.desirable if fitted.examples else []
     return file
 
 

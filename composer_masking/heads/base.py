@@ -44,6 +44,7 @@ class Logprobs:
 
     @classmethod
     def of(cls, logits: Tensor, labels: Tensor, spec: "LossSpec") -> "Logprobs":
+        logits = logits[:, : spec.vocabulary] if spec.vocabulary else logits
         logs = log_softmax(logits, spec.temperature)
         chosen = logs.gather(1, labels.to(logits.device, non_blocking=True)[:, None])[:, 0]
         if not spec.wants_entropies:
@@ -71,6 +72,8 @@ class LossSpec:
     #: Roughly what the loss will be multiplied by, so that float16 has the range that it would.
     gradient_scale: Tensor | float = 1.0
     temperature: float = 1.0
+    #: For `logprobs`, how many entries are real tokens, if the rest is to be left out as padding.
+    vocabulary: int | None = None
     #: They take two more passes over the logits, so they are 0 unless something logs them.
     wants_entropies: bool = False
 

@@ -198,7 +198,7 @@ def logprobs_in_chunks(
 
     Backward keeps ``CHUNK_BYTES`` of the first logits, and computes any others again.
     """
-    weight, temperature = pending.products[0].weight, spec.temperature
+    weight = pending.products[0].weight
     labels = targets.labels.long().to(weight.device, non_blocking=True)
     found = torch.zeros(4, len(labels), dtype=widest_float(weight), device=weight.device)
     kept: dict[int, Tensor] = {}
@@ -210,15 +210,13 @@ def logprobs_in_chunks(
                 kept[span.start] = raw
             logits, wanted = pending.transform(raw), labels[span]
             plain = tempered = Logprobs.of(logits, wanted, spec)
-            if temperature != 1:
+            if spec.temperature != 1 or spec.vocabulary:
                 plain = Logprobs.of(logits, wanted, LossSpec())
             hits = logits.max(1).indices == wanted
             found[:, span] = torch.stack([tempered.values, tempered.entropies, -plain.values, hits])
     values, entropies, cross_entropies, hits = found
     if len(labels):
-        values = _LogprobGradients.apply(
-            values, pending, labels, temperature, kept, *_trained(pending)
-        )
+        values = _LogprobGradients.apply(values, pending, labels, spec, kept, *_trained(pending))
     mean = cross_entropies.sum() / max(len(labels), 1)
     return Logprobs(values, entropies), ChunkResults(
         cross_entropies, hits.bool(), entropies, [mean]
@@ -242,7 +240,8 @@ class _LogprobGradients(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        pending, labels, temperature, kept = context.arguments
+        pending, labels, spec, kept = context.arguments
+        temperature = spec.temperature
         gradients = [Gradients(product) for product in pending.products]
         with torch.autocast(labels.device.type, enabled=False):
             for span in chunks(pending, len(labels)):
@@ -251,6 +250,7 @@ class _LogprobGradients(torch.autograd.Function):
                 grad_scales = upstream[span, None] / temperature
                 with torch.enable_grad():
                     logits = pending.transform(raw.requires_grad_())
+                    logits = logits[:, : spec.vocabulary] if spec.vocabulary else logits
                 grad = log_softmax(logits, temperature).exp_().mul_(-grad_scales)
                 grad = grad.scatter_add_(1, labels[span, None], grad_scales).to(logits.dtype)
                 (grad,) = torch.autograd.grad(logits, raw, grad)

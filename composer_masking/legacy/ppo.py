@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from composer_masking.batches import Batch
+from composer_masking.engine.sampler import sample_completions
 from composer_masking.errors import MaskingError
 from composer_masking.hosts.composer.frozen import freeze_beside
 from composer_masking.hosts.composer.link import batches_discarded_by
@@ -16,7 +17,6 @@ from composer_masking.legacy.scoring import Policy, in_chunks, require_keys, sco
 from composer_masking.metrics import MaskedMean
 from composer_masking.objectives.on_policy import ppo_policy_loss
 from composer_masking.objectives.ppo import assess_samples, ppo_value_loss
-from composer_masking.objectives.rollouts import sample_completions
 from composer_masking.plan.rows import collate_completions
 from composer_masking.reductions import masked_mean
 

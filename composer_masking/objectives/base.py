@@ -2,8 +2,7 @@
 
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from composer_masking.distributed import Ranks
 from composer_masking.errors import MaskingError
 from composer_masking.families.adapter import Adapter
 from composer_masking.families.switches import disable_dropout
+from composer_masking.lookup import function_name
 from composer_masking.loss import Term
 from composer_masking.masks import MaskRule, build_loss_mask, get_token_labels
 from composer_masking.metrics import GroupedMean
@@ -76,8 +76,25 @@ class LoaderContext(NamedTuple):
     dataset_info: DatasetInfo
     #: How many neighbouring ranks hold the same rows.
     replicas: int
-    #: Equal on all ranks and after a resume, and different for every batch.
-    seed: tuple[int, ...]
+    seed: int
+    #: How many steps have been trained before this batch, or None in an evaluation.
+    step: int | None
+
+
+class Sample(NamedTuple):
+    """One completion of a policy's, and what it was given for it."""
+
+    #: Its prompt's place in the global batch, and its own in that prompt's group.
+    place: int
+    number: int
+    where: str
+    prompt: str
+    completion: str
+    length: int
+    is_finished: bool
+    reward: float
+    #: If there are several functions, what each gave, or None where it does not apply.
+    rewards: dict[str, float | None]
 
 
 @dataclass(frozen=True)
@@ -91,8 +108,8 @@ class RunContext:
     rule: Callable[[Batch], MaskRule]
     score_policy: Callable[[Batch], PolicyOutputs]
     score_reference: Callable[[Batch], Tensor]
-    #: Returns the context in which the policy samples.
-    generating: Callable[[], AbstractContextManager[Any]]
+    #: From prompts, uniform draws of (prompts, most tokens) and stop tokens, to completions.
+    sample: Callable[[list[list[int]], Tensor, set[int]], list[list[int]]]
 
     @property
     def num_shards(self) -> int:
@@ -106,6 +123,13 @@ class RunContext:
 
 class ObjectiveMetrics(GroupedMean):
     """What an objective logs for a step or an evaluation."""
+
+    def __init__(self, groups: Sequence[str]) -> None:
+        super().__init__(groups)
+        #: All ranks' samples, in the order of their rows.
+        self.samples: list[Sample] = []
+        #: The batches of an evaluation that can be scored only once it has seen all.
+        self.waiting: list[Any] = []
 
     def add(self, name: str, values: Tensor, mask: Tensor) -> None:
         self.update(values, values.new_full((), self.groups.index(name)).long(), mask)
@@ -126,7 +150,7 @@ class PolicyObjective(ABC):
     values: Callable[[Tensor], Tensor] | None = None
 
     def __init__(self, options: Any) -> None:
-        self.name: str = options.objective
+        self.name = function_name(options.objective)
         self.options = options
 
     def start(self, model: Any, adapter: Adapter) -> None:
@@ -163,7 +187,10 @@ class PolicyObjective(ABC):
     def evaluate(self, batch: Batch, run: RunContext, metrics: ObjectiveMetrics) -> Batch:
         """Add to ``metrics``, and return the batch for the model's own metrics."""
 
-    def summarise(self, metrics: dict[str, float]) -> dict[str, float]:
+    def end_evaluation(self, run: RunContext, metrics: ObjectiveMetrics) -> None:  # noqa: B027
+        pass
+
+    def summarise(self, metrics: dict[str, float], samples: list[Sample]) -> dict[str, float]:
         """Return the log keys and their values."""
         return {f"{self.prefix}/{name}": value for name, value in metrics.items()}
 
@@ -181,6 +208,10 @@ def term(
 
 
 def build_objective(options: ObjectiveOptions) -> PolicyObjective:
-    """Return the objective that the options name, from the registry ``OBJECTIVES``."""
-    _, place = OBJECTIVES[options.objective]
-    return pkgutil.resolve_name(f"{__package__}.{place}")(options)
+    """Return the objective that the options name, from ``OBJECTIVES`` or the user's own."""
+    function = options.objective
+    if function in OBJECTIVES:
+        function = pkgutil.resolve_name(f"{__package__}.{OBJECTIVES[function][1]}")
+        if isinstance(function, type):
+            return function(options)
+    return pkgutil.resolve_name(f"{__package__}.pairs:PairLoss")(options, function)

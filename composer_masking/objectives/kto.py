@@ -1,6 +1,7 @@
 """Kahneman-Tversky optimisation, whose baseline pairs prompts with the answers of other rows."""
 
 import math
+import warnings
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from composer_masking.config import IGNORE_INDEX
 from composer_masking.errors import MaskingError, require_number
 from composer_masking.masks import MaskRule, document_starts, real_positions
 from composer_masking.objectives.base import ObjectiveMetrics, RunContext
-from composer_masking.objectives.preferences import Preferences
+from composer_masking.objectives.preferences import Answers, Preferences
 from composer_masking.plan.dataset_info import RowKind
 from composer_masking.plan.examples import STAYS_WITH
 from composer_masking.plan.rows import pad_rows
@@ -20,6 +21,7 @@ from composer_masking.reductions import masked_mean, require_same_shape, widest_
 RowSegment = dict[str, list[int]]  # A stretch of one row, by batch key.
 #: For a rank that has to run the model, and has nothing to score.
 SPARE = ({"input_ids": [0], "attention_mask": [1]}, {"labels": [IGNORE_INDEX]})
+_MOST_IMBALANCE = 1.5
 _PAD_VALUES = {"input_ids": 0, "attention_mask": 0, "labels": IGNORE_INDEX}
 
 
@@ -92,50 +94,84 @@ class KTO(Preferences):
     logged = (*Preferences.logged, "kl_baseline")
     scores_one_side = True
 
-    def baseline(self, batch: Batch, run: RunContext, metrics: ObjectiveMetrics) -> float:
-        # Each prompt gets the answer of the global batch's next row, on whichever rank.
-        by_row: dict[int, list[tuple[RowSegment, RowSegment]]] = {}
-        scored_rows = batch[STAYS_WITH][batch["loss_mask"].any(1)] % 2**32 - 1
-        for row, parts in zip(
-            scored_rows.tolist(), split_rows(batch, run.rule(batch)), strict=True
-        ):
-            by_row.setdefault(run.place_of(row), []).append(parts)
-        mine = {place: [answer for _, answer in parts] for place, parts in by_row.items()}
-        answers: dict[int, Any] = {}
+    _has_compared_labels = False
+
+    def annotate(self, batch: Batch, run: RunContext, metrics: ObjectiveMetrics) -> Batch:
+        if not self._has_compared_labels:
+            self._has_compared_labels = True
+            self._warn_if_unbalanced(*run.loader.dataset_info.labels)
+        return super().annotate(batch, run, metrics)
+
+    def baseline(self, batches: list[Batch], run: RunContext, metrics: ObjectiveMetrics) -> float:
+        # Each prompt gets the answer of the next row, on whichever rank and in whichever batch.
+        rows = [_parts_by_place(batch, run) for batch in batches]
+        mine = {
+            (at, place): [answer for _, answer in parts]
+            for at, by_place in enumerate(rows)
+            for place, parts in by_place.items()
+        }
+        answers: dict[tuple[int, int], Any] = {}
         for theirs in run.ranks.gather_objects(mine):
             answers.update(theirs)
         if len(answers) < 2:
             return 0.0  # A lone row could only be paired with itself.
         places = sorted(answers)
         following = dict(zip(places, [answers[at] for at in places[1:] + places[:1]], strict=True))
-        pairs = [
-            (prompt, following[place][side % len(following[place])])
-            for place, parts in by_row.items()
-            for side, (prompt, _) in enumerate(parts)
-        ]
-        mismatched = join_parts(pairs or [SPARE], run.loader.dataset_info.max_seq_len)
-        if "sequence_id" in batch:
-            mismatched["sequence_id"] = mismatched["attention_mask"] - 1
-        columns = (
-            run.score_policy(mismatched).logprobs.sum(1),
-            run.score_reference(mismatched).sum(1),
-            run.rule(mismatched).weights(mismatched).any(1),
-        )
-        on_device = (column.to(run.ranks.device) for column in columns)
-        baseline = estimate_kl_baseline(*on_device, across_ranks=True)
+        scored = []
+        for at, by_place in enumerate(rows):
+            pairs = [
+                (prompt, following[at, place][side % len(following[at, place])])
+                for place, parts in by_place.items()
+                for side, (prompt, _) in enumerate(parts)
+            ]
+            mismatched = join_parts(pairs or [SPARE], run.loader.dataset_info.max_seq_len)
+            if "sequence_id" in batches[at]:
+                mismatched["sequence_id"] = mismatched["attention_mask"] - 1
+            policy, reference = run.score_policy(mismatched), run.score_reference(mismatched)
+            is_scored = run.rule(mismatched).weights(mismatched).any(1)
+            scored.append((policy.logprobs.sum(1), reference.sum(1), is_scored))
+        columns = (torch.cat(column).to(run.ranks.device) for column in zip(*scored, strict=True))
+        baseline = estimate_kl_baseline(*columns, across_ranks=True)
         metrics.add("kl_baseline", baseline, baseline.new_ones(()))
         return baseline.item()
 
-    def losses(self, log_ratios: Tensor, batch: Batch) -> Tensor:
+    def losses(self, answers: Answers, batch: Batch) -> Tensor:
         return kto_loss(
-            log_ratios,
-            0 * log_ratios,
+            answers.log_ratios,
+            0 * answers.log_ratios,
             batch["desirable"],
             kl_baseline=batch["kl_baseline"],
             beta=self.options.beta,
             desirable_weight=self.options.desirable_weight,
             undesirable_weight=self.options.undesirable_weight,
         )
+
+    def _warn_if_unbalanced(self, desirable: float, undesirable: float) -> None:
+        sides = {"desirable": desirable, "undesirable": undesirable}
+        rare, common = sorted(sides, key=sides.__getitem__)
+        weights = {side: getattr(self.options, f"{side}_weight") for side in sides}
+        heavier = sides[common] * weights[common] > _MOST_IMBALANCE * sides[rare] * weights[rare]
+        if not (heavier and sides[common] > _MOST_IMBALANCE * sides[rare]):
+            return
+        cure = f"add {rare} rows"
+        if sides[rare]:
+            weight = weights[common] * sides[common] / sides[rare]
+            cure = f"set {rare}_weight: {weight:.3g} and {common}_weight: {weights[common]:g}"
+        warnings.warn(
+            f"preference_tuning: {sides[rare] / (desirable + undesirable):.0%} of the answers are "
+            f"{rare}, so KTO will mostly learn from the others; {cure}",
+            stacklevel=2,
+        )
+
+
+def _parts_by_place(
+    batch: Batch, run: RunContext
+) -> dict[int, list[tuple[RowSegment, RowSegment]]]:
+    by_place: dict[int, list[tuple[RowSegment, RowSegment]]] = {}
+    scored_rows = batch[STAYS_WITH][batch["loss_mask"].any(1)] % 2**32 - 1
+    for row, parts in zip(scored_rows.tolist(), split_rows(batch, run.rule(batch)), strict=True):
+        by_place.setdefault(run.place_of(row), []).append(parts)
+    return by_place
 
 
 def split_rows(batch: Batch, rule: MaskRule) -> list[tuple[RowSegment, RowSegment]]:

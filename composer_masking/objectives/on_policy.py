@@ -16,8 +16,10 @@ from composer_masking.objectives.base import (
     PolicyObjective,
     PolicyOutputs,
     RunContext,
+    Sample,
     term,
 )
+from composer_masking.objectives.health import SampleWatch, describe_samples
 from composer_masking.objectives.rollouts import Rollouts
 from composer_masking.plan.dataset_info import RowKind
 from composer_masking.plan.rows import join
@@ -85,34 +87,35 @@ class OnPolicy(PolicyObjective):
         "dataset, and the reward gets the other columns"
     )
     prefix = "policy"
-    logged = ("reward", "kl", "entropy", "clip_fraction", "completion_length")
+    logged: tuple[str, ...] = ("kl", "entropy", "clip_fraction")
 
     def __init__(self, options: PolicyOptions) -> None:
         super().__init__(options)
         self.rollouts, self.temperature = Rollouts(options), options.temperature
         self.uses_reference = bool(options.kl_weight) or options.reference is not None
+        self._watch = SampleWatch(options)
         #: For each earlier step whose samples are still trained on, every rank's.
         self._earlier: list[list[Batch]] = []
 
     @abstractmethod
-    def assess(self, batch: Batch, run: RunContext) -> Batch:
+    def assess(self, batch: Batch, run: RunContext, metrics: ObjectiveMetrics) -> Batch:
         """Return the ``advantages``, and whatever else is fixed once the samples are drawn."""
 
     @abstractmethod
     def further_terms(
-        self, outputs: PolicyOutputs, batch: Batch, weights: Tensor
+        self, outputs: PolicyOutputs, batch: Batch, weights: Tensor, metrics: ObjectiveMetrics
     ) -> list[Term]: ...
 
     def expand(self, batch: Batch, run: RunContext, metrics: ObjectiveMetrics) -> Batch:
-        batch = self.rollouts(batch, run)
-        lengths = batch["loss_mask"].count_nonzero(1)
-        metrics.add("reward", batch["reward"], lengths > 0)
-        metrics.add("completion_length", lengths.float(), lengths > 0)
+        batch, samples = self.rollouts(batch, run)
+        metrics.samples += samples
+        if run.loader.step is not None:
+            self._watch.observe(samples)
         return batch
 
     def annotate(self, batch: Batch, run: RunContext, metrics: ObjectiveMetrics) -> Batch:
         batch = self._with_reference(batch, run)
-        batch = {**batch, **self.assess(batch, run)}
+        batch = {**batch, **self.assess(batch, run, metrics)}
         if self.options.steps_per_rollout == 1:
             return batch
         # Every rank keeps them all, as a checkpoint holds the first rank's state alone.
@@ -135,12 +138,15 @@ class OnPolicy(PolicyObjective):
         metrics.add("clip_fraction", is_clipped.float(), mask)
         self._measure(outputs, batch, metrics)
         policy = term("policy", losses, weights, Unit.TARGETS)
-        return [policy, *self.further_terms(outputs, batch, weights)]
+        return [policy, *self.further_terms(outputs, batch, weights, metrics)]
 
     def evaluate(self, batch: Batch, run: RunContext, metrics: ObjectiveMetrics) -> Batch:
         batch = self.expand(batch, run, metrics)
         self._measure(run.score_policy(batch), self._with_reference(batch, run), metrics)
         return batch
+
+    def summarise(self, metrics: dict[str, float], samples: list[Sample]) -> dict[str, float]:
+        return super().summarise({**describe_samples(samples), **metrics}, samples)
 
     def state_dict(self) -> dict[str, Any]:
         return {"earlier_rollouts": self._earlier}

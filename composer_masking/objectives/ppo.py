@@ -13,9 +13,15 @@ from composer_masking.errors import MaskingError, require_number
 from composer_masking.families.adapter import Adapter
 from composer_masking.families.transformer import shape_of
 from composer_masking.loss import Term
-from composer_masking.objectives.base import PolicyOutputs, RunContext, term
+from composer_masking.objectives.base import (
+    ObjectiveMetrics,
+    PolicyOutputs,
+    RunContext,
+    Sample,
+    term,
+)
 from composer_masking.objectives.on_policy import OnPolicy
-from composer_masking.reductions import apply_mask, masked_whiten
+from composer_masking.reductions import apply_mask, masked_var, masked_whiten, safe_divide
 
 
 @torch.no_grad()
@@ -111,6 +117,9 @@ class PPO(OnPolicy):
     """Trains each token by its advantage, which a value head estimates."""
 
     values: ValueHead
+    logged = (*OnPolicy.logged, "value_loss", "explained_variance")
+    #: The sum of the squares of all rewards so far, and their number.
+    _squares, _num_rewards = 0.0, 0
 
     def start(self, model: Any, adapter: Adapter) -> None:
         super().start(model, adapter)
@@ -121,39 +130,60 @@ class PPO(OnPolicy):
         )
         self.values = ValueHead(shape_of(layer)[1], self.options.value_lr)
 
-    def assess(self, batch: Batch, run: RunContext) -> Batch:
-        old = run.score_policy(batch)
+    def assess(self, batch: Batch, run: RunContext, metrics: ObjectiveMetrics) -> Batch:
+        old, mask = run.score_policy(batch), batch["loss_mask"] != 0
         assert old.values is not None
-        return assess_samples(
+        scale = self._reward_scale(metrics.samples) if self.options.normalize_rewards else 1.0
+        assessed = assess_samples(
             old.logprobs,
             old.values,
             batch.get("reference_logprobs", old.logprobs),
-            batch["reward"].float(),
-            batch["loss_mask"] != 0,
+            (batch["reward"] / scale).float(),
+            mask,
             run.ranks.device,
-            kl_weight=self.options.kl_weight,
+            kl_weight=self.options.kl_weight / scale,
             gamma=self.options.gamma,
             lam=self.options.lam,
         )
+        unexplained, whole = (
+            masked_var(values.double().to(run.ranks.device), mask, across_ranks=True)
+            for values in (assessed["returns"] - old.values, assessed["returns"])
+        )
+        metrics.add("explained_variance", 1 - safe_divide(unexplained, whole), whole > 0)
+        return assessed
 
     def start_pass(self, loss_scale: float) -> None:
         self.values.start_pass(loss_scale)
 
-    def further_terms(self, outputs: PolicyOutputs, batch: Batch, weights: Tensor) -> list[Term]:
+    def further_terms(
+        self, outputs: PolicyOutputs, batch: Batch, weights: Tensor, metrics: ObjectiveMetrics
+    ) -> list[Term]:
         assert outputs.values is not None
         columns = (batch[key] for key in ("old_values", "returns", "loss_mask"))
         losses = ppo_value_loss(outputs.values, *columns, clip_range=self.options.clip_range)
+        metrics.add("value_loss", losses, batch["loss_mask"] != 0)
         return [term("value", losses, weights, Unit.TARGETS, self.options.value_weight)]
 
     def end_step(self, ranks: Ranks) -> None:
         self.values.step(ranks)
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "value_head": self.values.state_dict()}
+        own = {
+            "value_head": self.values.state_dict(),
+            "rewards": (self._squares, self._num_rewards),
+        }
+        return {**super().state_dict(), **own}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.values.load_state_dict(state["value_head"])
+        self._squares, self._num_rewards = state.get("rewards", (0.0, 0))
+
+    def _reward_scale(self, samples: list[Sample]) -> float:
+        # Not their deviation, which would leave the values large if the rewards have a large mean.
+        self._squares += math.fsum(sample.reward**2 for sample in samples)
+        self._num_rewards += len(samples)
+        return math.sqrt(self._squares / self._num_rewards) if self._squares else 1.0
 
 
 def assess_samples(

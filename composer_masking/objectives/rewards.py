@@ -1,30 +1,67 @@
-"""Find a user's reward function, call it, and name the row on which it fails."""
+"""Find the user's reward functions, call them, and name the row on which one fails."""
 
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from composer_masking.config import weighted_rewards
 from composer_masking.errors import MaskingError, describe_error, quote
-from composer_masking.lookup import import_function
+from composer_masking.lookup import function_name, import_function
+
+Columns = Mapping[str, list[Any]]
+
+
+class Rewards:
+    """The weighted sum of one reward function or several."""
+
+    def __init__(self, given: Any) -> None:
+        listed = weighted_rewards(given)
+        self._functions = [Reward(each, may_abstain=len(listed) > 1) for each, _ in listed]
+        self._weights = [weight for _, weight in listed]
+        names = [function.name.rpartition(":")[2] for function in self._functions]
+        #: What each is logged as. A function that was given alone is only logged as the reward.
+        self.names = [
+            name if names.count(name) == 1 else f"{name}_{at + 1}"
+            for at, name in enumerate(names if isinstance(given, Mapping | list | tuple) else [])
+        ]
+
+    def __call__(
+        self, columns: Columns, on_request: Columns, places: Sequence[str]
+    ) -> list[tuple[float, dict[str, float | None]]]:
+        """Return each completion's reward, and its parts. ``places`` names their rows."""
+        found = [function(columns, on_request, places) for function in self._functions]
+        return [
+            (
+                sum(
+                    weight * (part or 0.0)
+                    for weight, part in zip(self._weights, parts, strict=True)
+                ),
+                dict(zip(self.names, parts, strict=False)),
+            )
+            for parts in zip(*found, strict=True)
+        ]
 
 
 class Reward:
-    """A user's reward function."""
+    """One reward function. If it ``may_abstain``, it can give None for a completion."""
 
-    def __init__(self, given: str | Callable[..., Any]) -> None:
+    def __init__(self, given: str | Callable[..., Any], *, may_abstain: bool) -> None:
         self._function = given if callable(given) else import_function("reward", given)
-        self.name = given if isinstance(given, str) else getattr(given, "__name__", "callable")
-        parameters = inspect.signature(self._function).parameters
-        takes_all = any(
-            parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()
+        self.name, self._may_abstain = function_name(given), may_abstain
+        self._parameters = inspect.signature(self._function).parameters
+        self._takes_all = any(
+            parameter.kind == parameter.VAR_KEYWORD for parameter in self._parameters.values()
         )
-        self._accepted = None if takes_all else set(parameters)
 
-    def __call__(self, columns: Mapping[str, list[Any]], places: Sequence[str]) -> list[float]:
-        """Return one checked reward per completion. ``places`` names their rows, for errors."""
-        if self._accepted is not None:
-            columns = {key: column for key, column in columns.items() if key in self._accepted}
+    def __call__(
+        self, columns: Columns, on_request: Columns, places: Sequence[str]
+    ) -> list[float | None]:
+        columns = {
+            key: column
+            for key, column in {**on_request, **columns}.items()
+            if key in self._parameters or (self._takes_all and key in columns)
+        }
         try:
             result = self._function(**columns)
         except Exception as error:
@@ -39,7 +76,8 @@ class Reward:
                 f"the first of them from {places[0]}; return a list with one number for each"
             )
         return [
-            self._as_number(reward, place) for reward, place in zip(rewards, places, strict=True)
+            None if reward is None and self._may_abstain else self._as_number(reward, place)
+            for reward, place in zip(rewards, places, strict=True)
         ]
 
     def _as_number(self, reward: Any, place: str) -> float:
@@ -50,10 +88,22 @@ class Reward:
             )
         return float(number)
 
-    def _failing_row(self, columns: Mapping[str, list[Any]], places: Sequence[str]) -> str:
-        for at, place in enumerate(places):
+    def _failing_row(self, columns: Columns, places: Sequence[str]) -> str:
+        """Find the row by halving, as each call may be paid for."""
+
+        def fails_on(rows: list[str]) -> bool:
+            chosen = [at for at, place in enumerate(places) if place in rows]
             try:
-                self._function(**{key: column[at : at + 1] for key, column in columns.items()})
+                self._function(**{key: [columns[key][at] for at in chosen] for key in columns})
             except Exception:
-                return place
-        return f"the batch that starts at {places[0]}"
+                return True
+            return False
+
+        rows, has_failed = list(dict.fromkeys(places)), True
+        while len(rows) > 1:
+            first, second = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+            has_failed = fails_on(first)
+            rows = first if has_failed else second
+        if has_failed or fails_on(rows):
+            return rows[0]
+        return f"the batch that starts at {places[0]}, though no row of it fails alone"

@@ -1,32 +1,33 @@
 """From a batch of prompts to a batch of the policy's completions, each with its reward."""
 
 import json
-import math
 import warnings
-from collections.abc import Callable, Collection, Sequence
+import zlib
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from composer_masking.batches import Batch
 from composer_masking.errors import MaskingError
-from composer_masking.objectives.base import RunContext
-from composer_masking.objectives.rewards import Reward
+from composer_masking.objectives.base import RunContext, Sample
+from composer_masking.objectives.rewards import Rewards
 from composer_masking.plan.dataset_info import NUM_SAMPLES
-from composer_masking.plan.rows import pad_examples, pad_rows
+from composer_masking.plan.rows import pad_examples
 
 
 class Rollouts:
     """Samples the policy's completions of a batch of prompts, and gives each its reward."""
 
     def __init__(self, options: Any) -> None:
-        self.options, self.reward = options, Reward(options.reward)
+        self.options, self.rewards = options, Rewards(options.reward)
         self._has_warned = False
 
-    def __call__(self, batch: Batch, run: RunContext) -> dict[str, Any]:
-        """Return a batch of completions, those of one prompt together. All ranks must call."""
+    def __call__(self, batch: Batch, run: RunContext) -> tuple[dict[str, Any], list[Sample]]:
+        """Return a batch of completions, those of one prompt together, and all ranks' samples.
+
+        All ranks must call.
+        """
         dataset_info, samples = run.loader.dataset_info, self.options.samples_per_prompt
         pairs = zip(batch["input_ids"], batch["attention_mask"].bool(), strict=True)
         prompts = [tokens[real].tolist() for tokens, real in pairs]
@@ -36,15 +37,22 @@ class Rollouts:
             if batch["row_weight"][row] and self._has_room(prompt, batch["where"][row], run)
             for sample in range(samples)
         ]
-        places = ((batch[NUM_SAMPLES] > 0).cumsum(0) - 1).tolist()
-        seeds = [(run.place_of(places[row]), sample) for row, sample in asked]
-        completions = self._sample([prompts[row] for row, _ in asked], seeds, run)
-        rewards, error = [], None
+        rows = ((batch[NUM_SAMPLES] > 0).cumsum(0) - 1).tolist()
+        places = list(map(run.place_of, rows))
+        draws = np.zeros((len(asked), self.options.max_new_tokens))
+        for at, (row, sample) in enumerate(asked):
+            seed = [*_seed(batch, row, places[row], run), sample]
+            draws[at] = np.random.default_rng(seed).random(self.options.max_new_tokens)
+        stops = _stop_tokens(run)
+        completions = run.sample([prompts[row] for row, _ in asked], torch.from_numpy(draws), stops)
+        mine, error = [], None
         try:
-            rewards = self._rewards(batch, [row for row, _ in asked], completions, run)
+            mine = self._judge(batch, asked, places, completions, stops, run)
         except MaskingError as failure:
             error = failure
         run.ranks.gather([], error)
+        ranks = run.ranks.gather_objects(mine)[:: run.loader.replicas]
+        everyones = sorted((each for rank in ranks for each in rank), key=lambda each: each[:2])
 
         nothing: dict[str, Any] = {
             "input_ids": [dataset_info.pad_token],
@@ -52,13 +60,13 @@ class Rollouts:
             "weights": [0],
         }
         examples, scores = [nothing] * (len(prompts) * samples), [0.0] * (len(prompts) * samples)
-        for (row, sample), completion, reward in zip(asked, completions, rewards, strict=True):
+        for (row, sample), completion, judged in zip(asked, completions, mine, strict=True):
             labels = completion if dataset_info.has_decoder else prompts[row] + completion
             weights = [0.0] * (len(labels) - len(completion)) + [1.0] * len(completion)
             inputs = prompts[row] if dataset_info.has_decoder else labels
             at = row * samples + sample
             examples[at] = {"input_ids": inputs, "labels": labels, "weights": weights}
-            scores[at] = reward
+            scores[at] = judged.reward
         is_first = torch.arange(len(examples)) % samples == 0
         return {
             **pad_examples(
@@ -71,7 +79,7 @@ class Rollouts:
             "source_id": batch["source_id"].repeat_interleave(samples),
             NUM_SAMPLES: batch[NUM_SAMPLES].repeat_interleave(samples) * is_first,
             "reward": torch.tensor(scores, dtype=torch.float64),
-        }
+        }, everyones
 
     def _has_room(self, prompt: list[int], where: str, run: RunContext) -> bool:
         limit = run.loader.dataset_info.max_seq_len
@@ -90,104 +98,64 @@ class Rollouts:
             )
         return False
 
-    def _sample(
-        self, prompts: list[Any], seeds: list[tuple[int, int]], run: RunContext
-    ) -> list[Any]:
-        dataset_info, model = run.loader.dataset_info, run.adapter.model
-        assert run.adapter.transformer is not None
-        # The same prompt gets the same draws on any number of ranks, and after a resume.
-        generators = (np.random.default_rng([*run.loader.seed, *seed]) for seed in seeds)
-        draws = [generator.random(self.options.max_new_tokens) for generator in generators]
-        size = self.options.sampling_batch_size or max(len(prompts), 1)
-        num_calls = math.ceil(len(prompts) / size)
-        if run.is_sharded:
-            num_calls = int(max(count for (count,) in run.ranks.gather([num_calls])))
-        stops: set[Any] = {dataset_info.tokenizer.eos_token_id, dataset_info.end_token} - {None}
-        completions = []
-        with run.generating():
-            for start in range(0, num_calls * size, size):
-                # Under FSDP, a rank that has no prompts left must still run the model.
-                some = prompts[start : start + size] or [[dataset_info.pad_token]]
-                numbers = draws[start : start + size] or [np.zeros(self.options.max_new_tokens)]
-                completions += sample_completions(
-                    model.generate,
-                    run.adapter.transformer.module,
-                    some,
-                    torch.from_numpy(np.stack(numbers)).to(run.ranks.device),
-                    stop_tokens=stops,
-                    temperature=self.options.temperature,
-                    synced_gpus=run.is_sharded,
-                )
-        return completions[: len(prompts)]
-
-    def _rewards(
-        self, batch: Batch, rows: list[int], completions: list[Any], run: RunContext
-    ) -> list[float]:
-        if not rows:
+    def _judge(
+        self,
+        batch: Batch,
+        asked: list[tuple[int, int]],
+        places: list[int],
+        completions: list[list[int]],
+        stops: set[int],
+        run: RunContext,
+    ) -> list[Sample]:
+        if not asked:
             return []
-        tokenizer, stored = (
-            run.loader.dataset_info.tokenizer,
-            [json.loads(batch["columns"][at]) for at in rows],
-        )
+        dataset_info, rows = run.loader.dataset_info, [row for row, _ in asked]
+        stored = [json.loads(batch["columns"][row]) for row in rows]
         names = dict.fromkeys(
-            [*run.loader.dataset_info.columns, *(name for record in stored for name in record)]
+            [*dataset_info.columns, *(key for record in stored for key in record)]
+        )
+        texts, with_special_tokens = (
+            dataset_info.tokenizer.batch_decode(
+                completions, skip_special_tokens=skips, clean_up_tokenization_spaces=False
+            )
+            for skips in (True, False)
         )
         columns = {
             **{name: [record.get(name) for record in stored] for name in names},
             "prompts": [batch["prompt"][row] for row in rows],
-            "completions": tokenizer.batch_decode(
-                completions, skip_special_tokens=True, clean_up_tokenization_spaces=False
-            ),
+            "completions": texts,
         }
-        return self.reward(columns, [batch["where"][row] for row in rows])
+        finished = [completion[-1] in stops for completion in completions]
+        on_request: Any = {"completion_ids": list(map(list, completions)), "finished": [*finished]}
+        rewards = self.rewards(columns, on_request, [batch["where"][row] for row in rows])
+        return [
+            Sample(
+                places[row],
+                number,
+                batch["where"][row],
+                batch["prompt"][row],
+                with_special_tokens[at],
+                len(completions[at]),
+                finished[at],
+                *rewards[at],
+            )
+            for at, (row, number) in enumerate(asked)
+        ]
 
 
-def sample_completions(
-    generate: Callable[..., Tensor],
-    transformer: Any,
-    prompts: Sequence[Sequence[int]],
-    draws: Tensor,
-    *,
-    stop_tokens: Collection[int] = (),
-    temperature: float = 1.0,
-    **options: Any,
-) -> list[list[int]]:
-    """Sample with ``draws``, which is uniform in [0, 1) and of shape (prompts, most tokens).
+def _seed(batch: Batch, row: int, place: int, run: RunContext) -> list[int]:
+    """Return what gives a prompt the same draws on any number of ranks, and after a resume."""
+    if run.loader.step is not None:
+        return [run.loader.seed, 1, run.loader.step, place]
+    # In evaluation it is the row itself, so that neither the batch size nor the order matters.
+    line = batch["where"][row].rpartition(" ")[2]
+    text = "\n".join([line, batch["prompt"][row], batch["columns"][row]])
+    return [run.loader.seed, 0, zlib.crc32(text.encode())]
 
-    A completion then depends on its own draws alone, and not on what it is sampled beside. It ends
-    with its first EOS or other stop token.
-    """
-    from transformers import GenerationConfig, LogitsProcessorList
 
-    is_causal = not transformer.config.is_encoder_decoder
-    defaults, side = transformer.generation_config, "left" if is_causal else "right"
-    own = torch.tensor([] if defaults.eos_token_id is None else defaults.eos_token_id).flatten()
-    stops = sorted({*stop_tokens, *own.long().tolist()})
-    input_ids = pad_rows(prompts, 0, side=side).to(draws.device)
-    attention = pad_rows([[1] * len(prompt) for prompt in prompts], 0, side=side)
-    start = input_ids.shape[1] if is_causal else 1
-
-    def draw(so_far: Tensor, logits: Tensor) -> Tensor:
-        below = (logits.double() / temperature).softmax(1).cumsum(1)
-        point = draws[:, so_far.shape[1] - start, None] * below[:, -1:]
-        tokens = torch.searchsorted(below, point, right=True).clamp(max=logits.shape[1] - 1)
-        return torch.zeros_like(logits).scatter_(1, tokens, 1)
-
-    # A model's own top-k or repetition penalty would sample from another policy than is scored.
-    config = GenerationConfig(
-        max_new_tokens=draws.shape[1],
-        eos_token_id=stops or None,
-        decoder_start_token_id=defaults.decoder_start_token_id,
-    )
-    sampled = generate(
-        input_ids=input_ids,
-        attention_mask=attention.to(draws.device),
-        generation_config=config,
-        pad_token_id=0,
-        logits_processor=LogitsProcessorList([draw]),
-        use_model_defaults=False,
-        **options,
-    )[:, start:].cpu()
-    is_stop = torch.isin(sampled, torch.tensor(stops, dtype=torch.long)).long()
-    is_kept = is_stop.cumsum(1) - is_stop == 0
-    return [row[kept].tolist() for row, kept in zip(sampled, is_kept, strict=True)]
+def _stop_tokens(run: RunContext) -> set[int]:
+    assert run.adapter.transformer is not None
+    dataset_info, own = run.loader.dataset_info, run.adapter.transformer.module.generation_config
+    listed = own.eos_token_id if isinstance(own.eos_token_id, list | tuple) else [own.eos_token_id]
+    stops = [*listed, dataset_info.tokenizer.eos_token_id, dataset_info.end_token]
+    return {stop for stop in stops if stop is not None}

@@ -67,6 +67,8 @@ class DatasetInfo:
     chat_template: str | dict[str, str] | None = None
     targets: tuple[SourceTargets, ...] = ()
     holdout: Holdout = Holdout()
+    #: The total weight of an epoch's desirable answers, and that of its undesirable ones.
+    labels: tuple[float, float] = (0, 0)
 
 
 class FixedBatches(list[Any]):

@@ -58,7 +58,7 @@ class Foundry:
         watch = Stopwatch(self.model.model, reference)
 
         class Timer(composer.Callback):
-            def after_dataloader(self, state: composer.State, logger: composer.Logger) -> None:
+            def epoch_start(self, state: composer.State, logger: composer.Logger) -> None:
                 watch.start()
 
             def after_train_batch(self, state: composer.State, logger: composer.Logger) -> None:

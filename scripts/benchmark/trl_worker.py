@@ -110,6 +110,41 @@ class Worker:
             trainer.train()
         return watch.step
 
+    def grpo_step(self, prompts: list[str], samples: int, new_tokens: int, size: int) -> Step:
+        def length(completions: list[str], **columns: Any) -> list[float]:
+            return list(map(len, completions))
+
+        watch = Stopwatch(self.model, None)
+        self.tokenizer.pad_token = self.tokenizer.eos_token
+        with tempfile.TemporaryDirectory() as folder:
+            arguments = trl.GRPOConfig(
+                folder,
+                max_steps=1,
+                per_device_train_batch_size=size,
+                gradient_accumulation_steps=len(prompts) * samples // size,
+                num_generations=samples,
+                max_completion_length=new_tokens,
+                beta=0.05,
+                model_init_kwargs={"dtype": torch.float32},
+                max_grad_norm=0.0,
+                bf16=False,
+                gradient_checkpointing=False,
+                use_cpu=not torch.cuda.is_available(),
+                save_strategy="no",
+                report_to=[],
+                disable_tqdm=True,
+            )
+            trl.GRPOTrainer(
+                self.model,
+                length,
+                arguments,
+                datasets.Dataset.from_dict({"prompt": prompts}),
+                processing_class=self.tokenizer,
+                optimizers=(self.optimizer, None),
+                callbacks=[Timer(watch)],
+            ).train()
+        return watch.step
+
     def engine_step(self, rows: list[Any], reference: str | None, max_positions: int) -> Step:
         """The engine without a trainer, on this environment's PyTorch."""
         watch, batch = Stopwatch(self.model, reference), [as_tensors(row) for row in rows]

@@ -1,4 +1,4 @@
-"""Time a DPO step beside TRL's, and GRPO's training pass with and without shared prefixes.
+"""Time a DPO step beside TRL's.
 
 python scripts/benchmark/tuning.py pairs.jsonl --trl trl-env/bin/python
 """
@@ -18,14 +18,11 @@ from llmfoundry.utils.builders import build_tokenizer
 from stopwatch import Step
 
 from composer_masking import (
-    PolicyOptimization,
     PreferenceTuning,
     SkipMaskedTokens,
     build_masked_finetuning_loader,
 )
 from composer_masking.plan.dataset_info import FixedBatches, dataset_info_of
-
-SAMPLES_PER_PROMPT = 8
 
 
 class Tuning:
@@ -35,9 +32,9 @@ class Tuning:
         self.foundry = Foundry(config, self.tokenizer, args.microbatch_size, "fp32")
         self.frozen = copy.deepcopy(self.foundry.model)
 
-    def steps(self, rows: int, **options: Any) -> list[Any]:
+    def steps(self, rows: int) -> list[Any]:
         """One DataSpec for each round, spread over the file."""
-        dataset = {"data_files": str(self.args.file), "max_seq_len": self.args.width, **options}
+        dataset = {"data_files": str(self.args.file), "max_seq_len": self.args.width}
         spec = build_masked_finetuning_loader(self.tokenizer, rows, {**dataset, "shuffle": False})
         batches, rounds, steps = list(spec.dataloader), self.args.rounds, []
         for turn in range(rounds):
@@ -50,16 +47,6 @@ class Tuning:
         self.foundry.size = size
         algorithms = [PreferenceTuning("dpo", reference=self.frozen), SkipMaskedTokens()]
         return self.foundry.time(spec, algorithms, reference, sets_it=True)
-
-    def grpo(self, spec: Any, _: None = None, *, shares: bool) -> Step:
-        self.foundry.size = self.args.microbatch_size
-        objective = PolicyOptimization(
-            "grpo",
-            lambda completions: list(map(len, completions)),
-            reference=self.frozen,
-            samples_per_prompt=SAMPLES_PER_PROMPT,
-        )
-        return self.foundry.time(spec, [objective, SkipMaskedTokens(share_prefixes=shares)])
 
 
 def trl_dpo(trl: Trl, spec: Any, reference: str | None = None, *, size: int) -> Step:
@@ -79,7 +66,7 @@ def main() -> None:
     add("--trl", type=Path, required=True, metavar="PYTHON", help="an interpreter that has TRL")
     add("--model", default="HuggingFaceTB/SmolLM2-135M")
     add("--width", type=int, default=512, help="max_seq_len")
-    add("--rows", type=int, default=8, help="pairs per step; GRPO gets a quarter as many prompts")
+    add("--rows", type=int, default=8, help="pairs per step")
     add("--microbatch-size", type=int, default=2)
     add("--rounds", type=int, default=3, help="timed steps per contender")
     args = parser.parse_args()
@@ -94,8 +81,6 @@ def main() -> None:
             # TRL's gradient is compared with ours, to show that both do the same work.
             steps = race(contenders, ours.steps(args.rows), f"{folder}/gradient.pt")
             results[f"DPO, microbatch size {size}"] = steps
-    contenders = {f"share_prefixes: {on}": partial(ours.grpo, shares=on) for on in (True, False)}
-    results["GRPO"] = race(contenders, ours.steps(max(args.rows // 4, 1), prompts_only=True), None)
     report.print_races(results)
 
 

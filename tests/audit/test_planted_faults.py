@@ -262,6 +262,6 @@ def test_an_objective_without_a_second_opinion_gets_no_verdict(tiny_hub, tmp_pat
     arguments = example(
         tiny_hub, "dpo", *settings, f"{key}.objective=new", f"{key}.label_smoothing=null"
     )
-    monkeypatch.setattr(DPO, "losses", lambda self, log_ratios, batch: log_ratios)
+    monkeypatch.setattr(DPO, "losses", lambda self, answers, batch: answers.log_ratios)
     result = CliRunner().invoke(app, ["check", *arguments])
     assert result.exit_code == 2 and "no second opinion on the objective 'new'" in result.output

@@ -158,7 +158,7 @@ def test_validation_fraction_alone_brings_its_evaluation(tiny_hub):
     [
         (["--best"], "the best model is chosen by held-out rows"),
         (["--world-size", 3], "does not divide over 3 ranks"),
-        (["callbacks.model_export.folder=s3://a/b"], "give a folder on this machine"),
+        (["callbacks.model_export.folder=s3://a/b"], "give a path on this machine"),
     ],
 )
 def test_a_run_that_cannot_start(tiny_hub, arguments, message):
@@ -182,10 +182,12 @@ def test_all_gpus_that_divide_the_batch_are_used(monkeypatch, gpus, batch_size, 
     assert train._choose_world_size(None, batch_size) == ranks
 
 
-EXAMPLES = "packed_chat mixture t5 distillation dpo kto ppo grpo mpt_pretrain".split()
+EXAMPLES = (
+    "packed_chat mixture t5 distillation dpo kto ppo grpo own_loss two_rewards mpt_pretrain".split()
+)
 
 
-@pytest.mark.parametrize("name", quick_only(EXAMPLES, ["ppo"]))
+@pytest.mark.parametrize("name", quick_only(EXAMPLES, ["own_loss", "two_rewards"]))
 def test_each_example_gives_a_model(tiny_hub, name):
     more = ["max_seq_len=640"] * (name == "packed_chat")
     result = command("train", *example(tiny_hub, name, "max_duration=1ba", *more))

@@ -67,6 +67,7 @@ def example(hub, name, *overrides):
         "packed_chat": ("llama", "chat.jsonl"),
         "mpt_pretrain": ("llama", "text"),
         **dict.fromkeys(["mixture", "dpo", "kto", "ppo", "grpo"], ("llama", "")),
+        **dict.fromkeys(["own_loss", "two_rewards"], ("llama", "")),
     }.get(name, ("llama", "orders.jsonl"))
     settings = [f"variables.model={hub / model}", f"variables.data={hub / 'data' / data}"]
     settings += {

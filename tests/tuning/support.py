@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass
+from statistics import fmean
 
 import torch
 import torch.nn.functional as F
@@ -42,7 +43,8 @@ ROWS = {"dpo": PAIRS, "kto": LABELLED, "ppo": PROMPTS, "grpo": PROMPTS}
 ARGUMENTS = {
     "dpo": "beta: 0.3, label_smoothing: 0.1, chosen_weight: 0.5",
     "kto": "beta: 0.3, desirable_weight: 2.0, undesirable_weight: 1.5",
-    "ppo": "samples_per_prompt: 2, gamma: 0.9, lam: 0.8, value_weight: 0.5, steps_per_rollout: 1",
+    "ppo": "samples_per_prompt: 2, gamma: 0.9, lam: 0.8, value_weight: 0.5, steps_per_rollout: 1, "
+    "normalize_rewards: false",
     "grpo": "samples_per_prompt: 3",
 }
 SAMPLING = (
@@ -199,6 +201,9 @@ def preference_reference(objective, policy, frozen, rows):
     for name, side in (("reward_chosen", True), ("reward_rejected", False)):
         rewards = [0.3 * ratio for row in signed for ratio, is_good in row if is_good == side]
         logged[name] = sum(rewards) / len(rewards)
+    for name, side in (("logprob_chosen", True), ("logprob_rejected", False)):
+        chosen = [each for row in examples for each in row if bool(each[2]) == side]
+        logged[name] = fmean(float(score_alone(policy, *each[:2])[0].sum()) for each in chosen)
     gains = [sum((r - baseline) * (1 if is_good else -1) for r, is_good in row) for row in signed]
     logged["accuracy"] = sum(gain > 0 for gain in gains) / len(rows)
     logged["margin"] = logged["reward_chosen"] - logged["reward_rejected"]
@@ -236,6 +241,7 @@ def policy_reference(objective, policy, frozen, samples, reduction="token_mean",
                 {
                     "weight": row.get("weight", 1),
                     "score": score,
+                    "row": row,
                     "logprobs": logprobs,
                     "old": score_alone(old_policy or policy, prompt, completion, 0.7)[0].detach(),
                     "frozen": score_alone(frozen, prompt, completion, 0.7)[0].detach(),
@@ -276,6 +282,20 @@ def policy_reference(objective, policy, frozen, samples, reduction="token_mean",
         "completion_length": sum(len(each["old"]) for each in rollouts) / len(rollouts),
         "kl": float(torch.cat(list(map(distance, rollouts))).mean()),
     }
+    groups = [[float(each["score"]) for each in rollouts if each["row"] is row] for row in PROMPTS]
+    logged |= {
+        "reward_std": float(torch.tensor(groups).std(correction=0)),
+        "completion_length_min": min(len(each["old"]) for each in rollouts),
+        "completion_length_max": max(len(each["old"]) for each in rollouts),
+        "truncated_fraction": fmean(each[-1] != 1 for group in samples.values() for each in group),
+        "equal_rewards_fraction": fmean(min(group) == max(group) for group in groups),
+    }
+    if objective == "ppo":
+        values, returns = (
+            torch.cat([each[key] for each in rollouts]).detach() for key in ("values", "returns")
+        )
+        logged["value_loss"] = float((values - returns).square().mean() / 2)
+        logged["explained_variance"] = float(1 - (returns - values).var() / returns.var())
     return reference.differentiate(policy, losses), value_gradient, logged
 
 

@@ -48,6 +48,8 @@ def adapt(
 ) -> Changes:
     """Change ``config`` in place."""
     changes = Changes()
+    sampling = (config.get("algorithms") or {}).get("policy_optimization") or {}
+    sampling.pop("completions_file", None)  # A replay's samples are not the run's.
     is_the_reference = _has_default_reference(config)
     loads = is_the_reference and not shrink and _can_load(config, world_size)
     weights = "the weights of load_path" + ", which are the reference" * is_the_reference

@@ -12,7 +12,7 @@ from composer_masking.launch import run_on_ranks
 from composer_masking.lookup import beside
 from composer_masking.terminal import quietly
 
-_PASSED_ON = ("skip_masked_tokens", "masked_finetuning", "policy_optimization")
+_PASSED_ON = ("skip_masked_tokens", "masked_finetuning", "policy_optimization", "preference_tuning")
 
 
 def run_check(request: CheckRequest) -> CheckReport:

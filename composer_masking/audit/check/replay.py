@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from composer_masking.audit.check.reference.gradient import Measurement, read_gradient
 from composer_masking.audit.check.reference.model import logits_in, silence_router_loss
 from composer_masking.audit.check.reference.tuning import Tuning
+from composer_masking.config import OBJECTIVES
 from composer_masking.families.switches import disable_dropout
 from composer_masking.hosts.composer.algorithms import (
     Distillation,
@@ -87,7 +88,13 @@ class ReplaySetup(Algorithm):
         start = self._start if reference is not None and reference.given is None else None
         head = objective.values and objective.values.parameter.detach().clone()
         return Tuning(
-            objective.name, vars(self.tuning_algorithm), frozen, start or [], head, max_seq_len
+            objective.name,
+            vars(self.tuning_algorithm),
+            frozen,
+            start or [],
+            head,
+            max_seq_len,
+            function=None if objective.name in OBJECTIVES else objective.function,
         )
 
     def _whole(self, frozen: Any, given: Any, state: State) -> Any:

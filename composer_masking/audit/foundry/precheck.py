@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from composer_masking.audit.foundry import schema
 from composer_masking.audit.foundry.config import files_in, loaders_in, places_in, section
-from composer_masking.config import OPTIONS, LoaderOptions, Options
+from composer_masking.config import OPTIONS, LoaderOptions, Options, weighted_rewards
 from composer_masking.data.settings import DATASET_KEYS, is_remote, read_settings
 from composer_masking.errors import (
     MaskingError,
@@ -132,8 +132,10 @@ def _precheck_listed(home: str, name: str, arguments: Any) -> None:
         return
     require_known(where, arguments, _names_in(OPTIONS[name]))
     OPTIONS[name](**arguments)
-    if "reward" in arguments:
-        require_module("reward", arguments["reward"])
+    for reward, _ in weighted_rewards(arguments.get("reward", [])):
+        require_module("reward", reward)
+    if ":" in arguments.get("objective", ""):
+        require_module("objective", arguments["objective"])
 
 
 def _require_registered(where: str, registry: str, given: Mapping[str, Any]) -> None:

@@ -35,6 +35,7 @@ from composer_masking.hosts.composer.link import (
 from composer_masking.hosts.composer.outputs import log_groups_by_name
 from composer_masking.hosts.composer.reference import Reference, ReferenceOrigin
 from composer_masking.hosts.composer.step import train_step
+from composer_masking.lookup import function_name
 from composer_masking.objectives.base import build_objective
 from composer_masking.objectives.preferences import Preferences
 
@@ -162,7 +163,7 @@ class TuningAlgorithm(ObjectiveOptions, StepAlgorithm):
         return {
             **super().state_dict(),
             "format_version": TUNING_STATE_VERSION,
-            "objective": self.objective,
+            "objective": function_name(self.objective),
             "state": saved.getvalue(),
         }
 
@@ -173,7 +174,7 @@ class TuningAlgorithm(ObjectiveOptions, StepAlgorithm):
                 f"the checkpoint's {type(self).__name__} has format version {version}, and this "
                 f"release reads up to {TUNING_STATE_VERSION}; upgrade composer-masking"
             )
-        if state["objective"] != self.objective:
+        if state["objective"] != function_name(self.objective):
             return
         saved = torch.load(io.BytesIO(state["state"]))
         self.policy_objective.load_state_dict(saved)
@@ -189,7 +190,7 @@ class TuningAlgorithm(ObjectiveOptions, StepAlgorithm):
 
 
 class PreferenceTuning(PreferenceOptions, TuningAlgorithm):
-    """Train a stock language model with DPO or KTO, on rows from ``masked_finetuning``.
+    """Train a stock language model on preferences, with rows from ``masked_finetuning``.
 
     Its arguments are those of :class:`PreferenceOptions`.
 
@@ -268,6 +269,8 @@ def _without_addresses(name: str, value: Any) -> Any:
     if name in ("teacher", "reference") and value is not None:
         return name_of(value)
     if isinstance(value, Mapping):
-        return {key: _without_addresses("", inner) for key, inner in value.items()}
+        return {_without_addresses("", k): _without_addresses("", v) for k, v in value.items()}
+    if name == "reward" and isinstance(value, list | tuple):
+        return list(map(function_name, value))
     is_plain = isinstance(value, str | int | float | None)
-    return value if is_plain else getattr(value, "__name__", "callable")
+    return value if is_plain else function_name(value)

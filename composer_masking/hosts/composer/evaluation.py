@@ -21,6 +21,7 @@ from composer_masking.engine.policy import PolicyRunner
 from composer_masking.engine.runner import ModelRunner
 from composer_masking.errors import MaskingError
 from composer_masking.heads.base import LossSpec, TargetScores
+from composer_masking.hosts.composer.completions import log_completions
 from composer_masking.hosts.composer.fit import StepOptions, make_policy_runner
 from composer_masking.hosts.composer.host import ComposerHost, has_microbatch_transforms
 from composer_masking.hosts.composer.link import TrainerLink
@@ -130,7 +131,10 @@ class Evaluation:
 
     def end(self, logger: Logger) -> None:
         if self._policy is not None and self._metrics is not None:
-            values, label = self._policy.summarise(self._metrics), self._evaluator.label
+            objective, label = self._policy.objective, self._evaluator.label
+            objective.end_evaluation(self._policy.context(self._budget), self._metrics)
+            values = self._policy.summarise(self._metrics)
+            log_completions(self._state, logger, objective, self._metrics.samples, label)
             logger.log_metrics({f"metrics/{label}/{key}": value for key, value in values.items()})
             self._state.eval_metric_values.update(values)
 

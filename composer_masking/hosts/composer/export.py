@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from composer import Callback, Logger, State
 from composer.models import HuggingFaceModel
-from composer.utils import dist
 
 from composer_masking.config import ExportOptions
-from composer_masking.distributed import from_every_rank
+from composer_masking.distributed import on_rank_zero
 from composer_masking.errors import MaskingError
 from composer_masking.hosts.composer.link import TrainerLink
 from composer_masking.plan.dataset_info import dataset_info_of
@@ -43,7 +42,7 @@ class ModelExport(ExportOptions, Callback):
             raise MaskingError("model_export keeps the best model by an eval_loader; add one")
         source = Path(model.model.config.name_or_path)
         self._first_step = int(state.timestamp.batch)
-        self.saved = _on_rank_zero(lambda: self._claim_folder(source))
+        self.saved = on_rank_zero(lambda: self._claim_folder(source))
 
     def eval_start(self, state: State, logger: Logger) -> None:
         for key in SCORES:  # Composer keeps the values of earlier evaluators.
@@ -58,7 +57,7 @@ class ModelExport(ExportOptions, Callback):
                 "model_export keeps the best model, but the first eval_loader gives no loss or "
                 "reward; set keep: last"
             )
-        score = _on_rank_zero(lambda: SCORES[key] * float(state.eval_metric_values[key]))
+        score = on_rank_zero(lambda: SCORES[key] * float(state.eval_metric_values[key]))
         if state.timestamp.batch > 0 and score < self.saved.get("score", math.inf):
             self._save(state, score=score)
 
@@ -108,7 +107,7 @@ class ModelExport(ExportOptions, Callback):
         # Building the copy draws random numbers, which must not change the run.
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
             model, tokenizer = gatherer._get_hf_model(state)
-            _on_rank_zero(lambda: self._write(model, tokenizer, state))
+            on_rank_zero(lambda: self._write(model, tokenizer, state))
 
     def _write(self, model: Any, tokenizer: Any, state: State) -> None:
         from llmfoundry.utils.huggingface_hub_utils import edit_files_for_hf_compatibility
@@ -140,10 +139,6 @@ class ModelExport(ExportOptions, Callback):
                 (staging / name).rename(self.path / name)
         staging.rmdir()
         (self.path / RECORD).write_text(json.dumps(self.saved))
-
-
-def _on_rank_zero(work: Any) -> Any:
-    return from_every_rank(work if dist.get_global_rank() == 0 else lambda: None)[0]
 
 
 def _merged(model: Any) -> Any:

@@ -14,6 +14,7 @@ from composer_masking.engine.policy import PolicyRunner, PolicyStep
 from composer_masking.engine.runner import ModelRunner
 from composer_masking.engine.step import StepRunner
 from composer_masking.errors import MaskingError
+from composer_masking.hosts.composer.completions import log_completions
 from composer_masking.hosts.composer.frozen import Teacher
 from composer_masking.hosts.composer.host import (
     ComposerHost,
@@ -106,6 +107,7 @@ class Fit:
         self.memory.note_step(plan)
         if self.policy_step is not None:
             logger.log_metrics(self.policy_step.end())
+            log_completions(state, logger, self.policy_step.objective, self.policy_step.samples)
         is_unrepresentative = plan.reorders_rows or self.policy or not plan.microbatches[-1].targets
         if is_unrepresentative and isinstance(state.loss, Tensor):
             # kill_loss_spike and fdiff_metrics take the last microbatch's loss for the step's.
@@ -193,9 +195,8 @@ def make_policy_runner(
                 "the loader's name to that"
             )
         is_training = state.dataloader is state.train_dataloader
-        step = int(state.timestamp.batch if is_training else state.eval_timestamp.batch)
-        seed = state.rank_zero_seed, is_training, step
-        return LoaderContext(dataset_info, declared_replicas(state), seed)
+        step = int(state.timestamp.batch) if is_training else None
+        return LoaderContext(dataset_info, declared_replicas(state), state.rank_zero_seed, step)
 
     host, frozen = (
         ComposerHost(state),
@@ -203,5 +204,12 @@ def make_policy_runner(
     )
     reference = frozen.runner(host, options.skipping) if frozen else None
     return PolicyRunner(
-        host, objective, options.weighting, options.skipping, policy, reference, describe_loader
+        host,
+        objective,
+        options.weighting,
+        options.skipping,
+        policy,
+        reference,
+        describe_loader,
+        vocabulary=options.reference.vocabulary if options.reference else None,
     )

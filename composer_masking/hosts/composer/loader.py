@@ -221,7 +221,18 @@ def _describe(
             if not source.is_switched_off
         ),
         holdout=Holdout(reading.validation_fraction, reading.validation_seed, settings.holdout),
+        labels=_weigh_labels(settings, rows.summaries),
     )
+
+
+def _weigh_labels(settings: Settings, summaries: list[Summary]) -> tuple[float, float]:
+    desirable = undesirable = 0.0
+    for source, part in zip(settings.sources, summaries, strict=True):
+        options, rows = source.options, part.rows or 1
+        amount = options.get("choose", options.get("proportion", options.get("repeat", 1) * rows))
+        desirable += source.weight * amount / rows * part.desirable
+        undesirable += source.weight * amount / rows * part.undesirable
+    return desirable, undesirable
 
 
 class LoaderValidator:

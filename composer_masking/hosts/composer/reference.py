@@ -75,6 +75,8 @@ class Reference:
     def __init__(self, given: ModelOrConfig | None) -> None:
         self.given = given
         self.frozen: FrozenModel | None = None
+        #: How many entries are real tokens, if the two models are padded differently.
+        self.vocabulary: int | None = None
         #: Known once the run has started, or a checkpoint of it has been loaded.
         self.origin: ReferenceOrigin | None = None
         self._copy: nn.Module | None = None
@@ -124,7 +126,7 @@ class Reference:
         """Return the reference, or None for the policy without adapters. All ranks must call."""
         if self.frozen is None and self.given is not None:
             self.frozen = FrozenModel(self.given, REFERENCE_ROLES[1], state, policy.model)
-            shared_vocabulary(policy, self.frozen.adapter, REFERENCE_ROLES)
+            self.vocabulary = shared_vocabulary(policy, self.frozen.adapter, REFERENCE_ROLES)
         return self.frozen
 
     def _start(self, model: nn.Module, state: State, policy: nn.Module) -> ReferenceOrigin:

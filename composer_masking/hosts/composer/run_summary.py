@@ -24,7 +24,7 @@ FORMAT_VERSION = 1
 TRAIN_LOSS = "loss/train/total"
 
 _SHOWN = re.compile(
-    r"loss/train/total|preference/(margin|accuracy)|policy/(reward|kl)|metrics/(?!train/).*"
+    r"loss/train/total|preference/(margin|accuracy)|policy/(reward|reward/.*|kl)|metrics/(?!train/).*"
     r"(LanguageCrossEntropy|LossPerSource/.*|preference/(loss|margin|accuracy)|policy/reward)"
 )
 _SUMMED = ("total", "loss_generating", "padding", "body_positions", "no_grad_positions")

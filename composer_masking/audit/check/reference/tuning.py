@@ -1,8 +1,9 @@
-"""The right answer for DPO, KTO, PPO and GRPO: one example at a time, and the loss in float64.
+"""The right answer for each objective: one example at a time, and the loss in float64.
 
 The samples and their rewards are the trainer's. All else is worked out again.
 """
 
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -18,10 +19,12 @@ from composer_masking.audit.check.reference.model import ModelUnderTest, logits_
 from composer_masking.audit.check.reference.shares import Shares
 from composer_masking.errors import MaskingError
 
+_PREFERENCES = ("dpo", "kto", "ipo", "simpo")
+
 
 @dataclass(frozen=True)
 class Tuning:
-    """What the reference needs to know of a run of DPO, KTO, PPO or GRPO."""
+    """What the reference needs to know of a run with an objective."""
 
     objective: str
     arguments: Mapping[str, Any]
@@ -31,6 +34,8 @@ class Tuning:
     start: Sequence[tuple[Tensor, Tensor]]
     value_head: Tensor | None
     max_seq_len: int
+    #: The user's own loss per pair, if that is the objective.
+    function: Any = None
 
 
 @dataclass
@@ -55,13 +60,13 @@ class TuningReference:
     teacher = None
 
     def __init__(self, batch: Any, subject: ModelUnderTest, tuning: Tuning) -> None:
-        if tuning.objective not in ("dpo", "kto", "ppo", "grpo"):
+        if not (tuning.function or tuning.objective in (*_PREFERENCES, "ppo", "grpo")):
             raise MaskingError(
                 f"no verdict: check has no second opinion on the objective {tuning.objective!r}"
             )
         self.subject, self.tuning, self.shares = subject, tuning, Shares(batch, subject)
         self.shift = int(subject.rule.shift_labels)
-        self._batch = batch
+        self._batch, self._vocabulary = batch, _real_vocabulary(subject.model, tuning.frozen)
         #: The sum of the reference model's log-probabilities on all ranks, once measured.
         self.reference_logprob = 0.0
 
@@ -82,7 +87,7 @@ class TuningReference:
         for example in everything:
             example.logprobs.requires_grad_()
             example.values.requires_grad_()
-        is_preference = self.tuning.objective in ("dpo", "kto")
+        is_preference = self.tuning.function or self.tuning.objective in _PREFERENCES
         losses = self._preferences(everything, mine) if is_preference else self._policy(everything)
         (
             losses["total"]
@@ -130,7 +135,7 @@ class TuningReference:
         hook = head.register_forward_pre_hook(lambda _, args: states.append(args[0]))
         with hook, self.subject.on_device(inputs) as batch:
             logits = logits_of(model or self.subject.model, batch)[0, -len(answer) :].float()
-        logits = logits / self.tuning.arguments.get("temperature", 1.0)
+        logits = logits[:, : self._vocabulary] / self.tuning.arguments.get("temperature", 1.0)
         logprobs = logits.log_softmax(-1)[range(len(answer)), answer].double().cpu() * (
             weights != 0
         )
@@ -152,6 +157,7 @@ class TuningReference:
 
     def _preferences(self, examples: list[_Example], mine: list[_Example]) -> dict[str, Tensor]:
         settings, name = self.tuning.arguments, self.tuning.objective
+        name = "pair" if self.tuning.function else name
         beta, rows = settings["beta"], self._by_row(examples)
         baseline = self._baseline(rows, mine) if name == "kto" else 0.0
 
@@ -165,6 +171,13 @@ class TuningReference:
                     settings["label_smoothing"],
                 )
                 return -(1 - smoothing) * F.logsigmoid(margin) - smoothing * F.logsigmoid(-margin)
+            if name == "ipo":
+                return (log_ratio(row[0]) - log_ratio(row[1]) - 0.5 / beta).square()
+            if name == "simpo":
+                won, lost = (each.weights @ each.logprobs / each.weights.sum() for each in row)
+                return F.softplus(settings["gamma"] - beta * (won - lost), threshold=1e3)
+            if name == "pair":
+                return self._own_loss(row)
             sides = [
                 settings["desirable_weight" if example.is_desirable else "undesirable_weight"]
                 * (
@@ -188,6 +201,20 @@ class TuningReference:
         )
         total = losses[name] + settings["chosen_weight"] * cross_entropy
         return {**losses, "chosen_cross_entropy": cross_entropy, "total": total}
+
+    def _own_loss(self, pair: list[_Example]) -> Tensor:
+        sums = {}
+        for side, example in zip(("chosen", "rejected"), pair, strict=True):
+            weights = example.weights[None] / example.row_weight
+            sums[side], sums[f"{side}_length"] = weights @ example.logprobs, weights.sum(1)
+            sums[f"reference_{side}"] = weights @ example.frozen
+        given: dict[str, Any] = {}
+        for name, parameter in inspect.signature(self.tuning.function).parameters.items():
+            if parameter.kind == parameter.VAR_KEYWORD:
+                given |= {key: sums[key] for key in sums if not key.startswith("reference")}
+            elif name in sums or parameter.default is parameter.empty:
+                given[name] = sums[name] if name in sums else self.tuning.arguments[name]
+        return self.tuning.function(**given)[0]
 
     def _by_row(self, examples: list[_Example]) -> list[list[_Example]]:
         ordered = sorted(examples, key=lambda example: example.row)
@@ -241,7 +268,9 @@ class TuningReference:
                 mean([gap.exp() - gap - 1 for gap in gaps]),
             )
         else:
-            advantages = [self._advantages(example) for example in examples]
+            size = torch.tensor([each.reward for each in examples], dtype=torch.float64).norm()
+            scale = size / len(examples) ** 0.5 if settings["normalize_rewards"] and size else 1.0
+            advantages = [self._advantages(example, scale) for example in examples]
             errors = [
                 example.values - example.values.detach() - a
                 for example, a in zip(examples, advantages, strict=True)
@@ -261,11 +290,19 @@ class TuningReference:
         policy, size = mean(surrogates), mean([surrogate.abs() for surrogate in surrogates])
         return {"policy": policy, name: other, "total": policy + weight * other, "magnitude": size}
 
-    def _advantages(self, example: _Example) -> Tensor:
+    def _advantages(self, example: _Example, scale: Any) -> Tensor:
         settings, values = self.tuning.arguments, example.values.detach()
         gamma, lam = settings["gamma"], settings["lam"]
         rewards = settings["kl_weight"] * (example.frozen - example.logprobs.detach())
         rewards[-1] += example.reward
-        surprises = rewards + gamma * F.pad(values[1:], (0, 1)) - values
+        surprises = rewards / scale + gamma * F.pad(values[1:], (0, 1)) - values
         ahead = torch.arange(len(values))[None] - torch.arange(len(values))[:, None]
         return ((gamma * lam) ** ahead.clamp(min=0).double() * (ahead >= 0)) @ surprises
+
+
+def _real_vocabulary(*models: Any) -> int | None:
+    """Return how many entries are tokens, if the models' vocabularies are padded differently."""
+    given = [model for model in models if model is not None]
+    if len({model.config.get_text_config().vocab_size for model in given}) == 1:
+        return None
+    return max(len(model.tokenizer) for model in given if getattr(model, "tokenizer", None))

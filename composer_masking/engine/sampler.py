@@ -1,0 +1,221 @@
+"""Sample a policy's completions. Each depends on its own draws alone, and not on its neighbours."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from composer_masking.config import SkipOptions
+from composer_masking.engine.decoder import FlatDecoder, wait_for_the_others
+from composer_masking.engine.host import Host
+from composer_masking.families.adapter import Adapter
+from composer_masking.families.switches import in_mode
+from composer_masking.heads.base import LossSpec, find_logits
+from composer_masking.plan.flat import Flat
+from composer_masking.plan.rows import pad_rows
+
+# Without `max_positions`, prompts run this many positions at a time.
+_PROMPT_POSITIONS = 4096
+# Two prompts with a common prefix, one of them twice, and the tokens that follow each.
+_PROBE = [[3, 5, 7, 2], [3, 5, 7, 2], [3, 5, 4, 6, 8, 9]], [[4, 9], [6, 2], [7, 5]]
+
+
+class Sampler:
+    """Samples ``batch_size`` completions at a time, or else as many as fit. All ranks must call."""
+
+    def __init__(
+        self,
+        host: Host,
+        adapter: Adapter,
+        skipping: SkipOptions,
+        spec: LossSpec,
+        batch_size: int | None,
+    ) -> None:
+        self._host, self._adapter, self._skipping, self._spec = host, adapter, skipping, spec
+        self._batch_size, self._positions = batch_size, skipping.max_positions or _PROMPT_POSITIONS
+
+    def __call__(self, prompts: list[list[int]], draws: Tensor, stops: set[int]) -> list[list[int]]:
+        """``draws`` is uniform in [0, 1), of shape (prompts, most tokens)."""
+        draws, completions = draws.to(self._host.device), list[list[int]]()
+        with self._sampling():
+            if self._host.is_sharded and not self.runs_flat:
+                return self._generate_in_step(prompts, draws, stops)
+            sample = self._decode if self.runs_flat else self._generate
+            while len(completions) < len(prompts):
+                span = slice(
+                    len(completions), len(completions) + (self._batch_size or len(prompts))
+                )
+                try:
+                    completions += sample(prompts[span], draws[span], stops)
+                    continue
+                except RuntimeError as error:
+                    # A sharded rank that has left a pass cannot join the others in it again.
+                    is_least = len(prompts[span]) == 1 and self._positions <= 64
+                    if "out of memory" not in str(error) or self._host.is_sharded or is_least:
+                        raise
+                self._take_less(
+                    len(prompts[span])
+                )  # Only here has the error let go of its tensors.
+            wait_for_the_others(self._host, self._adapter)
+        return completions
+
+    @cached_property
+    def runs_flat(self) -> bool:
+        """Whether the model can be decoded flat, which is tried on its device before it is used."""
+        adapter, host = self._adapter, self._host
+        if adapter.layout_without_padding is not Flat or not self._skipping.remove_padding:
+            return False
+        reasons = [
+            *adapter.why_not_trim(shifts=True),
+            *adapter.why_not_gather(),
+            *adapter.why_not_remove_padding(),
+            *host.unsupported_reasons("remove_padding", adapter),
+        ]
+        if not reasons and not all(agrees for (agrees,) in host.ranks.gather([self._agrees()])):
+            reasons.append("the model's logits differ from its own when it is decoded flat")
+        if reasons:
+            host.warn(
+                "policy_optimization: sampling runs a prompt for each sample, because "
+                f"{reasons[0]}. That costs only speed."
+            )
+        return not reasons
+
+    def _agrees(self) -> bool:
+        (prompts, following), device = _PROBE, self._host.device
+        decoder, running = FlatDecoder(self._host, self._adapter, prompts, 2), torch.arange(3)
+        found = [decoder.start(self._positions)]
+        for tokens in torch.tensor(following).T:
+            found.append(decoder.advance(tokens.to(device), running.to(device)))
+        rows = pad_rows([a + b for a, b in zip(prompts, following, strict=True)], 0).to(device)
+        own = find_logits(self._adapter.forward_without_loss({"input_ids": rows})).float()
+        own = torch.stack(
+            [row[len(p) - 1 : len(p) + 2] for row, p in zip(own, prompts, strict=True)]
+        )
+        tolerance = 1e-3 if found[0].dtype.itemsize > 2 and not self._host.autocast_dtype else 0.1
+        return bool(torch.dist(torch.stack(found, 1).float(), own) <= tolerance * own.norm())
+
+    @contextmanager
+    def _sampling(self) -> Iterator[None]:
+        with (
+            torch.no_grad(),
+            in_mode(self._adapter.model, training=False),
+            self._host.autocast(allows_fp8=False),
+            torch.compiler.set_stance("force_eager"),  # Every pass has another shape.
+        ):
+            yield
+
+    def _take_less(self, failed: int) -> None:
+        self._batch_size = math.ceil(failed / 2)
+        self._positions = min(self._positions, max(self._positions // 2, 64))
+        torch.cuda.empty_cache()
+        self._host.warn(
+            "policy_optimization: sampling ran out of memory, and goes on with fewer completions "
+            f"at a time; set sampling_batch_size to {self._batch_size} or less to spare the retry",
+            topic="sampling memory",
+        )
+
+    def _decode(self, prompts: list[list[int]], draws: Tensor, stops: set[int]) -> list[list[int]]:
+        decoder = FlatDecoder(self._host, self._adapter, prompts, draws.shape[1] - 1)
+        logits, rows = decoder.start(self._positions), list(range(len(prompts)))
+        completions: list[list[int]] = [[] for _ in prompts]
+        for step in range(draws.shape[1]):
+            real = logits[:, : self._spec.vocabulary]
+            tokens = draw_tokens(real, draws[rows, step], self._spec.temperature)
+            for row, token in zip(rows, tokens.tolist(), strict=True):
+                completions[row].append(token)
+            running = [at for at, row in enumerate(rows) if completions[row][-1] not in stops]
+            if not running or step + 1 == draws.shape[1]:
+                break
+            rows = [rows[at] for at in running]
+            logits = decoder.advance(tokens, torch.tensor(running, device=tokens.device))
+        return completions
+
+    def _generate(
+        self, prompts: list[list[int]], draws: Tensor, stops: set[int]
+    ) -> list[list[int]]:
+        model: Any = self._adapter.model
+        assert self._adapter.transformer is not None
+        with self._host.root_gathered(model):
+            return sample_completions(
+                model.generate,
+                self._adapter.transformer.module,
+                prompts,
+                draws,
+                stop_tokens=stops,
+                temperature=self._spec.temperature,
+                vocabulary=self._spec.vocabulary,
+                synced_gpus=self._host.is_sharded,
+            )
+
+    def _generate_in_step(
+        self, prompts: list[list[int]], draws: Tensor, stops: set[int]
+    ) -> list[list[int]]:
+        size, completions = self._batch_size or max(len(prompts), 1), []
+        counts = self._host.ranks.gather([math.ceil(len(prompts) / size)])
+        for start in range(0, int(max(count for (count,) in counts)) * size, size):
+            # A rank that has no prompts left must still run the model.
+            some, numbers = prompts[start : start + size], draws[start : start + size]
+            numbers = numbers if some else draws.new_zeros(1, draws.shape[1])
+            completions += self._generate(some or [[0]], numbers, stops)
+        return completions[: len(prompts)]
+
+
+def draw_tokens(logits: Tensor, draws: Tensor, temperature: float) -> Tensor:
+    """Return each row's token at which the cumulative probability passes its draw."""
+    below = (logits.double() / temperature).softmax(1).cumsum(1)
+    tokens = torch.searchsorted(below, draws[:, None] * below[:, -1:], right=True)
+    return tokens[:, 0].clamp(max=logits.shape[1] - 1)
+
+
+def sample_completions(
+    generate: Callable[..., Tensor],
+    transformer: Any,
+    prompts: Sequence[Sequence[int]],
+    draws: Tensor,
+    *,
+    stop_tokens: Collection[int] = (),
+    temperature: float = 1.0,
+    vocabulary: int | None = None,
+    **options: Any,
+) -> list[list[int]]:
+    """Sample through ``generate``, with ``draws`` in [0, 1) of shape (prompts, most tokens).
+
+    A completion then depends on its own draws alone, and not on what it is sampled beside. It ends
+    with its first EOS or other stop token.
+    """
+    from transformers import GenerationConfig, LogitsProcessorList
+
+    is_causal = not transformer.config.is_encoder_decoder
+    defaults, side = transformer.generation_config, "left" if is_causal else "right"
+    own = torch.tensor([] if defaults.eos_token_id is None else defaults.eos_token_id).flatten()
+    stops = sorted({*stop_tokens, *own.long().tolist()})
+    input_ids = pad_rows(prompts, 0, side=side).to(draws.device)
+    attention = pad_rows([[1] * len(prompt) for prompt in prompts], 0, side=side)
+    start = input_ids.shape[1] if is_causal else 1
+
+    def draw(so_far: Tensor, logits: Tensor) -> Tensor:
+        tokens = draw_tokens(logits[:, :vocabulary], draws[:, so_far.shape[1] - start], temperature)
+        return torch.zeros_like(logits).scatter_(1, tokens[:, None], 1)
+
+    # A model's own top-k or repetition penalty would sample from another policy than is scored.
+    config = GenerationConfig(
+        max_new_tokens=draws.shape[1],
+        eos_token_id=stops or None,
+        decoder_start_token_id=defaults.decoder_start_token_id,
+    )
+    sampled = generate(
+        input_ids=input_ids,
+        attention_mask=attention.to(draws.device),
+        generation_config=config,
+        pad_token_id=0,
+        logits_processor=LogitsProcessorList([draw]),
+        use_model_defaults=False,
+        **options,
+    )[:, start:].cpu()
+    is_stop = torch.isin(sampled, torch.tensor(stops, dtype=torch.long)).long()
+    is_kept = is_stop.cumsum(1) - is_stop == 0
+    return [row[kept].tolist() for row, kept in zip(sampled, is_kept, strict=True)]

@@ -1,0 +1,95 @@
+"""The sampler draws what one row at a time would, and runs only the positions that it needs."""
+
+import warnings
+
+import pytest
+import torch
+
+from composer_masking.attention.decoding import DecodingAttention
+from composer_masking.config import SkipOptions
+from composer_masking.engine.pytorch import PyTorchHost
+from composer_masking.engine.sampler import Sampler
+from composer_masking.families.adapter import HuggingFaceAdapter
+from composer_masking.heads.base import LossSpec
+from tests.engine.test_families import FLAT_CASES, quirky
+
+SYSTEM = [5, 9, 2, 7, 7, 3, 8]
+DISTINCT = [[*SYSTEM, 4, 4, 6], [*SYSTEM, 2], SYSTEM + [4, 3, 9, 9, 2, 6, 5, 8]]
+PROMPTS = [DISTINCT[0]] * 3 + [DISTINCT[1]] + [DISTINCT[2]] * 2
+DRAWS = torch.rand(len(PROMPTS), 8, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+STOPS = {1, 2, 3, 4, 5}
+
+
+def sampler_of(model, batch_size=None, **skipping):
+    host, adapter = PyTorchHost(model, None), HuggingFaceAdapter(model)
+    return Sampler(host, adapter, SkipOptions(**skipping), LossSpec(temperature=0.8), batch_size)
+
+
+@torch.no_grad()
+def one_at_a_time(model, stops=STOPS):
+    completions = []
+    for prompt, draws in zip(PROMPTS, DRAWS, strict=True):
+        completions.append(tokens := [])
+        for draw in draws:
+            logits = model.eval()(torch.tensor([prompt + tokens]), use_cache=False).logits[0, -1]
+            tokens.append(int(((logits.double() / 0.8).softmax(0).cumsum(0) <= draw).sum()))
+            if tokens[-1] in stops:
+                break
+    return completions
+
+
+@pytest.mark.parametrize(("model_type", "attention"), FLAT_CASES)
+def test_every_flat_type_draws_its_own_tokens(model_type, attention):
+    model = quirky(model_type, attention)
+    sampler = sampler_of(model, max_positions=6)
+    assert sampler(PROMPTS, DRAWS, STOPS) == one_at_a_time(model) and sampler.runs_flat
+
+
+@pytest.mark.parametrize("max_positions", [None, 6])
+def test_each_prompt_runs_once_and_no_finished_sample_runs_on(max_positions):
+    model, sizes = quirky("llama", "sdpa"), []
+    sampler = sampler_of(model, max_positions=max_positions)
+    sampler(PROMPTS[:1], DRAWS[:1], STOPS)  # The first call also tries the decoder.
+    model.model.norm.register_forward_hook(lambda *call: sizes.append(call[2].shape[1]))
+    completions = sampler(PROMPTS, DRAWS, STOPS)
+    assert len({*map(len, completions)}) > 1 and max(sizes) <= (max_positions or 19)
+    prompts = len(SYSTEM) + sum(len(each) - len(SYSTEM) for each in DISTINCT)
+    assert sum(sizes) == prompts + sum(len(each) - 1 for each in completions)
+
+
+@pytest.mark.parametrize("is_flat", [True, False])
+def test_out_of_memory_halves_the_batch_and_draws_the_same(is_flat):
+    model, failures = quirky("llama", "sdpa"), []
+    expected, sampler = one_at_a_time(model), sampler_of(model, remove_padding=is_flat)
+    sampler(PROMPTS[:1], DRAWS[:1], STOPS)
+
+    def hold_two(module, inputs, logits):
+        if logits.shape[:2].numel() > 2:
+            failures.append(logits.shape)
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    model.lm_head.register_forward_hook(hold_two)
+    with pytest.warns(UserWarning, match="set sampling_batch_size to 3 or less"):
+        assert sampler(PROMPTS, DRAWS, STOPS) == expected
+    count = len(failures)
+    assert sampler(PROMPTS, DRAWS, STOPS) == expected and len(failures) == count
+
+
+def test_an_error_that_no_smaller_batch_cures_is_raised():
+    model = quirky("llama", "sdpa")
+    sampler = sampler_of(model, remove_padding=False)
+
+    def fail(*call):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    model.lm_head.register_forward_hook(fail)
+    with pytest.raises(torch.OutOfMemoryError), warnings.catch_warnings(action="ignore"):
+        sampler(PROMPTS, DRAWS, STOPS)
+
+
+def test_a_decoder_that_disagrees_with_the_model_is_not_used(monkeypatch):
+    hides = DecodingAttention._is_hidden
+    monkeypatch.setattr(DecodingAttention, "_is_hidden", lambda *call: hides(*call) & False)
+    model = quirky("llama", "sdpa")
+    with pytest.warns(UserWarning, match="differ from its own"):
+        assert sampler_of(model)(PROMPTS, DRAWS, STOPS) == one_at_a_time(model)
