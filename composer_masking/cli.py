@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from traceback import format_exc
 from typing import Annotated
@@ -81,7 +81,8 @@ def train(
 
     Exit status 0 is a finished run, 2 an error, and 130 a run that Ctrl-C has stopped.
     """
-    with _errors_as_status(traceback):
+    has_ended = False
+    with _errors_as_status(traceback), suppress(KeyboardInterrupt):
         has_ended = run_training(config, overrides or [], world_size=world_size, keeps_best=best)
     raise typer.Exit(0 if has_ended else INTERRUPTED)
 

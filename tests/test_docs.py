@@ -3,6 +3,7 @@
 import copy
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 import yaml
@@ -18,7 +19,9 @@ from tests.support.foundry import ROOT, byte_tokenizer, example, train_yaml, wri
 from tests.support.reference import language_model_reference
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-TUTORIAL, ENGINE = ROOT / "docs/tutorial.md", ROOT / "docs/engine.md"
+TUTORIAL, POST_TRAINING, ENGINE = (
+    ROOT / f"docs/{name}.md" for name in ("tutorial", "post_training", "engine")
+)
 
 
 def blocks(page, language):
@@ -29,7 +32,7 @@ def snippets(language):
     return [
         pytest.param(code, id=page.name)
         for page in PAGES
-        if page not in (TUTORIAL, ENGINE)
+        if page not in (TUTORIAL, POST_TRAINING, ENGINE)
         for code in blocks(page, language)
         if not re.search(r"attach\(|_exact\(trainer", code)  # tests/attach runs those, beside TRL.
     ]
@@ -81,23 +84,39 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
 
 
-def test_the_tutorial(tiny_hub, tmp_path, monkeypatch, capsys):
+def run_in_a_shell(line):
+    line, _, saved = line.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "model").partition(">")
+    program, *arguments = line.split()
+    result = CliRunner().invoke(app, arguments)
+    assert (program, result.exit_code) == ("composer-masking", 0), result.output
+    if saved:
+        Path(saved.strip()).write_text(result.stdout)
+    return result.stdout
+
+
+def test_the_tutorial_and_then_post_training(tiny_hub, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "chats.jsonl").write_text(*blocks(TUTORIAL, "jsonl"))
+    Path("chats.jsonl").write_text(*blocks(TUTORIAL, "jsonl"))
     shutil.copytree(tiny_hub / "llama", "model")
     AutoConfig.from_pretrained("model", max_position_embeddings=256).save_pretrained("model")
     trained = sum(len(each) + 1 for each in ["At nine.", "Sorry, we close on Sundays.", "Yes."])
     endings = ["peft_config", "Nothing was found", "PASS", f"3 steps, {3 * trained} targets"]
     for line, ending in zip(blocks(TUTORIAL, "sh"), endings, strict=True):
-        line, _, saved = line.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "model").partition(">")
-        program, *arguments = line.split()
-        result = CliRunner().invoke(app, arguments)
-        assert (program, result.exit_code) == ("composer-masking", 0), result.output
-        assert ending in result.stdout
-        if saved:
-            (tmp_path / saved.strip()).write_text(result.stdout)
+        assert ending in run_in_a_shell(line)
     exec(*blocks(TUTORIAL, "python"), {})
     assert "When do you open?" in capsys.readouterr().out
+
+    files = [*blocks(POST_TRAINING, "jsonl"), *blocks(POST_TRAINING, "python")]
+    for name, text in zip(["pairs.jsonl", "prompts.jsonl", "my_rewards.py"], files, strict=True):
+        Path(name).write_text(text)
+    dpo, grpo, _ = blocks(POST_TRAINING, "sh")
+    _, summary = map(run_in_a_shell, dpo.splitlines())
+    assert re.search(r"loss/train/total +0.693", summary)
+    config = yaml.safe_load(Path("dpo.yaml").read_text())
+    Path("grpo.yaml").write_text(yaml.dump(config | yaml.safe_load(*blocks(POST_TRAINING, "yaml"))))
+    summary = run_in_a_shell(grpo)
+    assert "policy/reward/has_the_word" in summary and "output/grpo/model" in summary
+    assert len(Path("completions.jsonl").read_text().splitlines()) == 3 * 2 * 8
 
 
 def test_the_engines_loop_has_the_losses_of_make_train(tiny_hub, tmp_path, monkeypatch):

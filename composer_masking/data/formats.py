@@ -147,4 +147,4 @@ def _how_to_map(values: dict[str, Any], otherwise: str) -> str:
 
 def _listed(values: dict[str, Any], most: int = 20) -> str:
     names = [*map(quote, list(values)[:most]), *["..."] * (len(values) > most)]
-    return f"[{', '.join(names)}]"
+    return f"[{', '.join(names)}]" if names else "empty columns"

@@ -1,94 +1,176 @@
-"""Run a flat model for sampling: each prompt once, and then only the samples that go on."""
+"""Run a model for sampling: each prompt once, and then only the samples that go on."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from os.path import commonprefix
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from composer_masking.attention.decoding import DecodingAttention, Span
 from composer_masking.engine.host import Host
 from composer_masking.families.adapter import Adapter
 from composer_masking.heads.base import find_logits
+from composer_masking.plan.rows import pad_rows
 
 
-class FlatDecoder:
+class Decoder(ABC):
     """Gives the next token's logits for each of these prompts, of which several may be alike.
 
-    Under FSDP, a rank that has no more to run must call :func:`wait_for_the_others`.
+    Under FSDP, a rank that has no more to run must call :meth:`wait_for_the_others`.
     """
 
     def __init__(
         self, host: Host, adapter: Adapter, prompts: Sequence[Sequence[int]], max_new_tokens: int
     ) -> None:
         assert adapter.transformer is not None
-        self._host, self._adapter = host, adapter
+        self._host, self._adapter, self._transformer = host, adapter, adapter.transformer
         numbers = {prompt: at for at, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
         self._prompts, self._prompt_of = list(numbers), [numbers[tuple(each)] for each in prompts]
-        lengths = list(map(len, self._prompts))
-        # Each prompt keeps a position of its own, whose logits give its first token.
-        self._common = min(len(commonprefix(self._prompts)), min(lengths) - 1)
-        self._attention = DecodingAttention(
-            adapter.transformer, lengths, self._common, self._prompt_of, max_new_tokens, host.device
-        )
+        self._max_new_tokens, self._announces = max_new_tokens, host.is_sharded
 
-    def start(self, max_positions: int, *, announces: bool = True) -> Tensor:
-        """Run the prompts, at most this many positions at a time. Return the first logits."""
-        logits = []
-        for spans in self._passes(max_positions):
+    @abstractmethod
+    def start(self, max_positions: int) -> Tensor:
+        """Run the prompts, about this many positions at a time. Return the first logits."""
+
+    @abstractmethod
+    def advance(self, tokens: Tensor, running: Tensor) -> Tensor:
+        """Return the next logits of the samples that go on, given as indices into the last ones."""
+
+    @classmethod
+    def wait_for_the_others(cls, host: Host, adapter: Adapter) -> None:
+        """Run the model on one token as long as any rank does, where a pass is a collective."""
+        while host.is_sharded and any(is_busy for (is_busy,) in host.ranks.gather([False])):
+            idle = cls(host, adapter, [[0]], 0)
+            idle._announces = False
+            idle.start(1)
+
+    @contextmanager
+    def _running(self, wanted: Tensor | slice) -> Iterator[None]:
+        """Hold this around a pass, whose head then runs only on the ``wanted`` positions."""
+
+        def gather(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+            # A tied MPT also calls this module with token ids, for the input lookup.
+            return (args[0][:, wanted], *args[1:]) if args[0].is_floating_point() else None
+
+        assert self._adapter.output_embedding is not None
+        if self._announces:
+            self._host.ranks.gather([True])
+        with self._adapter.output_embedding.register_forward_pre_hook(gather):
+            yield
+
+
+class FlatDecoder(Decoder):
+    """Runs the flat layout, so a prompt's keys are stored once, and a common prefix runs once."""
+
+    def start(self, max_positions: int) -> Tensor:
+        lengths, logits = list(map(len, self._prompts)), []
+        # Each prompt keeps a position of its own, whose logits give its first token.
+        common = min(len(commonprefix(self._prompts)), min(lengths) - 1)
+        self._attention = DecodingAttention(
+            self._transformer,
+            lengths,
+            common,
+            self._prompt_of,
+            self._max_new_tokens,
+            self._host.device,
+        )
+        whole = [Span(0, 0, common), *(Span(at, common, n) for at, n in enumerate(lengths))]
+        for spans in _in_passes(whole, max_positions):
             tokens, positions, ends = list[int](), list[int](), list[int]()
             for prompt, start, stop in spans:
                 tokens += self._prompts[prompt][start:stop]
                 positions += range(start, stop)
-                ends += [len(tokens) - 1] if stop == len(self._prompts[prompt]) else []
+                ends += [len(tokens) - 1] if stop == lengths[prompt] else []
             self._attention.expect_prompts(spans)
-            wanted = torch.tensor(ends or [0])
-            found = self._run(torch.tensor(tokens), torch.tensor(positions), wanted, announces)
+            found = self._run(*map(torch.tensor, (tokens, positions, ends or [0])))
             logits.append(found[: len(ends)])
         return torch.cat(logits)[self._prompt_of]
 
     def advance(self, tokens: Tensor, running: Tensor) -> Tensor:
-        """Return the next logits of the samples that go on, given as indices into the last ones."""
-        return self._run(tokens[running], self._attention.expect_samples(running))
+        return self._run(tokens[running], self._attention.expect_samples(running), slice(None))
 
-    def _passes(self, most: int) -> Iterator[list[Span]]:
-        whole = [Span(at, self._common, len(prompt)) for at, prompt in enumerate(self._prompts)]
-        spans: list[Span] = []
-        room = most
-        for prompt, start, stop in [Span(0, 0, self._common), *whole]:
-            while start < stop:
-                size = min(stop - start, room)
-                spans.append(Span(prompt, start, start + size))
-                start, room = start + size, room - size
-                if not room:
-                    yield spans
-                    spans, room = [], most
-        yield from [spans] if spans else []
-
-    def _run(
-        self,
-        tokens: Tensor,
-        positions: Tensor,
-        wanted: Tensor | None = None,
-        announces: bool = True,
-    ) -> Tensor:
-        def gather(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-            return None if wanted is None else (args[0][:, wanted.to(args[0].device)], *args[1:])
-
-        adapter, inputs = (
-            self._adapter,
-            {"input_ids": tokens[None], "position_ids": positions[None]},
-        )
-        assert adapter.output_embedding is not None
-        if announces and self._host.is_sharded:
-            self._host.ranks.gather([True])
-        with self._attention.in_use(), adapter.output_embedding.register_forward_pre_hook(gather):
-            batch = adapter.with_body_inputs({}, inputs, self._host.device)
-            return find_logits(adapter.forward_without_loss(batch))[0]
+    def _run(self, tokens: Tensor, positions: Tensor, wanted: Tensor | slice) -> Tensor:
+        inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
+        batch = self._adapter.with_body_inputs({}, inputs, self._host.device)
+        with self._running(wanted), self._attention.in_use():
+            return find_logits(self._adapter.forward_without_loss(batch))[0]
 
 
-def wait_for_the_others(host: Host, adapter: Adapter) -> None:
-    """Run the model on one token as long as any rank does, where a pass is a collective."""
-    while host.is_sharded and any(is_busy for (is_busy,) in host.ranks.gather([False])):
-        FlatDecoder(host, adapter, [[0]], 0).start(1, announces=False)
+class CachedDecoder(Decoder):
+    """Runs padded rows with the model's own cache, which is copied for each sample of a prompt."""
+
+    _cache: Any
+    _encoded: Tensor | None
+
+    def start(self, max_positions: int) -> Tensor:
+        side, device = "right" if self._transformer.has_decoder else "left", self._host.device
+        tokens = pad_rows(self._prompts, 0, side=side).to(device)
+        self._mask = pad_rows([[1] * len(each) for each in self._prompts], 0, side=side).to(device)
+        self._rows = torch.tensor(self._prompt_of, device=device)
+        inputs: dict[str, Any] = {"input_ids": tokens}
+        if self._transformer.has_decoder:
+            first = self._transformer.module.generation_config.decoder_start_token_id
+            inputs["decoder_input_ids"] = torch.full_like(tokens[:, :1], first)
+        return self._run(inputs, tokens.shape[1])[self._rows]
+
+    def advance(self, tokens: Tensor, running: Tensor) -> Tensor:
+        rows, self._rows = self._rows[running], torch.arange(len(running), device=running.device)
+        if not rows.equal(torch.arange(len(self._mask), device=rows.device)):
+            self._mask, self._encoded = _take_rows((self._mask, self._encoded), rows)
+            if hasattr(self._cache, "reorder_cache"):
+                self._cache.reorder_cache(rows)
+            else:
+                self._cache = _take_rows(self._cache, rows)
+        inputs = {"past_key_values": self._cache}
+        if self._transformer.has_decoder:
+            inputs |= {
+                "encoder_outputs": (self._encoded,),
+                "decoder_input_ids": tokens[running, None],
+            }
+        else:
+            inputs["input_ids"], self._mask = (
+                tokens[running, None],
+                F.pad(self._mask, (0, 1), value=1),
+            )
+        return self._run(inputs, 1)
+
+    def _run(self, inputs: dict[str, Any], width: int) -> Tensor:
+        transformer = self._transformer
+        needs_positions = not (transformer.has_decoder or transformer.family.discounts_padding)
+        if needs_positions and "position_ids" in transformer.forward_args:
+            inputs["position_ids"] = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -width:]
+        # A ComposerModel would not pass the cache on.
+        model: Any = self._adapter.model
+        is_bare = model is self._transformer.module or hasattr(model, "peft_config")
+        with self._running(slice(-1, None)):
+            outputs = (model if is_bare else model.model)(
+                **inputs, attention_mask=self._mask, use_cache=True
+            )
+        self._cache = outputs["past_key_values"]
+        self._encoded = outputs.get("encoder_last_hidden_state")
+        return outputs["logits"][:, -1]
+
+
+def _take_rows(tensors: Any, rows: Tensor) -> Any:
+    if isinstance(tensors, tuple | list):
+        return type(tensors)(_take_rows(inner, rows) for inner in tensors)
+    return None if tensors is None else tensors[rows]
+
+
+def _in_passes(spans: list[Span], most: int) -> Iterator[list[Span]]:
+    """Yield the spans in order, cut and grouped so that no pass has more than so many positions."""
+    group: list[Span] = []
+    room = most
+    for prompt, start, stop in spans:
+        while start < stop:
+            size = min(stop - start, room)
+            group.append(Span(prompt, start, start + size))
+            start, room = start + size, room - size
+            if not room:
+                yield group
+                group, room = [], most
+    yield from [group] if group else []

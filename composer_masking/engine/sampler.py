@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from composer_masking.config import SkipOptions
-from composer_masking.engine.decoder import FlatDecoder, wait_for_the_others
+from composer_masking.engine.decoder import CachedDecoder, Decoder, FlatDecoder
 from composer_masking.engine.host import Host
 from composer_masking.families.adapter import Adapter
 from composer_masking.families.switches import in_mode
@@ -42,9 +42,9 @@ class Sampler:
         """``draws`` is uniform in [0, 1), of shape (prompts, most tokens)."""
         draws, completions = draws.to(self._host.device), list[list[int]]()
         with self._sampling():
-            if self._host.is_sharded and not self.runs_flat:
+            if self._host.is_sharded and self.decoder is None:
                 return self._generate_in_step(prompts, draws, stops)
-            sample = self._decode if self.runs_flat else self._generate
+            sample = self._generate if self.decoder is None else self._decode
             while len(completions) < len(prompts):
                 span = slice(
                     len(completions), len(completions) + (self._batch_size or len(prompts))
@@ -60,43 +60,57 @@ class Sampler:
                 self._take_less(
                     len(prompts[span])
                 )  # Only here has the error let go of its tensors.
-            wait_for_the_others(self._host, self._adapter)
+            if self.decoder is not None:
+                self.decoder.wait_for_the_others(self._host, self._adapter)
         return completions
 
     @cached_property
-    def runs_flat(self) -> bool:
-        """Whether the model can be decoded flat, which is tried on its device before it is used."""
+    def decoder(self) -> type[Decoder] | None:
+        """The fastest decoder that gives the model's own logits on its device, if any does."""
+        for decoder in self._candidates():
+            if all(agrees for (agrees,) in self._host.ranks.gather([self._agrees(decoder)])):
+                return decoder
+            self._host.warn(
+                f"policy_optimization: sampling does without its {decoder.__name__}, whose logits "
+                "differ from the model's own. That costs only speed."
+            )
+        return None
+
+    def _candidates(self) -> Iterator[type[Decoder]]:
         adapter, host = self._adapter, self._host
-        if adapter.layout_without_padding is not Flat or not self._skipping.remove_padding:
-            return False
-        reasons = [
+        assert adapter.transformer is not None
+        if any(adapter.why_not_gather()):
+            return
+        against_flat = [
             *adapter.why_not_trim(shifts=True),
-            *adapter.why_not_gather(),
             *adapter.why_not_remove_padding(),
             *host.unsupported_reasons("remove_padding", adapter),
         ]
-        if not reasons and not all(agrees for (agrees,) in host.ranks.gather([self._agrees()])):
-            reasons.append("the model's logits differ from its own when it is decoded flat")
-        if reasons:
-            host.warn(
-                "policy_optimization: sampling runs a prompt for each sample, because "
-                f"{reasons[0]}. That costs only speed."
-            )
-        return not reasons
+        if adapter.layout_without_padding is Flat and self._skipping.remove_padding:
+            yield from [] if against_flat else [FlatDecoder]
+        # Only `generate` can size a cache that does not grow. Under FSDP, a rank that runs its
+        # encoder cannot keep step with one that does not.
+        has_fixed_cache = getattr(adapter.transformer.config, "cache_implementation", None)
+        if not (has_fixed_cache or (host.is_sharded and adapter.transformer.has_decoder)):
+            yield CachedDecoder
 
-    def _agrees(self) -> bool:
-        (prompts, following), device = _PROBE, self._host.device
-        decoder, running = FlatDecoder(self._host, self._adapter, prompts, 2), torch.arange(3)
+    def _agrees(self, kind: type[Decoder]) -> bool:
+        (prompts, following), adapter, device = _PROBE, self._adapter, self._host.device
+        decoder, running = kind(self._host, adapter, prompts, 2), torch.arange(3, device=device)
         found = [decoder.start(self._positions)]
-        for tokens in torch.tensor(following).T:
-            found.append(decoder.advance(tokens.to(device), running.to(device)))
-        rows = pad_rows([a + b for a, b in zip(prompts, following, strict=True)], 0).to(device)
-        own = find_logits(self._adapter.forward_without_loss({"input_ids": rows})).float()
-        own = torch.stack(
-            [row[len(p) - 1 : len(p) + 2] for row, p in zip(own, prompts, strict=True)]
-        )
-        tolerance = 1e-3 if found[0].dtype.itemsize > 2 and not self._host.autocast_dtype else 0.1
-        return bool(torch.dist(torch.stack(found, 1).float(), own) <= tolerance * own.norm())
+        found += [decoder.advance(ids, running) for ids in torch.tensor(following, device=device).T]
+        own = []
+        for prompt, tokens in zip(prompts, following, strict=True):
+            inputs = {"input_ids": prompt + tokens}
+            if adapter.transformer is not None and adapter.transformer.has_decoder:
+                first = adapter.transformer.module.generation_config.decoder_start_token_id
+                inputs = {"input_ids": prompt, "decoder_input_ids": [first, *tokens]}
+            batch = {key: torch.tensor([ids], device=device) for key, ids in inputs.items()}
+            batch["sequence_id"] = torch.zeros_like(batch["input_ids"])  # MPT may need it.
+            own.append(find_logits(adapter.forward_without_loss(batch))[0, -3:].float())
+        ours, theirs = torch.stack(found, 1), torch.stack(own)
+        tolerance = 1e-3 if ours.dtype.itemsize > 2 and not self._host.autocast_dtype else 0.1
+        return bool(torch.dist(ours.float(), theirs) <= tolerance * theirs.norm())
 
     @contextmanager
     def _sampling(self) -> Iterator[None]:
@@ -119,7 +133,8 @@ class Sampler:
         )
 
     def _decode(self, prompts: list[list[int]], draws: Tensor, stops: set[int]) -> list[list[int]]:
-        decoder = FlatDecoder(self._host, self._adapter, prompts, draws.shape[1] - 1)
+        assert self.decoder is not None
+        decoder = self.decoder(self._host, self._adapter, prompts, draws.shape[1] - 1)
         logits, rows = decoder.start(self._positions), list(range(len(prompts)))
         completions: list[list[int]] = [[] for _ in prompts]
         for step in range(draws.shape[1]):

@@ -70,6 +70,8 @@ class Family:
     logits: Callable[[Any], LogitTransform] = _unchanged
     #: Whether its own layers hold causal convolutions.
     has_convolutions: bool = False
+    #: Whether it takes the padding off any `position_ids` by itself.
+    discounts_padding: bool = False
 
     # The rest matter only to the flat layout.
     has_relative_positions: bool = True
@@ -121,7 +123,7 @@ FAMILIES = {
     "bloom": Family("BloomForCausalLM", RIGHT),
     "falcon": Family("FalconForCausalLM", RIGHT),
     "opt": Family("OPTForCausalLM", RIGHT),
-    "mpt": Family("MptForCausalLM MPTForCausalLM", RIGHT, logits=_scaled),
+    "mpt": Family("MptForCausalLM MPTForCausalLM", RIGHT, logits=_scaled, discounts_padding=True),
     # In a flat row, their recurrent or convolutional layers would mix neighbouring examples.
     "lfm2": Family("Lfm2ForCausalLM", RIGHT, has_convolutions=True),
     "qwen3_5_text": Family("Qwen3_5ForCausalLM", RIGHT, has_convolutions=True),

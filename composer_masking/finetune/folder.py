@@ -5,10 +5,10 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
@@ -21,6 +21,7 @@ LOG = "train.log"
 CHECKPOINTS = "checkpoints"
 
 _SETTINGS = "settings.json"
+_START_ANOTHER = "give this run another run_name, or other folders"
 # These change how a step is computed or watched, and not what it trains.
 _MAY_CHANGE = ("skip_masked_tokens", "max_lost", "check_rows", "init_device", "use_auth_token")
 
@@ -39,16 +40,27 @@ def numbered(name: str) -> Iterator[Path]:
     yield from (OUTPUT / f"{name}-{number}" for number in itertools.count(2))
 
 
-@contextmanager
-def claim_folder(config: Mapping[str, Any], name: str, keep: str) -> Iterator[Path]:
-    """Yield the folder for the log and the model, which no other run may use meanwhile.
+class Claim(NamedTuple):
+    """The folder for a run's log and model, and whether the run goes on from a local checkpoint."""
 
-    Where the config names no folder of its own, that is one which nothing has been saved in, or
-    one in which this very run was interrupted.
+    folder: Path
+    is_resumed: bool
+
+
+@contextmanager
+def claim_folder(config: Mapping[str, Any], name: str, keep: str) -> Iterator[Claim]:
+    """Claim a run's folder, which no other run may use meanwhile.
+
+    Where the config names none, that is one which nothing has been saved in, or one in which this
+    very run was interrupted.
     """
     export, settings = (config.get("callbacks") or {}).get("model_export"), _digests(config, keep)
-    if export or config.get("save_folder"):
-        folders: Any = [Path(export["folder"]).expanduser() if export else OUTPUT / name]
+    saved_in = str(config.get("save_folder") or "").replace("{run_name}", name)
+    folders: Iterable[Path]
+    if export:
+        folders = [Path(export["folder"]).expanduser()]
+    elif saved_in and not is_remote(saved_in):
+        folders = [Path(saved_in)]
     else:
         folders = (folder for folder in numbered(name) if _is_free(folder, settings))
     for folder in folders:
@@ -60,14 +72,15 @@ def claim_folder(config: Mapping[str, Any], name: str, keep: str) -> Iterator[Pa
         except OSError as error:
             raise MaskingError(f"cannot write to {str(folder)!r}: {error.strerror}") from error
         try:
-            checkpoints = str(config.get("save_folder") or folder / CHECKPOINTS)
-            if not is_remote(checkpoints) and may_resume(config):
-                _require_same_run(Path(checkpoints.replace("{run_name}", name)), settings)
-            yield folder
+            is_guarded = may_resume(config) and not is_remote(saved_in)
+            checkpoints = Path(saved_in or folder / CHECKPOINTS)
+            if is_guarded:
+                _require_same_run(folder, checkpoints, settings)
+            yield Claim(folder, is_guarded and _has_checkpoint(checkpoints))
         finally:
             lock.release()
         return
-    raise MaskingError(f"another run is using {str(folder)!r}; give this one another run_name")
+    raise MaskingError(f"another run is using {str(folder)!r}; {_START_ANOTHER}")
 
 
 def may_resume(config: Mapping[str, Any]) -> bool:
@@ -91,14 +104,18 @@ def _recorded(checkpoints: Path) -> dict[str, str] | None:
     return json.loads(path.read_text()) if path.exists() else None
 
 
-def _require_same_run(checkpoints: Path, settings: dict[str, str]) -> None:
+def _require_same_run(folder: Path, checkpoints: Path, settings: dict[str, str]) -> None:
+    if (folder / "model").exists() and not _has_checkpoint(checkpoints):
+        raise MaskingError(
+            f"a new run would replace {str(folder / 'model')!r}; {_START_ANOTHER}, or remove that"
+        )
     # A checkpoint would silently win over a new model or learning rate, and skip new rows.
     before = (_has_checkpoint(checkpoints) and _recorded(checkpoints)) or settings
     for key in {**settings, **before}:
         if before.get(key) != settings.get(key):
             raise MaskingError(
-                f"{str(checkpoints)!r} holds a run with another {key}; give this one another "
-                f"run_name or save_folder, or remove {_SETTINGS} there to resume it all the same"
+                f"{str(checkpoints)!r} holds a run with another {key}; {_START_ANOTHER}, or remove "
+                f"{_SETTINGS} there to resume it all the same"
             )
     checkpoints.mkdir(parents=True, exist_ok=True)
     (checkpoints / _SETTINGS).write_text(json.dumps(settings, indent=1))

@@ -40,12 +40,14 @@ def run_training(
             "validation_fraction=0.1, or an eval_loader"
         )
     name = config.get("run_name") or os.environ.get("RUN_NAME") or slug(path.stem)
-    with claim_folder(config, str(name), keep) as folder:
+    with claim_folder(config, str(name), keep) as (folder, is_resumed):
         ranks = _choose_world_size(world_size, config["global_train_batch_size"])
         log, saves = folder / LOG, bool(config.get("save_folder"))
         console = make_console(stderr=True, soft_wrap=True)
         console.print(printable(f"Starting {counted(ranks, 'rank')}. The log is {log}"))
         completed = _completed(config, folder, str(name), keep)
+        if is_resumed:  # A run that was killed while it saved has left a part of a later file.
+            completed["save_overwrite"] = True
         work = partial(_train_on_this_rank, path, completed, folder)
         cure = f"lower device_train_microbatch_size, or see {log}"
         has_ended = work() if ranks == 1 else run_on_ranks(ranks, work, if_one_dies=cure)
@@ -71,12 +73,11 @@ def _completed(config: dict[str, Any], folder: Path, name: str, keep: str) -> di
         export = callbacks.get("model_export") or {}
         callbacks["model_export"] = {"folder": str(folder), **export, "keep": keep}
     defaults: dict[str, Any] = {"run_name": name, "eval_first": len(loaders_in(config)) > 1}
-    if config["model"].get("peft_config") and not config.get("load_path"):
+    has_adapter = any(map(config["model"].get, ("peft_config", "pretrained_lora_id_or_path")))
+    if has_adapter and not config.get("load_path"):
         defaults["load_strict_model_weights"] = False  # A checkpoint holds only the adapter.
     if not config.get("save_folder"):
-        # Composer reads names in braces.
-        checkpoints = str(folder / CHECKPOINTS).replace("{", "{{").replace("}", "}}")
-        defaults |= {"save_folder": checkpoints, "save_interval": "0ba"}
+        defaults |= {"save_folder": str(folder / CHECKPOINTS), "save_interval": "0ba"}
         defaults |= {"save_num_checkpoints_to_keep": 1}
     given = {key: value for key, value in config.items() if value is not None}
     return {

@@ -59,6 +59,7 @@ def precheck(hub, name, *overrides):
         ("scheduler.warmup_steps=1", "did you mean 't_warmup'?"),
         ("scheduler.t_warmup=10steps", "as in 2ep or 100ba"),
         ("model.peft_config.lora_r=8", "did you mean 'r'?"),
+        ("model.peft_config.r=8", "peft_type is None; use one of 'lora'"),
         ("model=gpt2", "model is 'gpt2'; write `name: value` lines under it"),
         ("tokenizer.kwarg={}", "did you mean 'kwargs'?"),
         ("callbacks.lr_moniter={}", "did you mean 'lr_monitor'?"),

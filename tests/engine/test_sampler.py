@@ -7,11 +7,13 @@ import torch
 
 from composer_masking.attention.decoding import DecodingAttention
 from composer_masking.config import SkipOptions
+from composer_masking.engine.decoder import CachedDecoder, FlatDecoder
 from composer_masking.engine.pytorch import PyTorchHost
 from composer_masking.engine.sampler import Sampler
 from composer_masking.families.adapter import HuggingFaceAdapter
 from composer_masking.heads.base import LossSpec
 from tests.engine.test_families import FLAT_CASES, quirky
+from tests.support import tiny
 
 SYSTEM = [5, 9, 2, 7, 7, 3, 8]
 DISTINCT = [[*SYSTEM, 4, 4, 6], [*SYSTEM, 2], SYSTEM + [4, 3, 9, 9, 2, 6, 5, 8]]
@@ -31,7 +33,13 @@ def one_at_a_time(model, stops=STOPS):
     for prompt, draws in zip(PROMPTS, DRAWS, strict=True):
         completions.append(tokens := [])
         for draw in draws:
-            logits = model.eval()(torch.tensor([prompt + tokens]), use_cache=False).logits[0, -1]
+            inputs = {"input_ids": torch.tensor([prompt + tokens])}
+            if model.config.is_encoder_decoder:
+                inputs = {
+                    "input_ids": torch.tensor([prompt]),
+                    "decoder_input_ids": torch.tensor([[0, *tokens]]),
+                }
+            logits = model.eval()(**inputs, use_cache=False).logits[0, -1]
             tokens.append(int(((logits.double() / 0.8).softmax(0).cumsum(0) <= draw).sum()))
             if tokens[-1] in stops:
                 break
@@ -42,7 +50,26 @@ def one_at_a_time(model, stops=STOPS):
 def test_every_flat_type_draws_its_own_tokens(model_type, attention):
     model = quirky(model_type, attention)
     sampler = sampler_of(model, max_positions=6)
-    assert sampler(PROMPTS, DRAWS, STOPS) == one_at_a_time(model) and sampler.runs_flat
+    assert sampler(PROMPTS, DRAWS, STOPS) == one_at_a_time(model) and sampler.decoder is FlatDecoder
+
+
+@pytest.mark.parametrize("model_type", sorted({*tiny.TYPES} - {*tiny.MASKED}))
+def test_every_type_draws_its_own_tokens_without_the_flat_layout(model_type):
+    model = tiny.tiny_transformer(model_type)
+    sampler = sampler_of(model, remove_padding=False)
+    assert sampler(PROMPTS, DRAWS, STOPS) == one_at_a_time(model)
+    has_fixed_cache = model_type in ("cohere2", "gemma2", "gemma3_text")
+    assert sampler.decoder is (None if has_fixed_cache else CachedDecoder)
+
+
+def test_a_cached_decoder_runs_each_prompt_once_and_no_finished_sample():
+    model, rows = tiny.tiny_transformer("opt"), []
+    sampler = sampler_of(model)
+    sampler(PROMPTS[:1], DRAWS[:1], STOPS)
+    model.lm_head.register_forward_hook(lambda *call: rows.append(len(call[2])))
+    lengths = list(map(len, sampler(PROMPTS, DRAWS, set(range(12)))))
+    assert rows == [3, *(sum(n > step for n in lengths) for step in range(1, max(lengths)))]
+    assert rows[-1] < len(PROMPTS)
 
 
 @pytest.mark.parametrize("max_positions", [None, 6])
@@ -77,7 +104,8 @@ def test_out_of_memory_halves_the_batch_and_draws_the_same(is_flat):
 
 def test_an_error_that_no_smaller_batch_cures_is_raised():
     model = quirky("llama", "sdpa")
-    sampler = sampler_of(model, remove_padding=False)
+    sampler = sampler_of(model)
+    sampler(PROMPTS[:1], DRAWS[:1], STOPS)
 
     def fail(*call):
         raise torch.OutOfMemoryError("CUDA out of memory")
@@ -91,5 +119,5 @@ def test_a_decoder_that_disagrees_with_the_model_is_not_used(monkeypatch):
     hides = DecodingAttention._is_hidden
     monkeypatch.setattr(DecodingAttention, "_is_hidden", lambda *call: hides(*call) & False)
     model = quirky("llama", "sdpa")
-    with pytest.warns(UserWarning, match="differ from its own"):
+    with pytest.warns(UserWarning, match="differ from the model's own"):
         assert sampler_of(model)(PROMPTS, DRAWS, STOPS) == one_at_a_time(model)

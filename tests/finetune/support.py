@@ -28,13 +28,14 @@ def init(model, rows, *options, name="rows.jsonl"):
 
 
 class PressesCtrlC(Callback):
-    def __init__(self, step):
-        self.step = step
+    def __init__(self, step, times=1):
+        self.step, self.times = step, times
 
     def after_forward(self, state, logger):
         if state.timestamp.batch + 1 == self.step:
             self.step = None
-            signal.raise_signal(signal.SIGINT)
+            for _ in range(self.times):
+                signal.raise_signal(signal.SIGINT)
 
 
 def ctrl_c_in(step):

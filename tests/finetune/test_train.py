@@ -120,9 +120,27 @@ def test_another_runs_checkpoint_is_not_resumed(tiny_hub):
     assert_bad_input(command(*run, "--best", status=2), "another choice of --best")
     with FileLock("output/rows-sft/.lock"):
         assert_bad_input(command(*run, status=2), "another run is using")
+    assert_bad_input(command(*run, "save_folder=elsewhere", status=2), "would replace")
+    Path("output/rows-sft/checkpoints/ep0-ba2-rank0.pt").write_text("A part of a checkpoint.")
     assert "2 steps" in command(*run, "max_duration=2ba").stdout
     write_jsonl(Path("rows.jsonl"), CHATS[1:])
     assert_bad_input(command(*run, status=2), "another version of")
+
+
+def test_a_save_folder_alone_gets_the_model_too(tiny_hub):
+    run = [
+        "train",
+        *example(tiny_hub, "quickstart", "max_duration=1ba", "save_folder=s/{run_name}"),
+    ]
+    assert "The model is in s/quickstart/model" in command(*run).stdout
+
+
+def test_a_second_ctrl_c_stops_at_once(tiny_hub):
+    init(tiny_hub / "llama", CHATS)
+    result = command(
+        "train", "train.yaml", ctrl_c_in(2), "callbacks.test_ctrl_c.times=2", status=130
+    )
+    assert not result.stdout and not list(Path("output").glob("**/*.pt"))
 
 
 def test_the_best_model_is_kept_across_a_resume(tiny_hub):

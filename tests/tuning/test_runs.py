@@ -167,7 +167,8 @@ def test_the_reference_runs_once_per_example_and_keeps_no_cache(tiny_hub, tmp_pa
     assert set(caches) == {None}
 
 
-@pytest.mark.parametrize("objective", ["kto", pytest.param("ppo", marks=pytest.mark.slow)])
+@pytest.mark.filterwarnings("error:.*sampling does without")
+@pytest.mark.parametrize("objective", ["kto", "ppo"])
 def test_mpt_does_not_depend_on_the_cut(tiny_hub, tmp_path, objective):
     text = (ROOT / f"yamls/{objective}.yaml").read_text()
     model = "  pretrained_model_name_or_path: ${variables.model}\n  pretrained: true\n"

@@ -170,6 +170,8 @@ def _precheck_model(where: str, model: Mapping[str, Any], *, loads_weights: bool
     lora = section(f"{where}.peft_config", model.get("peft_config"))
     if model["name"] == "hf_causal_lm":
         require_known(f"{where}.peft_config", lora, schema.LORA_KEYS)
+        for key, only in {"peft_type": "lora", "task_type": "causal_lm"}.items() if lora else ():
+            choose(f"{where}.peft_config.{key}", lora.get(key), [only])
     for key in ("pretrained_model_name_or_path", "pretrained_lora_id_or_path") * loads_weights:
         require_model_exists(f"{where}.{key}", model.get(key))
 
