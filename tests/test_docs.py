@@ -109,7 +109,7 @@ def test_the_tutorial_and_then_post_training(tiny_hub, tmp_path, monkeypatch, ca
     files = [*blocks(POST_TRAINING, "jsonl"), *blocks(POST_TRAINING, "python")]
     for name, text in zip(["pairs.jsonl", "prompts.jsonl", "my_rewards.py"], files, strict=True):
         Path(name).write_text(text)
-    dpo, grpo, _ = blocks(POST_TRAINING, "sh")
+    dpo, grpo, *_ = blocks(POST_TRAINING, "sh")
     _, summary = map(run_in_a_shell, dpo.splitlines())
     assert re.search(r"loss/train/total +0.693", summary)
     config = yaml.safe_load(Path("dpo.yaml").read_text())
