@@ -42,7 +42,7 @@ def run_training(
     name = config.get("run_name") or os.environ.get("RUN_NAME") or slug(path.stem)
     with claim_folder(config, str(name), keep) as (folder, is_resumed):
         ranks = _choose_world_size(world_size, config["global_train_batch_size"])
-        log, saves = folder / LOG, bool(config.get("save_folder"))
+        log, is_ours = folder / LOG, not (export or config.get("save_folder"))
         console = make_console(stderr=True, soft_wrap=True)
         console.print(printable(f"Starting {counted(ranks, 'rank')}. The log is {log}"))
         completed = _completed(config, folder, str(name), keep)
@@ -53,7 +53,7 @@ def run_training(
         has_ended = work() if ranks == 1 else run_on_ranks(ranks, work, if_one_dies=cure)
         if not has_ended:
             console.print(f"Stopped. {_how_to_resume(completed)}")
-        elif not saves:
+        elif is_ours:
             shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)  # Only Ctrl-C saves there.
     return has_ended
 

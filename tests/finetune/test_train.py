@@ -135,6 +135,14 @@ def test_a_save_folder_alone_gets_the_model_too(tiny_hub):
     assert "The model is in s/quickstart/model" in command(*run).stdout
 
 
+def test_nothing_is_removed_from_a_folder_that_the_config_names(tiny_hub):
+    Path("mine/checkpoints").mkdir(parents=True)
+    Path("mine/checkpoints/earlier.pt").write_text("Another run's.")
+    export = "callbacks.model_export.folder=mine"
+    command("train", *example(tiny_hub, "quickstart", "max_duration=1ba", export))
+    assert Path("mine/checkpoints/earlier.pt").exists()
+
+
 def test_a_second_ctrl_c_stops_at_once(tiny_hub):
     init(tiny_hub / "llama", CHATS)
     result = command(
