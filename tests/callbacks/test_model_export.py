@@ -47,9 +47,14 @@ def test_an_adapter_on_a_tied_head_unties_it(tiny_hub, tmp_path):
 
 
 def test_generation_stops_at_the_end_of_a_trained_turn(tiny_hub, tmp_path):
-    train_yaml(*exporting(tiny_hub, tmp_path, "callbacks.model_export.precision=bfloat16"))
+    # This template's turns end with token 0, and the model's own EOS is token 1.
+    template = "{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}"
+    settings = [f"tokenizer.kwargs.chat_template='{template}'"]
+    train_yaml(
+        *exporting(tiny_hub, tmp_path, *settings, "callbacks.model_export.precision=bfloat16")
+    )
     stops = transformers.GenerationConfig.from_pretrained(tmp_path / "model").eos_token_id
-    assert 1 in torch.tensor(stops)
+    assert stops == [1, 0]
     assert transformers.AutoConfig.from_pretrained(tmp_path / "model").torch_dtype == torch.bfloat16
 
 
