@@ -4,7 +4,6 @@ python scripts/benchmark/grpo.py gsm8k.jsonl --trl trl-env/bin/python --preamble
 """
 
 import argparse
-import copy
 import json
 import tempfile
 import warnings
@@ -12,20 +11,14 @@ from functools import partial
 from pathlib import Path
 
 import report
-from contenders import Foundry, Trl, race
-from llmfoundry.utils.builders import build_tokenizer
+from contenders import Trl, race
 from stopwatch import Step
+from tuning import Tuning
 
 from composer_masking import PolicyOptimization, SkipMaskedTokens, build_masked_finetuning_loader
 
 
-class Ours:
-    def __init__(self, args: argparse.Namespace) -> None:
-        self.args, self.tokenizer = args, build_tokenizer(args.model, {})
-        config = {"pretrained_model_name_or_path": args.model, "pretrained": True}
-        self.foundry = Foundry(config, self.tokenizer, args.microbatch_size, "fp32")
-        self.frozen = copy.deepcopy(self.foundry.model)
-
+class Ours(Tuning):
     def step(self, prompts: list[str], _: None, *, samples: int, new_tokens: int) -> Step:
         objective = PolicyOptimization(
             "grpo",
