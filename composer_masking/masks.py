@@ -167,17 +167,23 @@ def real_positions(batch: Batch, key: str, like: Tensor, like_key: str = "labels
 
 
 def document_starts(batch: Batch) -> Tensor:
-    """Mark each position whose predecessor in the row belongs to another document."""
+    """Mark each real token that belongs to another document than the real token before it."""
     labels = get_labels(batch)
     starts = torch.zeros_like(labels, dtype=torch.bool)
-    sequence_id = _aligned(batch, "sequence_id", labels)
-    if sequence_id is not None:
-        starts[:, 1:] |= sequence_id[:, 1:] != sequence_id[:, :-1]
-    positions = batch.get("position_ids")
+    sequence_id, positions = _aligned(batch, "sequence_id", labels), batch.get("position_ids")
     if isinstance(positions, Tensor) and positions.shape != (1, labels.shape[1]):
         positions = _aligned(batch, "position_ids", labels)
-    if isinstance(positions, Tensor):
-        starts[:, 1:] |= positions[:, 1:] <= positions[:, :-1]
+    if sequence_id is None and not isinstance(positions, Tensor):
+        return starts
+    # Padding inside a document does not end it, whatever marks it carries.
+    real = real_positions(batch, "attention_mask", labels)
+    columns = torch.arange(labels.shape[1], device=labels.device)
+    previous = columns.where(real, -1).cummax(1).values[:, :-1]
+    for marks, is_another in [(sequence_id, torch.ne), (positions, torch.le)]:
+        if isinstance(marks, Tensor):
+            marks = marks.to(labels.device).expand_as(labels)
+            starts[:, 1:] |= is_another(marks[:, 1:], marks.gather(1, previous.clamp(min=0)))
+    starts[:, 1:] &= real[:, 1:] & (previous >= 0)
     return starts
 
 

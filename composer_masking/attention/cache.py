@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from composer_masking.plan.layout import Microbatch, PrefixTree
+from composer_masking.plan.layout import Microbatch, Outline, PrefixTree
 from composer_masking.reductions import rounding_tolerance, widest_float
 
 
-def cache_size(microbatches: Sequence[Microbatch]) -> int:
+def cache_size(microbatches: Sequence[Outline]) -> int:
     """Return how many positions' keys and values a step holds at once."""
     trees = (each.tree for each in microbatches if each.tree and each.tree.uses_cache)
     return max((tree.past + tree.size for tree in trees), default=0)
@@ -25,7 +25,7 @@ def cache_size(microbatches: Sequence[Microbatch]) -> int:
 class KeyCache:
     """One model's kept keys and values, for one run over a step's microbatches."""
 
-    def __init__(self, microbatches: Sequence[Microbatch], device: torch.device) -> None:
+    def __init__(self, microbatches: Sequence[Outline], device: torch.device) -> None:
         self._capacity = cache_size(microbatches)
         self._depth = max((each.tree.past for each in microbatches if each.tree), default=0)
         self.device, self._devices = device, [device] if device.type == "cuda" else []

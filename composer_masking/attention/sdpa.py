@@ -8,12 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
+from torch.utils.checkpoint import checkpoint
 
 from composer_masking.attention.blocks import Call
 from composer_masking.reductions import widest_float
 
 # Where a mask is needed, it covers this many queries at a time.
 _MASKED_QUERIES = 1024
+# Where the scores themselves are needed, about this many exist at a time. A GPU needs more to be
+# kept busy.
+_SCORES_ON_A_CPU, _SCORES_ON_A_GPU = 2**18, 2**25
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,9 @@ class Sdpa:
         added, length = query.shape[2], key.shape[2]
         prefix, window = length - added, rule.window if (rule.window or length) < length else None
         options: dict[str, Any] = {"scale": rule.scale, "dropout_p": rule.dropout}
+        # On a CPU, SDPA with dropout would keep every score until backward.
         needs_scores = rule.cap is not None or rule.sinks is not None
+        needs_scores |= bool(rule.dropout) and query.is_cpu
         if window is None and not needs_scores:
             if prefix and query.is_cuda:
                 if (added, length) not in self._masks:
@@ -69,31 +75,44 @@ class Sdpa:
                 )
                 return result[:, :, prefix:] if prefix else result
 
-        results, end = [], prefix
-        for queries in query.split(_MASKED_QUERIES, dim=2):
+        results, end, size = [], prefix, _MASKED_QUERIES
+        if needs_scores:
+            most = _SCORES_ON_A_CPU if query.is_cpu else _SCORES_ON_A_GPU
+            # So many queries have no more scores than their keys have numbers.
+            size = max(most // key.shape[:3].numel(), key.shape[3])
+        for queries in query.split(size, dim=2):
             start, end = max(end - (window or length) + 1, 0), end + queries.shape[2]
-            keys, values = key[:, :, start:end], value[:, :, start:end]
-            mask = self._mask(queries, end - start, window)
-            if needs_scores:
-                results += [_from_scores(rule, queries, keys, values, mask)]
+            inputs = queries, key[:, :, start:end], value[:, :, start:end]
+            if not needs_scores:
+                mask = self._shared_mask(queries, end - start, window)
+                results += [F.scaled_dot_product_attention(*inputs, mask, **options)]
+            elif torch.is_grad_enabled():
+                results += [checkpoint(_from_scores, rule, window, *inputs, use_reentrant=False)]
             else:
-                results += [F.scaled_dot_product_attention(queries, keys, values, mask, **options)]
+                results += [_from_scores(rule, window, *inputs)]
         return torch.cat(results, dim=2) if len(results) > 1 else results[0]
 
-    def _mask(self, queries: Tensor, num_keys: int, window: int | None) -> Tensor:
+    def _shared_mask(self, queries: Tensor, num_keys: int, window: int | None) -> Tensor:
         name = queries.shape[2], num_keys, window, queries.dtype
         if name not in self._masks:
-            columns = torch.arange(num_keys, device=queries.device)
-            distance = columns[-queries.shape[2] :, None] - columns
-            is_hidden = (distance < 0) | (distance >= (window or num_keys))
-            self._masks[name] = queries.new_zeros(distance.shape).masked_fill(is_hidden, -math.inf)
+            self._masks[name] = _mask(queries, num_keys, window)
         return self._masks[name]
 
 
-def _from_scores(rule: Rule, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
-    """Attend with a soft-cap or sinks, which SDPA does not take."""
+def _mask(queries: Tensor, num_keys: int, window: int | None) -> Tensor:
+    columns = torch.arange(num_keys, device=queries.device)
+    own_columns = columns[-queries.shape[2] :, None]
+    is_hidden = (columns > own_columns) | (columns <= own_columns - (window or num_keys))
+    return queries.new_zeros(is_hidden.shape).masked_fill_(is_hidden, -math.inf)
+
+
+def _from_scores(
+    rule: Rule, window: int | None, query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
+    """Attend with a soft-cap or sinks, which SDPA does not take, or with dropout."""
     scores = query @ key.mT * rule.scale
-    scores = (scores if rule.cap is None else rule.cap * torch.tanh(scores / rule.cap)) + mask
+    scores = scores if rule.cap is None else rule.cap * torch.tanh(scores / rule.cap)
+    scores = scores + _mask(query, key.shape[2], window)
     if rule.sinks is not None:
         sinks = rule.sinks.view(*query.shape[:2], 1, 1).expand(-1, -1, query.shape[2], -1)
         scores = torch.cat([scores, sinks], dim=-1)

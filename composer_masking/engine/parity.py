@@ -173,7 +173,7 @@ class ParityCheck:
         host, model = self._host, self._adapter.model
         gathers = None if isinstance(head, DenseHead) else _WIDTH
         plan = make_plan([self._source], layout, budget, gather_multiple=gathers)
-        cache = KeyCache(plan.cut, host.device)
+        cache = KeyCache(plan.outlines, host.device)
 
         def start(microbatch: Microbatch) -> tuple[ModelPass, Any]:
             run = ModelPass(self._adapter, head, microbatch, cache, self.kernel)

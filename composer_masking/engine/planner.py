@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from composer_masking.attention.cache import KeyCache
@@ -170,9 +171,9 @@ class Planner:
     ) -> Generator[tuple[Microbatch, HeadOutput], None, None]:
         """Run a plan forward only. Fillers run only where a forward pass is a collective."""
         fillers = plan.microbatches[len(plan.cut) :] if self.host.is_sharded else ()
-        cache = KeyCache(plan.cut, self.host.device)
+        cache = KeyCache(plan.outlines, self.host.device)
         try:
-            for microbatch in [*plan.in_forward_order, *fillers]:
+            for microbatch in chain(plan.in_forward_order, fillers):
                 batch = self.host.to_device(microbatch.batch)
                 yield microbatch, self.model_pass(runner, microbatch, cache).predict(batch, spec)
         finally:

@@ -17,7 +17,7 @@ from composer_masking.families.transformer import shape_of
 from composer_masking.heads import products
 from composer_masking.heads.base import DenseHead, Head
 from composer_masking.heads.chunked import ChunkedHead
-from composer_masking.heads.sparse import SparseHead
+from composer_masking.heads.sparse import MergedHead, SparseHead
 from composer_masking.plan.costs import Costs, Rounding
 from composer_masking.plan.flat import Flat
 from composer_masking.plan.layout import Layout, Microbatch
@@ -83,6 +83,11 @@ class ModelRunner:
         return SparseHead(self.adapter.output_embedding, keep_hooks=self.is_compiled)
 
     @cached_property
+    def merged_head(self) -> MergedHead:
+        assert self.adapter.output_embedding is not None
+        return MergedHead(self.adapter.output_embedding, keep_hooks=self.is_compiled)
+
+    @cached_property
     def chunked_head(self) -> ChunkedHead:
         return ChunkedHead(self.adapter, is_sharded=self.is_sharded, keep_hooks=self.is_compiled)
 
@@ -129,7 +134,7 @@ class ModelRunner:
             self.chunked_head.forget_weights()
 
     def close(self) -> None:
-        for name in {"sparse_head", "chunked_head"} & vars(self).keys():
+        for name in {"sparse_head", "merged_head", "chunked_head"} & vars(self).keys():
             getattr(self, name).remove_hooks()
         self.hooks.close()
 

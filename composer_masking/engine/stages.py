@@ -50,6 +50,7 @@ class Stages:
         self._host, self._adapter, self._runners = host, adapter, runners
         self._weighting, self._skipping = weighting, skipping
         self._allowed: dict[str, bool] = {}
+        self._keeps_every_logit = False
         #: The stages that the latest choice has on.
         self.in_use: tuple[str, ...] = ()
 
@@ -85,7 +86,8 @@ class Stages:
             )
         if isinstance(layout, Flat):
             keeps_keys = wanted.keep_keys and self._run_allows("keep_keys", self._why_not_keep())
-            layout = replace(layout, keeps_keys=keeps_keys, holds_logits=not chunks)
+            holds_logits = not (chunks or self._merges_logits())
+            layout = replace(layout, keeps_keys=keeps_keys, holds_logits=holds_logits)
         is_on = {
             "trim_padding": trims and may_skip,
             "sparse_logits": gathers and may_skip,
@@ -143,10 +145,25 @@ class Stages:
         may_chunk = microbatch.may_chunk and allows("chunk_logits", runner.why_not_chunk())
         if may_chunk and runner.gains_by_chunking(microbatch):
             return runner.chunked_head
+        if microbatch.merged_positions and not may_chunk:
+            return runner.merged_head
         return DenseHead() if is_dense else runner.sparse_head
 
     def turn_off(self, stage: str, reason: str) -> None:
         self._allowed[stage] = self._allows(stage, [reason])
+
+    def keep_every_logit(self, reason: str) -> None:
+        """Have the model compute its own loss, from one row of logits for each target."""
+        self._keeps_every_logit = True
+        if self._skipping.chunk_logits:
+            self.turn_off("chunk_logits", reason)
+
+    def _merges_logits(self) -> bool:
+        """Return whether the targets of a shared position may share one row of logits."""
+        adapter, is_watched = self._adapter, any(self._runners[0].hooks.hooks_on_the_logits())
+        has_outputs = adapter.transformer is not None and adapter.transformer.returns_a_mapping
+        is_plain = adapter.is_cross_entropy and has_outputs
+        return is_plain and not (is_watched or self._keeps_every_logit)
 
     def _removes_padding(self, sources: Sequence[ExampleBatch]) -> bool:
         is_allowed = self._run_allows("remove_padding", self._why_not_remove_padding())
@@ -233,7 +250,9 @@ def cheapest_layout(
     if kind is Packed:
         return Packed(trimmed)
     is_relative = all(adapter.family.has_relative_positions for adapter in adapters)
-    return Flat(trimmed, skipping.share_prefixes, is_relative, rounding, skipping.keep_keys)
+    flat = Flat(trimmed, skipping.share_prefixes, is_relative, rounding, skipping.keep_keys)
+    transformers = filter(None, (adapter.transformer for adapter in adapters))
+    return replace(flat, spares_scores=any(each.holds_scores for each in transformers))
 
 
 def _in(runner: ModelRunner, reasons: Iterable[str]) -> Iterator[str]:

@@ -60,7 +60,7 @@ class StepRunner:
         self.planner = Planner(host, adapter, weighting, skipping, self._runners)
         self._was_finite = True
         self._caches: dict[ModelRunner, KeyCache] = {}
-        #: The teacher's results for each kept microbatch, by its id, until that is trained on.
+        #: The teacher's results for each kept microbatch, by its depth, until that is trained on.
         self._teacher_results: dict[int, ScoredLogits] = {}
 
     def plan(self, batch: Any, budget: Budget, read: Reader, *, may_skip: bool = True) -> Plan:
@@ -83,7 +83,9 @@ class StepRunner:
 
     def start_pass(self, plan: Plan) -> None:
         """Start to run a plan. Each microbatch needs ``compute_keys``, then a ``model_pass``."""
-        self._caches = {runner: KeyCache(plan.cut, self.host.device) for runner in self._runners}
+        self._caches = {
+            runner: KeyCache(plan.outlines, self.host.device) for runner in self._runners
+        }
 
     def compute_keys(self, microbatches: Sequence[Microbatch]) -> None:
         """Run microbatches without gradients, and keep their keys for those that follow."""
@@ -92,7 +94,9 @@ class StepRunner:
             with self.host.autocast():
                 self.model_pass(microbatch.without_targets()).compute_keys(batch)
             if self._teacher is not None:
-                self._teacher_results[id(microbatch)] = self._run_teacher(batch, microbatch)
+                logits = self._run_teacher(batch, microbatch)
+                if microbatch.tree is not None and microbatch.is_kept:
+                    self._teacher_results[microbatch.tree.past] = logits
 
     def model_pass(self, microbatch: Microbatch) -> ModelPass:
         return self.planner.model_pass(self.runner, microbatch, self._caches[self.runner])
@@ -105,10 +109,11 @@ class StepRunner:
         if self._teacher is None:
             return LossSpec(gradient_scale=scale)
         teacher, objective = self._teacher
-        if microbatch.is_kept:
-            teacher_logits = self._teacher_results.pop(id(microbatch))
+        if microbatch.tree is not None and microbatch.is_kept:
+            teacher_logits = self._teacher_results.pop(microbatch.tree.past)
             if teacher.is_sharded and plan.filler is not None:  # Other ranks run theirs now.
-                self._run_teacher(host.to_device(plan.filler.batch), plan.filler)
+                filler = plan.filler.build()
+                self._run_teacher(host.to_device(filler.batch), filler)
         elif microbatch.targets or teacher.is_sharded:
             teacher_logits = self._run_teacher(batch, microbatch)
         loss = TeacherLoss(

@@ -109,6 +109,11 @@ class Transformer:
         return "flash" in str(getattr(self.config, "_attn_implementation", None))
 
     @property
+    def holds_scores(self) -> bool:
+        """Whether its own attention keeps a score for each pair of positions until backward."""
+        return getattr(self.config, "_attn_implementation", None) == "eager"
+
+    @property
     def returns_a_mapping(self) -> bool:
         return self.config.return_dict and not getattr(self.config, "torchscript", False)
 

@@ -43,13 +43,18 @@ class Logprobs:
     entropies: Tensor
 
     @classmethod
-    def of(cls, logits: Tensor, labels: Tensor, spec: "LossSpec") -> "Logprobs":
+    def of(
+        cls, logits: Tensor, labels: Tensor, spec: "LossSpec", rows: Tensor | None = None
+    ) -> "Logprobs":
+        """``rows`` has each label's row of the logits, unless they have one row for each."""
         logits = logits[:, : spec.vocabulary] if spec.vocabulary else logits
         logs = log_softmax(logits, spec.temperature)
-        chosen = logs.gather(1, labels.to(logits.device, non_blocking=True)[:, None])[:, 0]
+        labels = labels.to(logits.device, non_blocking=True)
+        chosen = logs.gather(1, labels[:, None])[:, 0] if rows is None else logs[rows, labels]
         if not spec.wants_entropies:
             return cls(chosen, torch.zeros_like(chosen))
-        return cls(chosen, torch.special.entr(logs.detach().exp()).sum(1))
+        entropies = torch.special.entr(logs.detach().exp()).sum(1)
+        return cls(chosen, entropies if rows is None else entropies[rows])
 
 
 @dataclass(frozen=True)
@@ -148,7 +153,7 @@ class Predictions:
 
 @dataclass(frozen=True)
 class ChunkedPredictions:
-    """What a chunked head has computed in place of logits. It is read as Predictions is."""
+    """What a head has computed in place of each target's logits. It is read as Predictions is."""
 
     #: The weighted means of the cross-entropy, then of each teacher's loss.
     means: list[Tensor]

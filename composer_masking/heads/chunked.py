@@ -31,7 +31,7 @@ from composer_masking.heads.products import (
     logprobs_in_chunks,
     score_in_chunks,
 )
-from composer_masking.heads.sparse import with_gathered_labels
+from composer_masking.heads.sparse import gathered_index, with_gathered_labels
 from composer_masking.plan.layout import Microbatch, Targets
 
 
@@ -92,8 +92,8 @@ class ChunkedHead(HookedHead):
         def make_logits() -> Tensor:
             if microbatch.gathered_positions is None:
                 return pending.compute(slice(None)).unflatten(0, targets.output_shape).clone()
-            index = F.pad(targets.positions, (0, microbatch.head_positions - len(targets)))
-            return F.pad(pending.at(index).compute(slice(None)), (0, 0, 0, targets.offset))[None]
+            logits = pending.at(gathered_index(microbatch)).compute(slice(None))
+            return F.pad(logits, (0, 0, 0, targets.offset))[None]
 
         means = [anchor + mean for mean in results.means]
         scores = TargetScores(

@@ -178,7 +178,7 @@ def split_rows(batch: Batch, rule: MaskRule) -> list[tuple[RowSegment, RowSegmen
     """Return the unpadded prompt and completion of each row that has a target."""
     scored = rule.weights(batch) != 0
     real = real_positions(batch, "attention_mask", batch["input_ids"], "input_ids")
-    if rule.shift_labels and (document_starts(batch) & real & real.roll(1, 1)).any():
+    if rule.shift_labels and document_starts(batch).any():
         raise MaskingError("a row holds several documents, but KTO marks whole rows; do not pack")
 
     rows = []

@@ -34,15 +34,7 @@ def position_jumps(named: Batch) -> Tensor:
 def first_tokens(named: Batch) -> torch.Tensor:
     """Mark the first real token of each document."""
     real = real_positions(named, "attention_mask", named["labels"])
-    # Padding inside a document does not end it, whatever marks it carries.
-    columns = torch.arange(real.shape[1], device=real.device).expand_as(real)
-    latest_real = columns.where(real, 0).cummax(1).values
-    marks = {
-        key: named[key].expand_as(real).gather(1, latest_real)
-        for key in DOCUMENT_KEYS
-        if named.get(key) is not None
-    }
-    return real & (document_starts({"labels": real, **marks}) | (real.cumsum(1) == 1))
+    return document_starts(named) | (real & (real.cumsum(1) == 1))
 
 
 def unpack(batch: Any, rule: MaskRule, target_key: TargetKey, *, keeps_width: bool = True) -> Any:

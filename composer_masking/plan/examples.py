@@ -12,7 +12,7 @@ from composer_masking.config import IGNORE_INDEX, CustomMask, MeanOver, Unit, We
 from composer_masking.counting import Counts, real_tokens
 from composer_masking.errors import MaskingError
 from composer_masking.masks import DECODER_KEYS, MaskRule, as_weights, document_starts, get_labels
-from composer_masking.plan.documents import unpack
+from composer_masking.plan.documents import marks_documents, unpack
 from composer_masking.reductions import safe_divide, sum_by_document
 
 #: The batch key whose value is equal for the rows that must share a microbatch.
@@ -40,7 +40,7 @@ class LabelMasker:
                 "the batch has decoder inputs but the model is not an encoder-decoder; "
                 "set decoder_only_format: true in the loader's dataset"
             )
-        if not labels.is_floating_point() and (labels[scored] < 0).any():
+        if not labels.is_floating_point() and (scored & (labels < 0)).any():
             raise MaskingError(
                 f"labels holds {labels[scored].min().item()} but ignore_index is "
                 f"{rule.ignore_index}; set ignore_index to the label that marks unscored positions"
@@ -168,10 +168,13 @@ def read_examples(
             f"the inputs have {len(real[0])} rows but labels has {len(labels)}; give one per row"
         )
     weights = rule_weights.cpu().double().reshape(len(labels), -1)
-    is_packable = labels.ndim == 2 and not rule.has_decoder(named)
-    starts = document_starts(named).cpu() if is_packable else torch.zeros_like(weights)
-    document = starts.cumsum(1).long()
-    document_weights = sum_by_document(weights, document)
+    is_target = weights.bool()
+    if labels.ndim == 2 and marks_documents(named) and not rule.has_decoder(named):
+        document = document_starts(named).cpu().cumsum(1)
+        document_weights = sum_by_document(weights, document)
+    else:
+        document = torch.zeros(len(labels), 1, dtype=torch.long)
+        document_weights = weights.sum(1, keepdim=True)
     if weighting.reduction == "sequence_mean":
         weights = safe_divide(weights, document_weights.gather(1, document))
 
@@ -180,7 +183,7 @@ def read_examples(
     if masker is not None:
         # A term may need a row that has no target.
         keeps_rows = runs_every_row or bool(counts_tokens or weighting.custom_masks)
-        values = masker.masked_values(named, rule, rule_weights != 0, keeps_rows=keeps_rows)
+        values = masker.masked_values(named, rule, rule_weights.bool(), keeps_rows=keeps_rows)
         batch = with_values(batch, values, target_key)
     as_seen = batch
     if weighting.reduction == "sequence_mean" and weighting.custom_masks:
@@ -197,8 +200,8 @@ def read_examples(
     examples = zip(
         range(len(labels)),
         _count_per_row(weights, document_weights, real, masks),
-        _needed_spans(weights != 0, real, masks, whole_row, shifts),
-        (weights.any(1) | whole_row).tolist(),
+        _needed_spans(is_target, real, masks, whole_row, shifts),
+        (is_target.any(1) | whole_row).tolist(),
         strict=True,
     )
     label_weights: dict[MeanOver, Tensor] = {Unit.TARGETS: weights.view_as(labels)}
@@ -258,7 +261,7 @@ def _count_per_row(
         document_weights.count_nonzero(1),
         weights.any(1),
         weights.sum(1),
-        weights.square().sum(1),
+        torch.einsum("ij,ij->i", weights, weights),
         *(mask.reshape(len(weights), -1).sum(1) for mask in masks.values()),
     ]
     rows = torch.stack([torch.as_tensor(column).double() for column in columns], dim=1)

@@ -1,29 +1,33 @@
 """The flat layout: one row, in which each example adds only what follows its common prefix."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from composer_masking.config import IGNORE_INDEX
+from composer_masking.config import IGNORE_INDEX, Unit
 from composer_masking.counting import Counts
 from composer_masking.plan.costs import Budget, Rounding
 from composer_masking.plan.cutting import Piece, StepTree
 from composer_masking.plan.examples import Example, ExampleBatch, with_pair_members
 from composer_masking.plan.layout import (
+    Contents,
     Group,
     Layout,
-    Microbatch,
+    Outline,
     PrefixTree,
     TokenPath,
     as_one,
     in_prefix_order,
     rectangle,
 )
+from composer_masking.plan.rows import take_windows
 from composer_masking.plan.trimmed import Trimmed
 
 # Up to this many slots per needed position, attention on whole rows at once is the better deal.
@@ -40,6 +44,15 @@ class _Segments(list[Example]):
         self.depths, self.piece = {example.row: depths for example, depths in parts}, piece
 
 
+class _Placed(NamedTuple):
+    """Where the flat row has an example's segment."""
+
+    example: Example
+    depths: range
+    nodes: np.ndarray  # For each of those depths, its place in the row.
+    num_shared: int  # How many of them the segment before it has put there.
+
+
 @dataclass(frozen=True)
 class Flat(Layout):
     """The flat layout, for a causal model and rows whose real tokens are next to each other."""
@@ -54,6 +67,8 @@ class Flat(Layout):
     keeps_keys: bool = True
     #: Whether the head will hold the logits of all a microbatch's targets at once.
     holds_logits: bool = False
+    #: Whether the model's own attention would hold all its scores, as eager attention does.
+    spares_scores: bool = False
 
     def paths(self, source: ExampleBatch) -> list[TokenPath]:
         return [
@@ -63,6 +78,8 @@ class Flat(Layout):
         ]
 
     def or_fallback(self, source: ExampleBatch, budget: Budget) -> Layout:
+        if self.spares_scores:
+            return self
         paths, shared = in_prefix_order(self.paths(source))
         needed = sum(path.length for path in paths) - sum(shared)
         most_rows = 1 + max(len(example.pair_members) for example in source.examples)
@@ -97,45 +114,62 @@ class Flat(Layout):
         limit = max(budget.positions_of(source), *(piece.size for piece in pieces))
         return [_group(paths, piece) for piece in tree.spread(limit, pieces, num_microbatches)]
 
-    def lay_out(self, source: ExampleBatch, group: Group) -> Microbatch:
+    def outline(self, source: ExampleBatch, group: Group) -> Outline:
         assert isinstance(group, _Segments)
-        paths, shared = self._in_row_order(source, group)
-        rows = self._rows(source, [path.example for path in paths], group.depths)
-        nodes = np.zeros(rows.targets.output_shape, dtype=np.int64)  # Each slot's place in the row.
-        path_nodes, size = np.zeros(0, dtype=np.int64), 0
-        new_tokens, new_positions = [], []
+        weights, size, num_targets = source.weights.numpy(), 0, 0
         branches: list[tuple[int, int]] = []
-        for row, (path, common) in enumerate(zip(paths, shared, strict=True)):
-            depths, added = group.depths[path.example.row], path.length - common
-            path_nodes = np.append(path_nodes[:common], np.arange(size, size + added))
-            first = path.example.spans[0].start + depths.start
-            nodes[row, first : first + path.length] = path_nodes
-            if added:
-                tokens, positions = self._inputs(source, path.example, depths[common:])
-                new_tokens.append(tokens)
-                new_positions.append(positions)
-                prefix, size = depths.start + common, size + added
-                if common and prefix == sum(branches[-1]):  # It only goes on from the last one.
+        is_scored = np.zeros(sum(map(len, group.depths.values())), dtype=bool)
+        for example, depths, nodes, num_shared in self._place(source, group):
+            (span,) = example.spans
+            labels = span[depths.start + 1 : depths.stop + 1]
+            (predicting,) = weights[example.row, labels.start : labels.stop].nonzero()
+            is_scored[nodes[predicting]] = True
+            num_targets += len(predicting)
+            if added := len(depths) - num_shared:
+                prefix, size = depths.start + num_shared, size + added
+                if num_shared and prefix == sum(branches[-1]):  # It only goes on from the last one.
                     prefix, added = branches[-1][0], added + branches.pop()[1]
                 branches.append((prefix, added))
-        # Whole rows of the loader's width are never more than stock's microbatch.
-        limit = math.ceil(size / source.widths[0]) * source.widths[0]
-        if padding := self.rounding.up(size, limit) - size:
+        if padding := self._rounded(source, size) - size:
             branches.append((0, padding))
-            new_tokens.append(new_tokens[0][:1].repeat(padding))
-            new_positions.append(new_positions[0][:1].repeat(padding))
+        num_scored = int(is_scored.sum())
+        return Outline(
+            lay_out=partial(self.lay_out, source, group),
+            num_targets=num_targets,
+            output_shape=(1, size + padding),
+            body_positions=size + padding,
+            is_rearranged=True,
+            tree=PrefixTree(tuple(branches), group.piece.past, group.piece.num_readers),
+            shared_positions=sum(_length(e) for e in group if _ends(e, group.depths[e.row])) - size,
+            merged_positions=None if self.holds_logits or num_scored == num_targets else num_scored,
+        )
+
+    def lay_out(self, source: ExampleBatch, group: Group) -> Contents:
+        assert isinstance(group, _Segments)
+        placed = list(self._place(source, group))
+        rows, first_columns = self._rows(source, placed)
+        nodes = np.zeros(rows.targets.output_shape, dtype=np.int64)  # Each slot's place in the row.
+        for slots, first, segment in zip(nodes, first_columns, placed, strict=True):
+            slots[first : first + len(segment.depths)] = segment.nodes
+        added = [
+            self._inputs(source, example, depths[num_shared:])
+            for example, depths, _, num_shared in placed
+            if num_shared < len(depths)
+        ]
+        tokens, positions = map(np.concatenate, zip(*added, strict=True))
+        size = self._rounded(source, len(tokens))
+
+        def padded(values: np.ndarray) -> Tensor:
+            return torch.from_numpy(np.append(values, values[:1].repeat(size - len(values))))[None]
 
         return replace(
             rows,
             targets=replace(
                 rows.targets,
                 positions=torch.from_numpy(nodes).flatten()[rows.targets.positions],
-                output_shape=(1, size + padding),
+                output_shape=(1, size),
             ),
-            body_inputs={"input_ids": _row(new_tokens), "position_ids": _row(new_positions)},
-            tree=PrefixTree(tuple(branches), group.piece.past, group.piece.num_readers),
-            body_positions=size + padding,
-            shared_positions=sum(_length(e) for e in group if _ends(e, group.depths[e.row])) - size,
+            body_inputs={"input_ids": padded(tokens), "position_ids": padded(positions)},
         )
 
     def cheapest_group(self, source: ExampleBatch, budget: Budget) -> Group:
@@ -166,64 +200,68 @@ class Flat(Layout):
         columns = lengths, shared, list(map(first_target, paths)), list(map(keepable, paths))
         return paths, StepTree(*columns, self.fallback.costs, self.holds_logits)
 
-    def _in_row_order(
-        self, source: ExampleBatch, group: _Segments
-    ) -> tuple[list[TokenPath], list[int]]:
-        """Return the segments that start deepest first, and what each shares with the last."""
+    def _rounded(self, source: ExampleBatch, size: int) -> int:
+        # Whole rows of the loader's width are never more than stock's microbatch.
+        return self.rounding.up(size, math.ceil(size / source.widths[0]) * source.widths[0])
+
+    def _place(self, source: ExampleBatch, group: _Segments) -> Iterator[_Placed]:
+        """Yield the segments in the row's order, which has those that start deepest first."""
 
         def start(example: Example) -> int:
             return group.depths[example.row].start
 
-        paths, shared = [], []
+        nodes, size = np.zeros(0, dtype=np.int64), 0
         for _, examples in groupby(sorted(group, key=start, reverse=True), start):
-            found = in_prefix_order([self._path(source, e, group.depths[e.row]) for e in examples])
-            paths += found[0]
-            shared += found[1]
-        return paths, shared
+            paths = [self._path(source, e, group.depths[e.row]) for e in examples]
+            for path, num_shared in zip(*in_prefix_order(paths), strict=True):
+                added = path.length - num_shared
+                nodes = np.append(nodes[:num_shared], np.arange(size, size + added))
+                size += added
+                yield _Placed(path.example, group.depths[path.example.row], nodes, num_shared)
 
-    def _rows(
-        self, source: ExampleBatch, examples: list[Example], depths: dict[int, range]
-    ) -> Microbatch:
-        """Return the examples' trimmed rows, with only the targets that these depths predict."""
-        trimmed = replace(self.fallback, trims_left=False)
-        if all(len(depths[example.row]) == _length(example) for example in examples):
-            return trimmed.lay_out(source, examples)
-        starts = torch.tensor([[e.spans[0].start + depths[e.row].start + 1] for e in examples])
-        stops = starts + torch.tensor([[len(depths[example.row])] for example in examples])
-        cropped = [
-            replace(example, spans=(range(example.spans[0].start, stop),))
-            for example, (stop,) in zip(examples, stops.tolist(), strict=True)
-        ]
-        rows = trimmed.lay_out(source, cropped)
-        columns = torch.arange(rows.weights.shape[1])
-        elsewhere = (columns < starts) | (columns >= stops)
+    def _rows(self, source: ExampleBatch, placed: list[_Placed]) -> tuple[Contents, list[int]]:
+        """Return a row for each segment, with only its targets, and the column where it starts."""
+        examples = [segment.example for segment in placed]
+        firsts = torch.tensor([each.example.spans[0].start + each.depths.start for each in placed])
+        if all(len(segment.depths) == _length(segment.example) for segment in placed):
+            whole = replace(self.fallback, trims_left=False).lay_out(source, examples)
+            return whole, firsts.tolist()
+        # From column 0, the pieces of a long prefix would each copy all that is before them.
+        lengths = torch.tensor([len(segment.depths) for segment in placed])
+        width = min(int(lengths.max()) + 1, source.widths[0])
+        columns = firsts.clamp(max=source.widths[0] - width)[:, None] + torch.arange(width)
+        batch, label_weights = (
+            take_windows(values, [e.row for e in examples], columns, source.weights.shape)
+            for values in (source.batch, source.label_weights)
+        )
+        elsewhere = (columns <= firsts[:, None]) | (columns > (firsts + lengths)[:, None])
 
         def hide(values: Tensor, fill: int) -> Tensor:
             return values.masked_fill(elsewhere.to(values.device), fill)
 
         ignored = source.masker.ignored_label if source.masker else IGNORE_INDEX
-        batch = {**rows.batch, "labels": hide(rows.batch["labels"].long(), ignored)}
+        batch["labels"] = hide(batch["labels"].long(), ignored)
         if getattr(batch.get("loss_mask"), "shape", None) == elsewhere.shape:
             batch["loss_mask"] = hide(batch["loss_mask"], 0)
-        label_weights = {over: hide(weights, 0) for over, weights in rows.label_weights.items()}
-        weights = hide(rows.weights, 0)
+        label_weights = {over: hide(weights, 0) for over, weights in label_weights.items()}
+        weights = label_weights[Unit.TARGETS]
         sums = torch.stack([weights.count_nonzero(1), weights.sum(1), weights.square().sum(1)], 1)
         # The tokens of an example count in the microbatch where it ends.
         counted = [
             replace(
                 example,
                 counts=replace(
-                    example.counts if _ends(example, depths[example.row]) else Counts(),
+                    example.counts if _ends(example, depths) else Counts(),
                     targets=targets,
                     weight=weight,
                     weight_squared=weight_squared,
                 ),
             )
-            for example, (targets, weight, weight_squared) in zip(
-                examples, sums.tolist(), strict=True
+            for (example, depths, *_), (targets, weight, weight_squared) in zip(
+                placed, sums.tolist(), strict=True
             )
         ]
-        return rectangle(source, counted, batch, label_weights, [len(columns)])
+        return rectangle(source, counted, batch, label_weights), (firsts - columns[:, 0]).tolist()
 
     def _inputs(
         self, source: ExampleBatch, example: Example, depths: range
@@ -266,7 +304,3 @@ def _length(example: Example) -> int:
 
 def _ends(example: Example, depths: range) -> bool:
     return depths.stop == _length(example)
-
-
-def _row(pieces: list[np.ndarray]) -> Tensor:
-    return torch.from_numpy(np.concatenate(pieces))[None]

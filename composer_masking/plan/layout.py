@@ -1,9 +1,10 @@
 """Microbatches, what examples need of one, and the layouts that leave their rows unchanged."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -102,24 +103,15 @@ class PrefixTree:
 
 
 @dataclass(frozen=True)
-class Microbatch:
-    """One microbatch, and all that is known about it without asking the device."""
+class Contents:
+    """A microbatch's tensors, all on the CPU."""
 
     batch: Any  # Its rows, in the user's own form. This is what callbacks see.
     targets: Targets
     row_counts: tuple[Counts, ...]
     label_weights: Mapping[MeanOver, Tensor]  # As in ExampleBatch, but laid out like these labels.
-    body_positions: int
-    #: The positions that a sparse head will gather, or None if the head runs on them all.
-    gathered_positions: int | None = None
-    may_chunk: bool = False  # Whether the head may take a chunk of the targets at a time.
-    is_filler: bool = False
     #: What the model gets in place of the batch's own inputs, if the layout rearranges them.
     body_inputs: Mapping[str, Tensor] | None = None
-    tree: PrefixTree | None = None
-    #: How many more positions the body would run if no prefix were shared. Only the sum over a step
-    #: has that meaning, as an example counts where it ends.
-    shared_positions: int = 0
 
     @cached_property
     def counts(self) -> Counts:
@@ -129,27 +121,64 @@ class Microbatch:
     def weights(self) -> Tensor:
         return self.label_weights[Unit.TARGETS]
 
+
+@dataclass(frozen=True, kw_only=True)
+class Outline:
+    """A microbatch's sizes. A plan holds only these, and tensors are made when they are to run."""
+
+    lay_out: Callable[[], Contents]
+    num_targets: int
+    output_shape: tuple[int, ...]
+    body_positions: int
+    is_rearranged: bool = False
+    tree: PrefixTree | None = None
+    #: How many more positions the body would run if no prefix were shared. Only the sum over a step
+    #: has that meaning, as an example counts where it ends.
+    shared_positions: int = 0
+    #: The positions that a sparse head will gather, or None if the head runs on them all.
+    gathered_positions: int | None = None
+    #: Those that it gathers where targets share a position, if they may share its logits too.
+    merged_positions: int | None = None
+    may_chunk: bool = False  # Whether the head may take a chunk of the targets at a time.
+    is_filler: bool = False
+
+    def build(self) -> "Microbatch":
+        return Microbatch(**vars(self), **vars(self.lay_out()))
+
     @property
     def is_kept(self) -> bool:
         """Whether other microbatches attend to its keys, for which it first runs on its own."""
         return self.tree is not None and self.tree.num_readers > 0
-
-    def without_targets(self) -> "Microbatch":
-        """Return a kept microbatch as its first pass runs it, with next to nothing for the head."""
-        if not self.is_kept:
-            return self
-        return replace(self, targets=self.targets[:0], gathered_positions=1, may_chunk=False)
 
     @property
     def attention_scores(self) -> int:
         """The pairs of a query and a key, which eager attention and a mask hold in memory."""
         if self.tree is not None:
             return sum(added * (prefix + added) for prefix, added in self.tree.branches)
-        return self.body_positions**2 // self.targets.output_shape[0]
+        return self.body_positions**2 // self.output_shape[0]
 
     @property
     def head_positions(self) -> int:
-        return self.weights.numel() if self.gathered_positions is None else self.gathered_positions
+        merged = None if self.may_chunk else self.merged_positions
+        return merged or self.gathered_positions or math.prod(self.output_shape)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Microbatch(Outline, Contents):
+    """One microbatch, and all that is known about it without asking the device."""
+
+    def without_targets(self) -> "Microbatch":
+        """Return a kept microbatch as its first pass runs it, with next to nothing for the head."""
+        if not self.is_kept:
+            return self
+        return replace(
+            self,
+            targets=self.targets[:0],
+            num_targets=0,
+            gathered_positions=1,
+            merged_positions=None,
+            may_chunk=False,
+        )
 
 
 class Layout(ABC):
@@ -161,9 +190,25 @@ class Layout(ABC):
     def cut(self, source: ExampleBatch, budget: Budget) -> list[Group]:
         """Group the examples into microbatches that fit the budget, in the order they will run."""
 
+    def outline(self, source: ExampleBatch, group: Group) -> Outline:
+        """Return the sizes of the microbatch that ``lay_out`` would make of these examples."""
+        widths, label_shape = self.widths(source, group), tuple(source.weights.shape[1:])
+        if label_shape == (source.widths[-1],):
+            label_shape = (widths[-1],)
+        return Outline(
+            lay_out=partial(self.lay_out, source, group),
+            num_targets=int(sum(example.counts.targets for example in group)),
+            output_shape=(len(group), *label_shape),
+            body_positions=len(group) * sum(widths),
+        )
+
+    def widths(self, source: ExampleBatch, group: Group) -> list[int]:
+        """Return the group's width on each side: the inputs, then any decoder."""
+        return source.widths
+
     @abstractmethod
-    def lay_out(self, source: ExampleBatch, group: Group) -> Microbatch:
-        """Make one microbatch of these examples."""
+    def lay_out(self, source: ExampleBatch, group: Group) -> Contents:
+        """Make the tensors of one microbatch of these examples."""
 
     @abstractmethod
     def cheapest_group(self, source: ExampleBatch, budget: Budget) -> Group:
@@ -208,8 +253,8 @@ class Padded(Layout):
         starts = range(0, len(examples), size)
         return [with_pair_members(examples[start : start + size]) for start in starts]
 
-    def lay_out(self, source: ExampleBatch, group: Group) -> Microbatch:
-        return rectangle(source, group, *rows_of(source, group), source.widths)
+    def lay_out(self, source: ExampleBatch, group: Group) -> Contents:
+        return rectangle(source, group, *rows_of(source, group))
 
     def cheapest_group(self, source: ExampleBatch, budget: Budget) -> Group:
         # A classifier may normalise over its rows, which fails on one.
@@ -227,8 +272,8 @@ class AsGiven(Layout):
     def cut(self, source: ExampleBatch, budget: Budget) -> list[Group]:
         return [source.examples]
 
-    def lay_out(self, source: ExampleBatch, group: Group) -> Microbatch:
-        return rectangle(source, group, source.batch, source.label_weights, source.widths)
+    def lay_out(self, source: ExampleBatch, group: Group) -> Contents:
+        return rectangle(source, group, source.batch, source.label_weights)
 
     def cheapest_group(self, source: ExampleBatch, budget: Budget) -> Group:
         return source.examples
@@ -242,12 +287,8 @@ def rows_of(source: ExampleBatch, group: Group) -> tuple[Any, dict[MeanOver, Ten
 
 
 def rectangle(
-    source: ExampleBatch,
-    group: Group,
-    batch: Any,
-    label_weights: Mapping[MeanOver, Tensor],
-    widths: list[int],
-) -> Microbatch:
+    source: ExampleBatch, group: Group, batch: Any, label_weights: Mapping[MeanOver, Tensor]
+) -> Contents:
     """Return a microbatch with one example to a row, and one output position to a label."""
     weights, offset = label_weights[Unit.TARGETS], int(source.shifts)
     index = weights.flatten().nonzero()[:, 0]
@@ -259,10 +300,4 @@ def rectangle(
         output_shape=tuple(weights.shape),
         offset=offset,
     )
-    return Microbatch(
-        batch=batch,
-        targets=targets,
-        row_counts=tuple(example.counts for example in group),
-        label_weights=label_weights,
-        body_positions=len(group) * sum(widths),
-    )
+    return Contents(batch, targets, tuple(example.counts for example in group), label_weights)

@@ -8,7 +8,7 @@ import torch
 
 from composer_masking.plan.costs import Budget
 from composer_masking.plan.examples import Example, ExampleBatch, with_pair_members
-from composer_masking.plan.layout import Group, Layout, Microbatch, TokenPath
+from composer_masking.plan.layout import Contents, Group, Layout, Outline, TokenPath
 from composer_masking.plan.trimmed import Trimmed
 
 
@@ -65,7 +65,17 @@ class Packed(Layout):
         step = math.ceil(len(rows) / math.ceil(len(rows) / fitting))
         return [_Rows(rows[start : start + step]) for start in range(0, len(rows), step)]
 
-    def lay_out(self, source: ExampleBatch, group: Group) -> Microbatch:
+    def outline(self, source: ExampleBatch, group: Group) -> Outline:
+        rows = _rows_of(group)
+        shape = len(rows), self._width(source, rows)
+        return replace(
+            super().outline(source, group),
+            output_shape=shape,
+            body_positions=math.prod(shape),
+            is_rearranged=True,
+        )
+
+    def lay_out(self, source: ExampleBatch, group: Group) -> Contents:
         apart, rows = self.fallback.lay_out(source, group), _rows_of(group)
         shape, width = apart.targets.output_shape, self._width(source, rows)
         is_needed = torch.arange(shape[1]) < torch.tensor(list(map(_length, group)))[:, None]
@@ -100,7 +110,6 @@ class Packed(Layout):
                     torch.arange(shape[1]) if positions is None else positions, 0
                 ),
             },
-            body_positions=is_real.numel(),
         )
 
     def cheapest_group(self, source: ExampleBatch, budget: Budget) -> Group:

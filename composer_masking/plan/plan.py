@@ -1,9 +1,10 @@
 """A step's microbatches on this rank, and its counts over all ranks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -13,7 +14,7 @@ from composer_masking.counting import Counts
 from composer_masking.errors import MaskingError
 from composer_masking.plan.costs import Budget
 from composer_masking.plan.examples import ExampleBatch
-from composer_masking.plan.layout import Group, Layout, Microbatch
+from composer_masking.plan.layout import Contents, Group, Layout, Microbatch, Outline
 
 # Up to this many positions per target, gathering them would cost more than it saves.
 DENSE_HEAD_RATIO = 1.05
@@ -43,25 +44,24 @@ class RankStats:
     @classmethod
     def of(
         cls,
-        counts: Counts,
-        width: int,
-        microbatches: Sequence[Microbatch],
-        filler: Microbatch | None,
+        sources: Sequence[ExampleBatch],
+        microbatches: Sequence[Outline],
+        filler: Outline | None,
     ) -> "RankStats":
-        targets = [len(microbatch.targets) for microbatch in microbatches]
-        lightest, heaviest = math.inf, 0.0
-        if any(targets):
-            weights = torch.cat([microbatch.targets.weights for microbatch in microbatches])
-            lightest, heaviest = torch.stack(weights.aminmax()).tolist()
+        targets = [microbatch.num_targets for microbatch in microbatches]
+        weights = [source.weights.numpy() for source in sources if any(targets)]
         return cls(
-            counts=counts,
-            width=width,
+            counts=Counts.total(source.counts for source in sources),
+            width=sources[0].widths[0],
             microbatches=len(microbatches),
             empty_microbatches=targets.count(0),
             fewest_targets=min(targets, default=math.inf),
             most_targets=max(targets, default=0),
-            lightest_weight=lightest,
-            heaviest_weight=heaviest,
+            lightest_weight=min(
+                (float(each.min(where=each != 0, initial=math.inf)) for each in weights),
+                default=math.inf,
+            ),
+            heaviest_weight=max((float(each.max()) for each in weights), default=0),
             body_positions=sum(microbatch.body_positions for microbatch in microbatches),
             head_positions=sum(microbatch.head_positions for microbatch in microbatches),
             shared_positions=sum(microbatch.shared_positions for microbatch in microbatches),
@@ -81,12 +81,30 @@ class RankStats:
 
 
 @dataclass(frozen=True)
+class Microbatches(Sequence[Microbatch]):
+    """Microbatches that are built whenever they are read, so that a plan holds no tensors."""
+
+    outlines: Sequence[Outline]
+
+    def __len__(self) -> int:
+        return len(self.outlines)
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = self.outlines[index]
+        return Microbatches(chosen) if isinstance(index, slice) else chosen.build()
+
+    def __iter__(self) -> Iterator[Microbatch]:
+        return map(Outline.build, self.outlines)
+
+
+@dataclass(frozen=True)
 class Plan:
     """A step's microbatches on this rank, and every rank's counts, those of replicas included."""
 
-    cut: tuple[Microbatch, ...]
+    sources: Sequence[ExampleBatch]
+    outlines: tuple[Outline, ...]
     #: Real inputs that count for nothing. Without one, each rank runs only its own cut.
-    filler: Microbatch | None
+    filler: Outline | None
     ranks: tuple[RankStats, ...]
     reduction: str
     reorders_rows: bool = False
@@ -99,32 +117,37 @@ class Plan:
         return replace(self, ranks=tuple(ranks))
 
     @property
-    def microbatches(self) -> tuple[Microbatch, ...]:
-        # FSDP, some DDP strategies and automatic microbatching hang on unequal numbers.
+    def cut(self) -> Microbatches:
+        return Microbatches(self.outlines)
+
+    @property
+    def microbatches(self) -> Microbatches:
+        """The cut and its fillers. FSDP and some DDP strategies hang on unequal numbers."""
         if self.filler is None:
             return self.cut
-        return self.cut + (self.filler,) * (self.num_microbatches - len(self.cut))
+        num_fillers = self.num_microbatches - len(self.outlines)
+        return Microbatches(self.outlines + (self.filler,) * num_fillers)
 
     @cached_property
-    def key_passes(self) -> list[list[Microbatch]]:
+    def key_passes(self) -> list[Microbatches]:
         """For each microbatch, those that run just before it, without gradients, for their keys."""
-        passes: list[list[Microbatch]] = [[] for _ in range(self.num_microbatches)]
-        for index, microbatch in enumerate(self.cut):
-            if microbatch.tree is not None and microbatch.is_kept:
-                passes[index - microbatch.tree.num_readers].insert(0, microbatch)
+        passes: list[list[Outline]] = [[] for _ in range(self.num_microbatches)]
+        for index, outline in reversed(list(enumerate(self.outlines))):
+            if outline.tree is not None and outline.is_kept:
+                passes[index - outline.tree.num_readers].append(outline)
         for before, count in zip(passes, self.num_key_passes, strict=False):
             assert self.filler is not None
             before += [self.filler] * (count - len(before))
-        return passes
+        return list(map(Microbatches, passes))
 
     @property
-    def in_forward_order(self) -> list[Microbatch]:
+    def in_forward_order(self) -> Microbatches:
         """The cut for a model without gradients, where a kept one runs once: before its readers."""
         order = []
-        for before, microbatch in zip(self.key_passes, self.cut, strict=False):
-            order += [each for each in before if each.is_kept]
-            order += [] if microbatch.is_kept else [microbatch]
-        return order
+        for before, outline in zip(self.key_passes, self.outlines, strict=False):
+            order += [each for each in before.outlines if each.is_kept]
+            order += [] if outline.is_kept else [outline]
+        return Microbatches(order)
 
     @cached_property
     def num_microbatches(self) -> int:
@@ -221,16 +244,20 @@ def make_plan(
         num_microbatches: How many microbatches each rank will run, if that is known.
     """
 
-    def for_the_head(microbatch: Microbatch) -> Microbatch:
-        microbatch, num_targets = replace(microbatch, may_chunk=may_chunk), len(microbatch.targets)
-        is_dense = microbatch.weights.numel() <= DENSE_HEAD_RATIO * num_targets
+    def rounded(size: int) -> int:
+        return math.ceil(size / (gather_multiple or 1)) * (gather_multiple or 1)
+
+    def for_the_head(outline: Outline) -> Outline:
+        is_dense = math.prod(outline.output_shape) <= DENSE_HEAD_RATIO * outline.num_targets
         # Rearranged inputs do not line up with the labels, so their targets are always gathered.
-        if microbatch.body_inputs is None and (is_dense or not gather_multiple):
-            return microbatch
-        # The head needs one position to stay on the graph, even when nothing is scored.
-        multiple = gather_multiple or 1
-        gathered = math.ceil(max(num_targets, 1) / multiple) * multiple
-        return replace(microbatch, gathered_positions=gathered)
+        gathers = outline.is_rearranged or (gather_multiple and not is_dense)
+        return replace(
+            outline,
+            may_chunk=may_chunk,
+            # The head needs one position to stay on the graph, even when nothing is scored.
+            gathered_positions=rounded(max(outline.num_targets, 1)) if gathers else None,
+            merged_positions=outline.merged_positions and rounded(outline.merged_positions),
+        )
 
     def groups_of(source: ExampleBatch) -> list[Group]:
         groups = layout.cut(source, budget)
@@ -241,7 +268,7 @@ def make_plan(
         )
 
     cut = tuple(
-        for_the_head(layout.lay_out(source, group))
+        for_the_head(layout.outline(source, group))
         for source in sources
         for group in groups_of(source)
     )
@@ -250,11 +277,10 @@ def make_plan(
         raise _too_long(needed, budget, sources[0], is_flat=any(each.tree for each in cut))
     first, filler = sources[0], None
     if first.masker is not None:
-        cheapest = layout.lay_out(first, layout.cheapest_group(first, budget))
+        cheapest = layout.outline(first, layout.cheapest_group(first, budget))
         filler = for_the_head(_as_filler(cheapest, first, first.masker.ignored_label))
-    counts = Counts.total(source.counts for source in sources)
-    stats = RankStats.of(counts, first.widths[0], cut, filler)
-    return Plan(cut, filler, (stats,), reduction, layout.reorders_rows)
+    stats = RankStats.of(sources, cut, filler)
+    return Plan(sources, cut, filler, (stats,), reduction, layout.reorders_rows)
 
 
 def _too_long(needed: int, budget: Budget, source: ExampleBatch, *, is_flat: bool) -> MaskingError:
@@ -267,18 +293,22 @@ def _too_long(needed: int, budget: Budget, source: ExampleBatch, *, is_flat: boo
     )
 
 
-def _as_filler(microbatch: Microbatch, source: ExampleBatch, ignored_label: int) -> Microbatch:
+def _as_filler(outline: Outline, source: ExampleBatch, ignored_label: int) -> Outline:
     """Keep the inputs, so that the model runs as usual, and remove all that could count."""
-    named, values = by_name(microbatch.batch, source.target_key), {}
-    if not source.has_row_labels and named["labels"].dtype.is_signed:
-        values["labels"] = torch.full_like(named["labels"], ignored_label)
-    if named.get("loss_mask") is not None:
-        values["loss_mask"] = torch.zeros_like(named["loss_mask"])
-    return replace(
-        microbatch,
-        batch=with_values(microbatch.batch, values, source.target_key),
-        targets=microbatch.targets[:0],
-        row_counts=(Counts(),) * len(microbatch.row_counts),
-        label_weights={over: 0 * mask for over, mask in microbatch.label_weights.items()},
-        is_filler=True,
-    )
+
+    def lay_out() -> Contents:
+        contents = outline.lay_out()
+        named, values = by_name(contents.batch, source.target_key), {}
+        if not source.has_row_labels and named["labels"].dtype.is_signed:
+            values["labels"] = torch.full_like(named["labels"], ignored_label)
+        if named.get("loss_mask") is not None:
+            values["loss_mask"] = torch.zeros_like(named["loss_mask"])
+        return replace(
+            contents,
+            batch=with_values(contents.batch, values, source.target_key),
+            targets=contents.targets[:0],
+            row_counts=(Counts(),) * len(contents.row_counts),
+            label_weights={over: 0 * mask for over, mask in contents.label_weights.items()},
+        )
+
+    return replace(outline, lay_out=lay_out, num_targets=0, is_filler=True)

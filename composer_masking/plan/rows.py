@@ -65,6 +65,20 @@ def take_rows(batch: Any, rows: Sequence[int], num_rows: int) -> Any:
     return map_columns(batch, take)
 
 
+def take_windows(batch: Any, rows: Sequence[int], columns: Tensor, shape: Sequence[int]) -> Any:
+    """Copy ``rows`` of a batch of this shape. Each keeps only its own row of ``columns``."""
+    (num_rows, width), index = shape, torch.tensor(rows)[:, None]
+
+    def take(key: Any, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return map_columns(value, take)
+        if is_per_position(value, width) and len(value) in (1, num_rows):
+            return value.expand(num_rows, *value.shape[1:])[index, columns]
+        return take_rows({key: value}, rows, num_rows)[key]
+
+    return map_columns(batch, take)
+
+
 def form_of(batch: Mapping[str, Any], widths: Sequence[int], num_rows: int) -> str:
     """Return batches can be joined if this is the same for all. It holds what their rows share."""
 

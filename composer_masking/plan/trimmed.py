@@ -13,7 +13,7 @@ from torch import Tensor
 
 from composer_masking.plan.costs import Budget, Costs, Rounding
 from composer_masking.plan.examples import Example, ExampleBatch, with_pair_members
-from composer_masking.plan.layout import Group, Layout, Microbatch, TokenPath, rectangle, rows_of
+from composer_masking.plan.layout import Contents, Group, Layout, TokenPath, rectangle, rows_of
 from composer_masking.plan.rows import is_per_position, map_columns, side_of
 
 # Tensor cores want multiples of 8.
@@ -33,7 +33,7 @@ class Trimmed(Layout):
             TokenPath(
                 group_head,
                 sum(
-                    sum(self._widths(source, [example]))
+                    sum(self.widths(source, [example]))
                     for example in with_pair_members([group_head])
                 ),
             )
@@ -55,14 +55,14 @@ class Trimmed(Layout):
         return sorted(cut, key=lambda group: self.cost(source, [group]), reverse=True)
 
     def cost(self, source: ExampleBatch, cut: list[Group]) -> float:
-        rows = (len(group) * self._row_cost(self._widths(source, group)) for group in cut)
+        rows = (len(group) * self._row_cost(self.widths(source, group)) for group in cut)
         return sum(rows) + len(cut) * self.costs.microbatch
 
-    def lay_out(self, source: ExampleBatch, group: Group) -> Microbatch:
+    def lay_out(self, source: ExampleBatch, group: Group) -> Contents:
         batch, label_weights = rows_of(source, group)
-        widths, full = self._widths(source, group), source.widths
+        widths, full = self.widths(source, group), source.widths
         if widths == full:
-            return rectangle(source, group, batch, label_weights, widths)
+            return rectangle(source, group, batch, label_weights)
         first_columns = [min(self._start(example), full[0] - widths[0]) for example in group]
         starts = torch.tensor(first_columns) if any(first_columns) else None
         if starts is not None and batch.get("position_ids") is None:
@@ -75,24 +75,23 @@ class Trimmed(Layout):
         batch, label_weights = (
             map_columns(columns, crop_column) for columns in (batch, label_weights)
         )
-        return rectangle(source, group, batch, label_weights, widths)
+        return rectangle(source, group, batch, label_weights)
 
     def cheapest_group(self, source: ExampleBatch, budget: Budget) -> Group:
         return [
             min(source.examples, key=lambda example: example.spans[0].stop - self._start(example))
         ]
 
-    def _start(self, example: Example) -> int:
-        return example.spans[0].start if self.trims_left else 0
-
-    def _widths(self, source: ExampleBatch, group: Group) -> list[int]:
-        """Return the group's width on each side: the inputs, then any decoder."""
+    def widths(self, source: ExampleBatch, group: Group) -> list[int]:
         needed = [
             max(example.spans[side].stop - self._start(example) for example in group)
             for side in range(len(source.widths))
         ]
         rounded = list(map(self.rounding.up, needed, source.widths))
         return rounded if self.rounding.allows(sum(rounded)) else needed
+
+    def _start(self, example: Example) -> int:
+        return example.spans[0].start if self.trims_left else 0
 
     def _row_cost(self, widths: Sequence[int]) -> int:
         return round(sum(map(self.costs.of_sequence, widths)))
@@ -102,7 +101,7 @@ class Trimmed(Layout):
         if not needed:
             return []
         widths = {
-            example.row: self._widths(source, with_pair_members([example])) for example in needed
+            example.row: self.widths(source, with_pair_members([example])) for example in needed
         }
 
         def cut_sorted_by(side: int) -> list[Group]:

@@ -222,7 +222,7 @@ class _Probe(Callback):
             self.gradient = read_gradient(self.model)
         self.model.zero_grad(set_to_none=True)
         if (plan := TrainerLink.of(state).plan) is not None:
-            trees = [microbatch.tree for microbatch in plan.cut if microbatch.tree]
+            trees = [outline.tree for outline in plan.outlines if outline.tree]
             self.longest_path = max((tree.longest_path for tree in trees), default=0)
             used = {
                 "flat rows": trees,

@@ -108,7 +108,8 @@ class Fit:
         if self.policy_step is not None:
             logger.log_metrics(self.policy_step.end())
             log_completions(state, logger, self.policy_step.objective, self.policy_step.samples)
-        is_unrepresentative = plan.reorders_rows or self.policy or not plan.microbatches[-1].targets
+        last = plan.microbatches.outlines[-1]
+        is_unrepresentative = plan.reorders_rows or self.policy or not last.num_targets
         if is_unrepresentative and isinstance(state.loss, Tensor):
             # kill_loss_spike and fdiff_metrics take the last microbatch's loss for the step's.
             state.loss = state.loss.new_tensor(state.total_loss_dict["loss/train/total"])

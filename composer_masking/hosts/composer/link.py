@@ -114,7 +114,8 @@ class MicrobatchLoop:
     def __init__(
         self, trainer: Any, microbatches: Sequence[Any], losses: dict[str, Tensor], options: Any
     ) -> None:
-        #: The generator may change these until BEFORE_TRAIN_BATCH is over.
+        #: The generator may change their number until BEFORE_TRAIN_BATCH is over, and each one
+        #: until the one before it is.
         self.microbatches = list(microbatches)
         self._trainer, self._losses, self._options = trainer, losses, options
         self._losses_before = {key: value.clone() for key, value in losses.items()}

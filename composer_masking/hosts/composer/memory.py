@@ -70,10 +70,10 @@ class MemoryWatch:
         return any(all(map(operator.le, demand, held)) for held in self._held)
 
     def _demands(self, plan: Plan) -> Iterator[Demand]:
-        cached = cache_size(plan.cut)
-        for microbatch in plan.microbatches:
+        cached = cache_size(plan.outlines)
+        for microbatch in plan.microbatches.outlines:
             sizes = microbatch.body_positions, microbatch.attention_scores, cached
             if microbatch.may_chunk:  # The head then takes a chunk at a time, whatever the targets.
                 yield *sizes, 0, 0
             else:
-                yield *sizes, microbatch.head_positions, len(microbatch.targets) * self._has_terms
+                yield *sizes, microbatch.head_positions, microbatch.num_targets * self._has_terms

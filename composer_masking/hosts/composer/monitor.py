@@ -136,10 +136,10 @@ def _targets_by_source(state: State, plan: Plan) -> dict[str, float]:
     if dataset_info is None or not dataset_info.source_names:
         return {}
     counts = [0.0] * len(dataset_info.source_names)
-    for microbatch in plan.cut:
-        sources = microbatch.batch["source_id"].tolist()
-        for source, row in zip(sources, microbatch.row_counts, strict=True):
-            counts[source] += row.targets
+    for rows in plan.sources:
+        for source, example in zip(rows.batch["source_id"].tolist(), rows.examples, strict=True):
+            if example.is_needed:  # Or it has run on another rank, which counts it.
+                counts[source] += example.counts.targets
     by_source = zip(*ranks_of(state).gather(counts), strict=True)
     return dict(zip(dataset_info.source_names, map(sum, by_source), strict=True))
 

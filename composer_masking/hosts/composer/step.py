@@ -70,7 +70,7 @@ def train_step(fit: Fit, loop: MicrobatchLoop) -> Any:
         if retried & RetryReason.INPUTS:
             stages.turn_off("remove_padding", "a callback changes a microbatch's inputs")
         if retried & RetryReason.LOGITS:
-            stages.turn_off("chunk_logits", "a callback changes or trains on the logits")
+            stages.keep_every_logit("a callback changes or trains on the logits")
         loop.discard()
 
 
@@ -78,18 +78,20 @@ def _step(fit: Fit, loop: MicrobatchLoop, deferred: DeferredErrors) -> StepGener
     yield after(Event.BEFORE_TRAIN_BATCH)  # The last moment at which callbacks may edit the batch.
     retry_if_any_rank_is_out_of_memory(fit.state)
     plan = fit.plan(fit.state.batch)
-    loop.microbatches[:] = [microbatch.batch for microbatch in plan.microbatches]
+    loop.microbatches[:] = [None] * len(plan.microbatches)
     try:
         fit.step.start_pass(plan)
-        for key_passes, microbatch in zip(plan.key_passes, plan.microbatches, strict=True):
+        for index, microbatch in enumerate(plan.microbatches):
+            loop.microbatches[index] = microbatch.batch
             with _metrics_ignoring_fillers(fit.state, microbatch):
                 guard = TargetGuard(microbatch.batch, fit.weighting, deferred)
                 yield before(MICROBATCH)  # Composer runs the DataSpec's microbatch_transforms.
-                fit.step.compute_keys(key_passes)
+                fit.step.compute_keys(plan.key_passes[index])
                 run = fit.step.model_pass(microbatch)
                 forward, added, guard = yield from _forward(fit, plan, run, guard, deferred)
                 yield from _loss_and_backward(fit, run, forward, added, guard)
                 del forward, added  # Or the next forward pass would run beside these logits.
+            loop.microbatches[index] = None
         fit.step.rescan()
         deferred.retry_if(RetryReason.MODEL, when=fit.step.skipped_too_much())
     finally:
