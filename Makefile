@@ -7,7 +7,8 @@ CONFIG ?= yamls/quickstart.yaml
 BIN := .venv/bin
 # A second environment has TRL and the newest PyTorch, and no Composer.
 TRL_BIN := .venv-trl/bin
-TRL_TESTS := tests/attach tests/engine/test_families.py tests/test_attention.py
+TRL_TESTS := tests/attach tests/test_attention.py \
+	$(foreach name,families loaded_models sampler start_up unknowns,tests/engine/test_$(name).py)
 NEWEST_TRL := 1.20.0
 
 export HF_UPDATE_DOWNLOAD_COUNTS := 0
@@ -28,7 +29,7 @@ install: .venv/installed
 .venv-trl/installed: core/pyproject.toml constraints-trl.txt | install
 	test -x $(TRL_BIN)/python || $(BIN)/uv venv --quiet --python $(BIN)/python .venv-trl
 	$(BIN)/uv pip install --quiet --python $(TRL_BIN)/python --constraint constraints-trl.txt \
-		--editable core trl peft hypothesis pytest pytest-timeout pytest-xdist
+		--editable core trl peft bitsandbytes liger-kernel hypothesis pytest pytest-timeout pytest-xdist
 	$(BIN)/uv pip install --quiet --python $(TRL_BIN)/python --target .venv-trl/newest --no-deps \
 		trl==$(NEWEST_TRL)
 	touch $@

@@ -54,6 +54,23 @@ def weighted_sum(values: Tensor, weights: Tensor) -> Tensor:
     return (torch.where(weights != 0, values, 0) * weights).sum()
 
 
+def equals_cross_entropy(value: Tensor, losses: Tensor, label_logits: Tensor) -> Tensor:
+    """Return whether a scalar is the mean of these cross-entropies, as a flag on the device.
+
+    A NaN counts as equal. It is then the model's own, and shows in the log.
+    """
+    value, mean = value.detach().reshape(()), losses.detach().mean()
+    return ~(
+        (value - mean).abs() > rounding_error(value, mean + label_logits.detach().abs().mean())
+    )
+
+
+def rounding_error(value: Tensor, magnitude: Tensor) -> Tensor:
+    """Return the rounding error of ``value``'s type, plus that of float32 sums of this size."""
+    own = 2 * torch.finfo(value.dtype).eps * value.abs() if value.is_floating_point() else 0
+    return own + 16 * torch.finfo(torch.float32).eps * magnitude
+
+
 def add_up(
     terms: Sequence[Term], plan: Plan, outputs: Any, *, scale: float, live: Iterable[Tensor]
 ) -> dict[str, Tensor]:

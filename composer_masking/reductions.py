@@ -4,8 +4,6 @@ Masked inputs are replaced before any arithmetic, so NaN or infinity there reach
 nor a gradient. An empty mask gives 0, still on the graph. Results are float32 or wider.
 """
 
-from collections.abc import Iterable
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -13,10 +11,6 @@ from torch import Tensor
 from composer_masking.config import REDUCTIONS
 from composer_masking.errors import MaskingError, choose
 from composer_masking.masks import as_weights
-
-# Two right ways differ by rounding alone: about this many steps of the narrowest type, or less.
-_ROUNDING_STEPS = 8
-_FLOAT32_TOLERANCE = 1e-3
 
 
 class SequenceMark:
@@ -161,13 +155,6 @@ def require_same_shape(**tensors: Tensor) -> None:
                 f"{name} has shape {tuple(tensor.shape)} but {first_name} has "
                 f"{tuple(first.shape)}; give them the same shape"
             )
-
-
-def rounding_tolerance(dtypes: Iterable[torch.dtype], device: torch.device) -> float:
-    """Return how far apart, relatively, two right results that use these types may be."""
-    if device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32:
-        dtypes = [*dtypes, torch.float16]  # TF32 has its digits.
-    return max(_FLOAT32_TOLERANCE, *(_ROUNDING_STEPS * torch.finfo(dtype).eps for dtype in dtypes))
 
 
 def widest_float(*tensors: Tensor) -> torch.dtype:

@@ -22,7 +22,7 @@ SOURCES = sorted(
 )  # __init__.pyi imports nothing when it runs.
 LAYERS = [
     {"errors", "patching", "terminal", "batches", "config", "distributed", "lookup", "launch"},
-    {"masks", "counting", "reductions", "metrics"},
+    {"masks", "counting", "reductions", "metrics", "precision"},
     {"plan"},
     {"families"},
     {"attention"},

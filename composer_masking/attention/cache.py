@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from composer_masking.plan.layout import Microbatch, Outline, PrefixTree
-from composer_masking.reductions import rounding_tolerance, widest_float
+from composer_masking.precision import rounding_tolerance
+from composer_masking.reductions import widest_float
 
 
 def cache_size(microbatches: Sequence[Outline]) -> int:

@@ -19,6 +19,7 @@ from composer_masking.attention.blocks import Call, by_paths, by_shared_keys, ta
 from composer_masking.attention.cache import KeyCache
 from composer_masking.attention.kernels import Kernel, MergedAttention
 from composer_masking.attention.sdpa import Rule, Sdpa
+from composer_masking.errors import MaskingError
 from composer_masking.families.transformer import Transformer
 from composer_masking.patching import patched
 from composer_masking.plan.layout import PrefixTree
@@ -26,6 +27,13 @@ from composer_masking.plan.layout import PrefixTree
 _NAME = "composer_masking_tree"
 # Not a context variable, as a GPU's backward pass runs on another thread.
 _in_use: list["Attention"] = []
+# A layer's options that a Rule holds, and those that it hands on without their mattering.
+_KNOWN_OPTIONS = frozenset(
+    """
+    scaling dropout sliding_window softcap s_aux is_causal
+    position_ids cache_position use_cache return_dict output_router_logits logits_to_keep
+    """.split()
+)
 
 
 class Paths:
@@ -83,6 +91,27 @@ class Attention(ABC):
                 yield
         finally:
             _in_use.pop()
+
+    def require_known(
+        self, module: nn.Module, query: Tensor, mask: Any, options: dict[str, Any]
+    ) -> None:
+        """Refuse a layer that asks for more than a Rule can say. The start-up check sees that."""
+        unknown = [
+            f"the option {name}"
+            for name, value in options.items()
+            if name not in _KNOWN_OPTIONS and value is not None and value is not False
+        ]
+        is_causal = options.get("is_causal")
+        is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        if not is_causal and query.shape[2] > 1:  # For one query, GPT-2 does not bother to say so.
+            unknown.append("attention in both directions")
+        if mask is not None and not (isinstance(mask, Tensor) and mask.numel() <= 1):
+            unknown.append("a mask of its own")
+        if unknown:
+            raise MaskingError(
+                f"{type(module).__name__} asks for {unknown[0]}, which flat attention does not "
+                "know; set remove_padding: false in skip_masked_tokens"
+            )
 
     def __call__(self, module: nn.Module, *inputs: Tensor, **options: Any) -> Tensor:
         """Attend. Inputs are (1, heads, positions, size), and the result swaps axes 1 and 2."""
@@ -172,6 +201,7 @@ class TreeAttention(Attention):
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
+    _in_use[-1].require_known(module, query, mask, options)
     return _in_use[-1](module, query, key, value, **options), None
 
 

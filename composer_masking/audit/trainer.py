@@ -18,10 +18,17 @@ from composer_masking.errors import MaskingError
 from composer_masking.families.switches import in_mode, without_dropout
 from composer_masking.families.transformer import Transformer
 from composer_masking.hosts.transformers.attachment import attachment_of
-from composer_masking.hosts.transformers.step import metrics_set_aside, own_forwards, shifts_labels
+from composer_masking.hosts.transformers.step import shifts_labels
+from composer_masking.hosts.transformers.switches import (
+    metrics_set_aside,
+    own_forwards,
+    without_loss_scale,
+    without_mixed_precision,
+)
 from composer_masking.masks import MaskRule, get_token_labels, real_positions
 from composer_masking.patching import inherits, patched
 from composer_masking.plan.examples import read_examples
+from composer_masking.precision import without_tf32
 
 
 @dataclass(frozen=True)
@@ -104,13 +111,9 @@ def _as_a_trial(trainer: Any) -> Iterator[None]:
         stack.enter_context(in_mode(model, training=True))
         stack.enter_context(without_dropout(model))
         stack.enter_context(metrics_set_aside(trainer))
-        stack.enter_context(patched(trainer.accelerator, native_amp=False, scaler=None))
-        stack.enter_context(patched(trainer, use_cpu_amp=False))  # Transformers 4 has its own.
-        for module in model.modules():
-            if "_original_forward" in vars(
-                module
-            ):  # An earlier run has left Accelerate's autocast.
-                stack.enter_context(patched(module, forward=module._original_forward))
+        stack.enter_context(without_mixed_precision(trainer, model))
+        stack.enter_context(without_loss_scale(trainer))
+        stack.enter_context(without_tf32())
         for parameter in model.parameters():
             stack.callback(setattr, parameter, "grad", parameter.grad)
             parameter.grad = None

@@ -11,15 +11,22 @@ from torch import Tensor, nn
 from composer_masking.batches import Batch
 from composer_masking.config import SkipOptions, WeightingOptions
 from composer_masking.counting import Counts
-from composer_masking.engine.inputs import MAPPING, StepRows, mappings_in, read_step
+from composer_masking.engine.inputs import (
+    MAPPING,
+    LoopAdapter,
+    StepRows,
+    as_the_engine_runs_it,
+    mappings_in,
+    read_step,
+)
 from composer_masking.engine.pytorch import PyTorchHost
 from composer_masking.engine.step import StepRunner
 from composer_masking.errors import MaskingError, require_known
-from composer_masking.families.adapter import Adapter, HuggingFaceAdapter
+from composer_masking.families.adapter import Adapter
 from composer_masking.families.switches import in_mode
 from composer_masking.families.transformer import Transformer
-from composer_masking.heads.base import HeadOutput, LossSpec
-from composer_masking.loss import TOTAL, add_up
+from composer_masking.heads.base import HeadOutput, LossSpec, Predictions
+from composer_masking.loss import TOTAL, add_up, equals_cross_entropy
 from composer_masking.plan.costs import Budget
 from composer_masking.plan.examples import ExampleBatch, with_padding
 from composer_masking.plan.plan import Plan
@@ -92,21 +99,25 @@ class Engine:
     ) -> StepResult:
         """Add the gradient of ``scale`` × the mean loss over all ranks' targets to ``.grad``."""
         host, local_loss = self._host, torch.zeros((), device=self._host.device)
+        has_another_loss: Tensor | bool = False
         with self._running(is_trained=True) as step, torch.enable_grad():
             had_gradient = any(parameter.grad is not None for parameter in self.model.parameters())
             plan, num_mappings = self._plan(step, batch, numbers_mappings=with_metrics)
             totals = torch.zeros(num_mappings, 3, device=host.device)
-            step.start_pass(plan)
+            step.start_pass(plan, 1 if self.max_positions else num_mappings)
+            checks_the_loss = step.adapter.has_a_foreign_loss
             for index, microbatch in enumerate(plan.microbatches):
-                step.compute_keys(plan.key_passes[index])
+                step.prepare(plan, index)
                 run = step.model_pass(microbatch)
                 rows = host.to_device(microbatch.batch)
                 with host.gradient_sync(is_last=index == plan.num_microbatches - 1):
                     spec = step.loss_spec(rows, microbatch, plan)
                     with host.autocast(), run.forward():
-                        outputs = self.model(**run.keywords(rows))
+                        outputs = self.model(**run.keywords(rows, with_labels=checks_the_loss))
                         predictions = run.read(outputs, replace(spec, wants_entropies=with_metrics))
                         terms = run.terms(outputs, predictions, spec)
+                    if checks_the_loss and microbatch.targets:
+                        has_another_loss |= _has_another_loss(step.adapter, outputs, predictions)
                     if with_metrics:
                         _add_metrics(totals, predictions, rows[MAPPING])
                     # The ranks' gradients will be averaged, and their parts should be summed.
@@ -116,9 +127,14 @@ class Engine:
                     with run.backward():
                         host.backward(loss)
                 local_loss = local_loss + loss.detach()
-            outcome = step.finalize(local_loss, [step.skipped_too_much(), had_gradient])
+            flags = [step.skipped_too_much(), had_gradient, bool(has_another_loss)]
+            outcome = step.finalize(local_loss, flags)
 
-        must_retry, had_gradient = map(any, outcome.numbers)
+        must_retry, had_gradient, has_another_loss = map(any, outcome.numbers)
+        if has_another_loss:
+            if not had_gradient:
+                self.model.zero_grad(set_to_none=True)
+            raise _not_cross_entropy(step.adapter)
         if must_retry:
             self._discard_gradient(had_gradient)
             return self.forward_backward(batch, scale=scale, with_metrics=with_metrics)
@@ -157,8 +173,8 @@ class Engine:
             raise MaskingError("no parameter of the model requires a gradient; unfreeze some")
         host.reshard()
         if key not in self._steps:
-            with torch.inference_mode(False), _gradients_set_aside(host.module):
-                adapter = HuggingFaceAdapter(host.module)
+            with torch.inference_mode(False):
+                adapter = LoopAdapter(host.module)
                 self._steps[key] = StepRunner(
                     host, adapter, self._weighting, self._skipping, is_trained=is_trained
                 )
@@ -178,10 +194,11 @@ class Engine:
     ) -> tuple[Plan, int]:
         """Return the plan, and the most mappings that any rank has."""
         planner = step.planner
-        planner.measure(lambda: mappings_in(batch)[0])
+        planner.measure(lambda: as_the_engine_runs_it(mappings_in(batch)[0], step.adapter))
 
         def read_mappings() -> StepRows:
-            _require_cross_entropy(step.adapter)
+            if step.adapter.measured and step.adapter.measured.differs_from_cross_entropy:
+                raise _not_cross_entropy(step.adapter)
             return read_step(batch, planner, numbers_mappings=numbers_mappings)
 
         def describe(own: StepRows) -> list[float]:
@@ -225,16 +242,6 @@ def _means(totals: Tensor) -> list[dict[str, float]]:
     ]
 
 
-@contextmanager
-def _gradients_set_aside(model: nn.Module) -> Iterator[None]:
-    gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
-    try:
-        yield
-    finally:
-        for parameter, gradient in gradients:
-            parameter.grad = gradient
-
-
 def require_language_model(model: Any) -> None:
     transformer = Transformer.inside(model) if isinstance(model, nn.Module) else None
     is_composers = hasattr(model, "eval_forward")
@@ -251,9 +258,20 @@ def require_language_model(model: Any) -> None:
         )
 
 
-def _require_cross_entropy(adapter: Adapter) -> None:
-    if adapter.measured is not None and adapter.measured.differs_from_cross_entropy:
-        raise MaskingError(
-            f"the loss of {adapter.name} is not the plain cross-entropy of its logits, which is "
-            "what the engine trains on; take out what changes it, or train under Composer"
-        )
+@torch.no_grad()
+def _has_another_loss(adapter: Adapter, outputs: Any, predictions: HeadOutput) -> Tensor:
+    """Return whether the loss in a model's outputs is other than their cross-entropy."""
+    assert isinstance(predictions, Predictions)
+    loss, router_loss = adapter.loss(outputs, None), adapter.router_loss(outputs)
+    cross_entropies = predictions.cross_entropies()
+    assert cross_entropies is not None
+    return ~equals_cross_entropy(
+        loss if router_loss is None else loss - router_loss, *cross_entropies
+    )
+
+
+def _not_cross_entropy(adapter: Adapter) -> MaskingError:
+    return MaskingError(
+        f"the loss of {adapter.name} is not the plain cross-entropy of its logits, which is "
+        "what the engine trains on; take out what changes it, or train under Composer"
+    )

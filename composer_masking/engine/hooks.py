@@ -12,29 +12,34 @@ import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-from composer_masking.families.modifications import Modification
-from composer_masking.patching import full_name
+from composer_masking.families.modifications import Modification, function_of, is_known_hook
 from composer_masking.plan.rows import tensors_in
 
 _KINDS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_KNOWN = ("composer_masking.", "torch.distributed.", "composer.distributed.", "torch.utils.")
 
 
 class HookWatch:
     """Notes the hooks that change a model. ``around_the_logits`` are its head and its holders."""
 
     def __init__(self, model: nn.Module, around_the_logits: list[nn.Module]) -> None:
-        self._model, self._around_the_logits = model, around_the_logits
-        self._names = {module: name for name, module in model.named_modules()}
+        self._model, self._names = model, dict[nn.Module, str]()
         self.modifications: dict[Modification, None] = {}
         #: The hooks that have been given a tensor on the graph, and may have kept it.
         self._readers: dict[tuple[str, nn.Module], None] = {}
+        self.follow(around_the_logits)
+
+    def follow(self, around_the_logits: list[nn.Module]) -> None:
+        """Watch the modules that the model has now."""
+        self.close()
+        self._around_the_logits = around_the_logits
+        self._names = {module: name for name, module in self._model.named_modules()}
+        self._readers = {key: None for key in self._readers if key[1] in self._names}
 
     def watch_new_hooks(self) -> None:
         """Wrap each hook that is not yet watched. A callback may add one at any time."""
         for hooks in self._registries():
             for key, hook in hooks.items():
-                if not (self._is_watched(hook) or _is_known(hook)):
+                if not (self._is_watched(hook) or is_known_hook(hook)):
                     hooks[key] = _Watched(hook, self)
 
     def note(self, hook: Any, module: nn.Module, *, has_acted: bool) -> None:
@@ -54,7 +59,7 @@ class HookWatch:
         """Yield a reason for each hook that would see the chunked head's made-up logit."""
         for module in self._around_the_logits:
             for hook in (hook for kind in _KINDS[1:] for hook in getattr(module, kind).values()):
-                if not _is_known(hook):
+                if not is_known_hook(hook):
                     name = type(module).__name__
                     yield f"{name} has a hook, {_name_of(hook)}, which may read its logits"
 
@@ -62,7 +67,7 @@ class HookWatch:
         for hooks in self._registries():
             for key, hook in hooks.items():
                 if isinstance(hook, _Watched) and hook.watch is self:
-                    hooks[key] = hook.hook
+                    hooks[key] = hook.func
 
     def _add(self, hook_name: str, module: nn.Module, what: str) -> None:
         place = self._names[module] or type(module).__name__
@@ -75,27 +80,27 @@ class HookWatch:
         yield from (vars(module)[kind] for module in self._names for kind in _KINDS)
 
     def _is_watched(self, hook: Any) -> bool:
-        return isinstance(hook, _Watched) and (hook.watch is self or self._is_watched(hook.hook))
+        return isinstance(hook, _Watched) and (hook.watch is self or self._is_watched(hook.func))
 
 
 @dataclass(eq=False)
 class _Watched:
     """Calls a user's hook, and notes whether it changed anything."""
 
-    hook: Callable[..., Any]
+    func: Callable[..., Any]  # Named as in `partial`, so that both are unwrapped alike.
     watch: HookWatch
 
     @torch.compiler.disable
     def __call__(self, module: nn.Module, *passing: Any) -> Any:
         before = _state_of(passing)
-        result = self.hook(module, *passing)
+        result = self.func(module, *passing)
         is_replaced = result is not None and not any(result is given for given in passing[-1:])
-        self.watch.note(self.hook, module, has_acted=is_replaced or _state_of(passing) != before)
+        self.watch.note(self.func, module, has_acted=is_replaced or _state_of(passing) != before)
         return result
 
     def __reduce__(self) -> Any:
         # A copy of the model gets the hook alone.
-        return _unwrapped, (self.hook,)
+        return _unwrapped, (self.func,)
 
 
 def _state_of(passing: Any) -> list[tuple[int, int, int]]:
@@ -107,19 +112,9 @@ def _state_of(passing: Any) -> list[tuple[int, int, int]]:
 
 
 def _unwrapped(hook: Any) -> Any:
-    return _unwrapped(hook.hook) if isinstance(hook, _Watched) else hook
-
-
-def _function_of(hook: Any) -> Any:
-    hook = _unwrapped(hook)
-    return getattr(hook, "func", hook)
-
-
-def _is_known(hook: Any) -> bool:
-    function = _function_of(hook)
-    return getattr(function, "is_positionwise", False) or full_name(function).startswith(_KNOWN)
+    return _unwrapped(hook.func) if isinstance(hook, _Watched) else hook
 
 
 def _name_of(hook: Any) -> str:
-    function = _function_of(hook)
+    function = function_of(hook)
     return getattr(function, "__qualname__", type(function).__name__)

@@ -39,8 +39,8 @@ class Host(ABC):
     cuts_batches = False
     #: What the number of positions in a microbatch must be a multiple of.
     positions_multiple = 1
-    #: The results of start-up checks, where the same models are trained again and again.
-    parity_results: dict[Any, dict[str, str | None]] | None = None
+    #: The results of start-up checks, which serve each precision that a model runs in.
+    parity_results: dict[Any, dict[str, str | None]]
 
     @property
     def device(self) -> torch.device:

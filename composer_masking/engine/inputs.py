@@ -1,29 +1,62 @@
 """Check the rows that a plain loop gives the Engine, and make one batch of them if it can."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from composer_masking.batches import Batch
+from composer_masking.config import IGNORE_INDEX
 from composer_masking.counting import Counts
 from composer_masking.engine.planner import Planner
 from composer_masking.engine.stages import KNOWN_INPUTS
 from composer_masking.errors import MaskingError
-from composer_masking.families.adapter import Adapter
+from composer_masking.families.adapter import Adapter, HuggingFaceAdapter
+from composer_masking.families.modifications import is_known_hook
 from composer_masking.masks import as_weights, get_token_labels
-from composer_masking.plan.documents import first_tokens, position_jumps, unpack
+from composer_masking.metrics import LOGIT_ROWS
+from composer_masking.plan.documents import (
+    first_tokens,
+    position_jumps,
+    unpack,
+    without_restated_documents,
+)
 from composer_masking.plan.examples import ExampleBatch
 from composer_masking.plan.rows import RowBlock, form_of, join, tensors_in
 
 #: The column that says which of its rank's mappings a row came in.
 MAPPING = "mapping_number"
+# The engine reads these itself, or adds them. "row" is the start-up check's.
+_ENGINE_KEYS = {"loss_mask", "sequence_id", "shift_labels", "row", MAPPING, LOGIT_ROWS}
 _WHOLE_NUMBERS = {"input_ids", "labels", "attention_mask", "decoder_attention_mask"}
+
+
+class LoopAdapter(HuggingFaceAdapter):
+    """Answers for a model that a loop gives a whole batch. Foreign code may read any key."""
+
+    def reaching_the_model(self, batch: Batch) -> set[str]:
+        known = super().reaching_the_model(batch)
+        others = batch.keys() - known - _ENGINE_KEYS
+        return known | others if others and self._has_foreign_readers else known
+
+    @property
+    def _has_foreign_readers(self) -> bool:
+        hooks = (
+            module._forward_pre_hooks[number]
+            for module in self.model.modules()
+            for number in module._forward_pre_hooks_with_kwargs
+        )
+        return self.transformer.takes_any_keyword and (
+            not self.transformer.has_tested_forward
+            or any(self._untested_holder())
+            or bool(self.modifications)
+            or not all(map(is_known_hook, hooks))
+        )
 
 
 def mappings_in(batch: Any) -> list[dict[str, Any]]:
@@ -57,16 +90,15 @@ class StepRows:
 
 def read_step(batch: Any, planner: Planner, *, numbers_mappings: bool) -> StepRows:
     """Check the mappings, and join them. ``numbers_mappings`` adds the column ``MAPPING``."""
-    mappings = mappings_in(batch)
+    mappings = [as_the_engine_runs_it(each, planner.adapter) for each in mappings_in(batch)]
     sources = [planner.read(mapping) for mapping in mappings]
     for number, mapping in enumerate(mappings):
-        _require_tokens(mapping, planner.adapter)
+        _require_inputs(mapping)
         if numbers_mappings:
             mapping[MAPPING] = torch.full((len(mapping["labels"]),), number)
     counts = [source.counts for source in sources]
-    blocks = _in_one_form(mappings, sources, planner.adapter) if len(mappings) > 1 else None
     is_packed = [_is_packed(source, planner.adapter) for source in sources]
-    if not planner.stages.trims(sources[0]):
+    if not planner.stages.trims(sources):
         return StepRows([*mappings], counts)
     if any(is_packed):
         if not (planner.stages.unpacks() and all(map(_can_unpack, compress(sources, is_packed)))):
@@ -75,9 +107,16 @@ def read_step(batch: Any, planner: Planner, *, numbers_mappings: bool) -> StepRo
             rule = planner.adapter.rule(planner.weighting, mappings[number])
             mappings[number] = unpack(mappings[number], rule, None, keeps_width=False)
             sources[number] = planner.read(mappings[number])
-        blocks = _in_one_form(mappings, sources, planner.adapter)
-    joined = mappings[0] if blocks is None else join(blocks, planner.weighting.ignore_index)
-    return StepRows([joined], counts)
+    elif len(mappings) == 1:
+        return StepRows([*mappings], counts)
+    blocks = _in_one_form(mappings, sources, planner.adapter)
+    return StepRows([join(blocks, planner.weighting.ignore_index)], counts)
+
+
+def as_the_engine_runs_it(mapping: Batch, adapter: Adapter) -> dict[str, Any]:
+    """Return the mapping without the keys that only repeat its positions, for a flat model type."""
+    is_flat = adapter.layout_without_padding is not None
+    return without_restated_documents(mapping) if is_flat else dict(mapping)
 
 
 def _is_packed(source: ExampleBatch, adapter: Adapter) -> bool:
@@ -99,11 +138,13 @@ def _can_unpack(source: ExampleBatch) -> bool:
 def _in_one_form(
     mappings: list[dict[str, Any]], sources: list[ExampleBatch], adapter: Adapter
 ) -> list[RowBlock]:
-    read = {*KNOWN_INPUTS, *adapter.forward_args, MAPPING}
     has_weights = any(mapping.get("loss_mask") is not None for mapping in mappings)
     blocks: list[RowBlock] = []
     for mapping, source in zip(mappings, sources, strict=True):
-        labels = mapping["labels"]
+        labels, read = (
+            mapping["labels"],
+            {*KNOWN_INPUTS, *adapter.reaching_the_model(mapping), MAPPING},
+        )
         rows = {key: value for key, value in mapping.items() if key in read and value is not None}
         rows |= {key: rows[key].long() for key in _WHOLE_NUMBERS & rows.keys()}
         rows.setdefault("attention_mask", torch.ones(len(labels), source.widths[0]).long())
@@ -122,8 +163,7 @@ def _in_one_form(
     return blocks
 
 
-def _require_tokens(mapping: Batch, adapter: Adapter) -> None:
-    # The model would fail on one rank alone, and leave the others waiting in backward.
+def _require_inputs(mapping: Batch) -> None:
     labels, tokens = get_token_labels(mapping), mapping.get("input_ids")
     if not isinstance(tokens, Tensor) and mapping.get("inputs_embeds") is None:
         raise MaskingError(
@@ -131,15 +171,10 @@ def _require_tokens(mapping: Batch, adapter: Adapter) -> None:
         )
     if any(value is not None and value.is_floating_point() for value in (labels, tokens)):
         raise MaskingError("input_ids or labels is a float tensor; give token ids as integers")
-    if adapter.transformer is None or adapter.family.trimming is None:
-        return  # An untested type may take ids that are not in its embedding.
-    embedding = adapter.transformer.module.get_input_embeddings()
-    for key, ids, size, lowest in [
-        ("input_ids", tokens, getattr(embedding, "num_embeddings", None), 0),
-        ("labels", labels, getattr(adapter.output_embedding, "out_features", None), -math.inf),
-    ]:
-        if ids is not None and size and len(bad := ids[(ids >= size) | (ids < lowest)]):
-            raise MaskingError(
-                f"{key} holds {bad[0].item()}, but the model's vocabulary has {size:,} tokens; use "
-                "the model's own tokenizer, or call resize_token_embeddings"
-            )
+    if (shifted := mapping.get("shift_labels")) is not None and not shifted.equal(
+        F.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX)
+    ):
+        raise MaskingError(
+            "the batch has shift_labels that are not its labels, and the model's own loss would "
+            "train on those; give only labels"
+        )

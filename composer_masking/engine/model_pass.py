@@ -46,10 +46,10 @@ class ModelPass:
             batch = self.adapter.with_body_inputs(batch, self.microbatch.body_inputs, self.device)
         return self.head.for_the_model(batch)
 
-    def keywords(self, batch: Any) -> dict[str, Any]:
-        """Return those inputs as a Hugging Face model's arguments, without the labels."""
+    def keywords(self, batch: Any, *, with_labels: bool = False) -> dict[str, Any]:
+        """Return those inputs as a Hugging Face model's arguments."""
         assert isinstance(self.adapter, HuggingFaceAdapter)
-        return self.adapter.keywords(self.inputs(batch))
+        return self.adapter.keywords(self.inputs(batch), with_labels=with_labels)
 
     @torch.no_grad()
     def compute_keys(self, batch: Any) -> None:

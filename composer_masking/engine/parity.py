@@ -1,29 +1,36 @@
 """The start-up check: a faster way to run a model must match the model's own on a few rows.
 
 For a model that is trained, it compares gradients in training mode. For one that is only consulted
-or evaluated, it compares logits. All ranks run the same passes, on the run's device and precision.
+or evaluated, it compares logits. All ranks run the same passes, on the run's device.
 """
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from composer_masking.attention.cache import KeyCache
 from composer_masking.attention.kernels import KERNELS, Kernel
 from composer_masking.attention.sdpa import Rule, Sdpa
 from composer_masking.attention.tree import Paths
+from composer_masking.batches import Batch
 from composer_masking.config import IGNORE_INDEX, WeightingOptions
-from composer_masking.distributed import local_part
+from composer_masking.engine.comparison import (
+    Comparison,
+    Gap,
+    RunFailed,
+    folded_gradient,
+    with_fewer_gradients,
+)
 from composer_masking.engine.host import Host
 from composer_masking.engine.model_pass import ModelPass
 from composer_masking.errors import describe_error
 from composer_masking.families.adapter import Adapter
-from composer_masking.families.switches import in_mode, without_dropout
+from composer_masking.families.switches import in_mode, with_narrow_windows
 from composer_masking.heads.base import ChunkedPredictions, DenseHead, Head, LossSpec, find_logits
 from composer_masking.masks import MaskRule
 from composer_masking.patching import patched
@@ -31,7 +38,7 @@ from composer_masking.plan.costs import Budget
 from composer_masking.plan.examples import read_examples
 from composer_masking.plan.layout import Layout, Microbatch, Padded, PrefixTree
 from composer_masking.plan.plan import Plan, make_plan
-from composer_masking.reductions import rounding_tolerance
+from composer_masking.precision import FLOAT32_TOLERANCE, without_tf32
 
 # A long prefix in common, a short one, and none. The last two rows together are as long as one.
 _ROWS = [
@@ -40,39 +47,34 @@ _ROWS = [
     [11, 13, 4, 18, 10, 23, 26],
     [16, 20, 15, 3, 27],
 ]
+# These follow the first row's last target, and must change nothing.
+_TAIL = [7, 18, 10]
 # Every row is padded.
 _WIDTH = 16
-# Rows past a real window would take thousands of tokens, so the window is narrowed to this.
+# Rows past a real window would take thousands of tokens.
 _WINDOW = 4
-_WHOLE_BUDGET = Budget(len(_ROWS))
 # Microbatches of this size keep a prefix longer than that window, and share one in a row too.
 _SMALL_BUDGET = Budget(positions=9)
 # For the kernel: branches below kept keys, below each other, and on their own.
 _TREE = PrefixTree(((150, 70), (180, 9), (20, 140), (0, 33)), past=160)
 # It keeps a float16 gradient in range, as a scaler would.
 _LOSS_SCALE = 32.0
-# A gradient is folded into this many sums. It is a prime, so no layer's width lines up with it.
-_FOLD = 1021
+# The kernel's results may be this many rounding steps off.
+_KERNEL_STEPS = 4
 
 
 class ParityCheck:
-    """Runs four short rows the model's own way, and then with each layout and head to compare."""
+    """Runs rows the model's own way, and then with each layout and head to compare.
 
-    def __init__(self, host: Host, adapter: Adapter, *, is_trained: bool) -> None:
-        assert adapter.transformer is not None
-        self._host, self._adapter = host, adapter
-        tokens = torch.tensor([row + [0] * (_WIDTH - len(row)) for row in _ROWS])
-        real = tokens != 0
-        tokens %= getattr(adapter.transformer.config, "vocab_size", int(tokens.max()) + 1)
-        batch = {
-            "input_ids": tokens,
-            "attention_mask": real.long(),
-            "sequence_id": real.long() - 1,
-            "labels": tokens.masked_fill(~real, IGNORE_INDEX),
-            "row": torch.arange(len(tokens)),
-        }
-        if adapter.has_decoder:
-            batch["decoder_input_ids"] = tokens
+    Without an ``excerpt`` of a real batch, it makes up four rows.
+    """
+
+    def __init__(
+        self, host: Host, adapter: Adapter, *, is_trained: bool, excerpt: Batch | None = None
+    ) -> None:
+        self._host, self._adapter, self._is_made_up = host, adapter, excerpt is None
+        batch = dict(_made_up_rows(adapter) if excerpt is None else excerpt)
+        batch["row"] = torch.arange(len(batch["labels"]))
         rule = MaskRule(
             shift_labels=bool(adapter.loss_shift), is_encoder_decoder=adapter.has_decoder
         )
@@ -84,9 +86,14 @@ class ParityCheck:
         )
         #: What flat rows attend with.
         self.kernel: type[Kernel] | None = None
-        self._own: Tensor | None = None
-        #: The types that logits have come in. FSDP2 may compute in a narrower one than it stores.
-        self._logit_types: set[torch.dtype] = set()
+        self._whole = Budget(len(self._source.examples))
+        self._comparison = self._compared_with(
+            partial(self._run, Padded(), DenseHead(), self._whole)
+        )
+
+    @property
+    def can_rearrange(self) -> bool:
+        return self._adapter.can_rearrange(self._source)
 
     def failures(
         self, layout: Layout | None, head: Head | None, fallback_head: Head
@@ -101,46 +108,58 @@ class ParityCheck:
 
     def failure(self, layout: Layout, head: Head, *, keeps_keys: bool = False) -> str | None:
         """Return why this layout and head cannot be trusted together, if they fail on any rank."""
+        gap = partial(self.gap, layout, head, keeps_keys=keeps_keys)
+        return self._compare(gap, "gradient was" if self.takes_gradients else "logits were")
 
-        def results() -> tuple[Tensor, Tensor]:
-            if self._own is None:
-                self._own = self._run(Padded(), DenseHead(), _WHOLE_BUDGET)
-            budget = _SMALL_BUDGET if keeps_keys else _WHOLE_BUDGET
-            return self._run(layout, head, budget), self._own
-
-        return self._compare(results, "gradient was" if self.takes_gradients else "logits were")
+    def gap(self, layout: Layout, head: Head, *, keeps_keys: bool = False) -> Gap:
+        budget = _SMALL_BUDGET if keeps_keys and self._is_made_up else self._whole
+        with self._trial(is_training=self.takes_gradients):
+            return self._comparison.gap(partial(self._run, layout, head, budget))
 
     def documents_failure(self) -> str | None:
         """Return why a document that follows another in a row may not run as if it were alone."""
         tokens, length = self._source.batch["input_ids"][:1, : len(_ROWS[0])], len(_ROWS[0]) // 2
-        positions, model = torch.arange(length).repeat(1, 2), self._adapter.model
+        positions = torch.arange(length).repeat(1, 2)
 
         def second_half(start: int) -> Tensor:
             row = {"input_ids": tokens[:, start:], "position_ids": positions[:, start:]}
-            with self._host.dry_run(model), in_mode(model, training=False):
-                outputs = self._adapter.forward_without_loss(self._host.to_device(row))
+            outputs = self._adapter.forward_without_loss(self._host.to_device(row))
             logits = find_logits(outputs)[0, -length:].float()
             return logits - logits.mean(1, keepdim=True)
 
-        return self._compare(lambda: (second_half(0), second_half(length)), "logits were")
+        def gap() -> Gap:
+            with self._trial(is_training=False):
+                return self._compared_with(partial(second_half, length)).gap(lambda: second_half(0))
 
-    def _compare(self, results: Callable[[], tuple[Tensor, Tensor]], what: str) -> str | None:
-        reason, gap, size = None, 0.0, 0.0
+        return self._compare(gap, "logits were")
+
+    def _compare(self, measure: Callable[[], Gap], what: str) -> str | None:
+        rows = "on a tiny input" if self._is_made_up else "on some of the batch's rows"
         try:
-            found, own = results()
-            gap, size = float((found - own).norm()), float(own.norm())
-        except Exception as raised:
-            reason = f"on a tiny input it failed with: {describe_error(raised)}"
-        ranks = self._host.ranks.gather([reason is not None, gap, size])
-        if any(has_failed for has_failed, _, _ in ranks):
-            return reason or "on a tiny input it failed on another rank"
-        # Under FSDP, one rank's part of the gradient may be next to nothing.
-        gap, size = torch.tensor(ranks)[:, 1:].amax(0).tolist()
-        if (error := gap / max(size, 1e-30)) <= rounding_tolerance(
-            self._types(), self._host.device
-        ):
-            return None
-        return f"on a tiny input its {what} {error:.1%} off the model's own"
+            gap = measure()
+        except RunFailed as failure:
+            return f"{rows} {failure}"
+        return None if gap.is_small else f"{rows} its {what} {gap.error:.1%} off the model's own"
+
+    def _compared_with(self, reference: Callable[[], Tensor]) -> Comparison:
+        host = self._host
+        return Comparison(self._adapter.model, host.ranks, host.autocast_dtype, reference)
+
+    @contextmanager
+    def _trial(self, *, is_training: bool) -> Iterator[None]:
+        model = self._adapter.model
+        with ExitStack() as stack:
+            stack.enter_context(self._host.dry_run(model))
+            stack.enter_context(in_mode(model, training=is_training))
+            if self._is_made_up:
+                stack.enter_context(with_narrow_windows(model, _WINDOW))
+            if is_training:
+                stack.enter_context(with_fewer_gradients(model))
+            for module in () if is_training else model.modules():
+                if vars(module).get("gradient_checkpointing"):
+                    # PEFT would leave hooks for a backward pass that never comes.
+                    stack.enter_context(patched(module, gradient_checkpointing=False))
+            yield
 
     @property
     def has_a_kernel(self) -> bool:
@@ -154,7 +173,8 @@ class ParityCheck:
             error = kernel_error(self._host.device, *self._attention_form())
         except Exception as raised:
             return f"on a tiny input it failed with: {describe_error(raised)}"
-        if error <= rounding_tolerance(self._types(), self._host.device):
+        steps = _KERNEL_STEPS * torch.finfo(self._comparison.run_type).eps
+        if error <= max(FLOAT32_TOLERANCE, steps):
             return None
         return f"on a tiny input it was {error:.1%} off"
 
@@ -163,29 +183,32 @@ class ParityCheck:
         config = self._adapter.transformer.layer_config
         heads = config.num_attention_heads
         return (
-            max(self._types(), key=lambda dtype: torch.finfo(dtype).eps),
+            self._comparison.run_type,
             heads,
             getattr(config, "num_key_value_heads", None) or heads,
             getattr(config, "head_dim", None) or config.hidden_size // heads,
         )
 
     def _run(self, layout: Layout, head: Head, budget: Budget) -> Tensor:
-        host, model = self._host, self._adapter.model
+        host = self._host
         gathers = None if isinstance(head, DenseHead) else _WIDTH
         plan = make_plan([self._source], layout, budget, gather_multiple=gathers)
         cache = KeyCache(plan.outlines, host.device)
 
         def start(microbatch: Microbatch) -> tuple[ModelPass, Any]:
+            if gathers and microbatch.gathered_positions is None:  # Nearly all are targets.
+                microbatch = replace(microbatch, gathered_positions=microbatch.num_targets)
             run = ModelPass(self._adapter, head, microbatch, cache, self.kernel)
             return run, host.to_device(microbatch.batch)
 
-        with host.dry_run(model), _repeatable(model, is_training=self.takes_gradients):
+        # Each run draws the same numbers, and starts with no weight cast by an earlier one.
+        with torch.random.fork_rng([host.device] if host.device.type == "cuda" else []):
+            torch.clear_autocast_cache()
             if self.takes_gradients:
                 return self._gradient(plan, start)
-            order = plan.in_forward_order
+            order = list(plan.in_forward_order)
             passes = map(start, order)
             logits = torch.cat([run.scored_logits(batch)(slice(None)) for run, batch in passes])
-        self._logit_types.add(logits.dtype)
         rows = torch.cat([each.batch["row"][each.targets.rows] for each in order])
         logits = logits.float()[rows.argsort(stable=True)]
         # A softmax sees only how a position's logits differ from each other.
@@ -194,7 +217,6 @@ class ParityCheck:
     def _gradient(self, plan: Plan, start: Callable[[Microbatch], tuple[ModelPass, Any]]) -> Tensor:
         """Return the folded gradient of the mean loss."""
         model = self._adapter.model
-        model.zero_grad(set_to_none=True)
         try:
             for before, microbatch in zip(plan.key_passes, plan.cut, strict=True):
                 for run, batch in map(start, before):
@@ -202,8 +224,7 @@ class ParityCheck:
                 torch.clear_autocast_cache()  # What was cast without gradients has no graph.
                 share = len(microbatch.targets) / plan.global_counts.targets
                 self._add_gradient(*start(microbatch), _LOSS_SCALE * share)
-            trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
-            return torch.cat([_folded(parameter.grad, self._host.device) for parameter in trained])
+            return folded_gradient(model, self._host.device)
         finally:
             model.zero_grad(set_to_none=True)
 
@@ -218,21 +239,26 @@ class ParityCheck:
             router_loss = adapter.router_loss(outputs)
             loss = found.means[0] + (0 if router_loss is None else router_loss)
         else:
-            self._logit_types.add(found.logits.dtype)
             loss = adapter.loss(outputs, batch)
         with run.backward(), torch.autocast(run.device.type, enabled=False):
             (scale * (loss["total"] if isinstance(loss, Mapping) else loss)).backward()
 
-    def _types(self) -> list[torch.dtype]:
-        """Return the floating-point types that the model may compute in."""
-        types = {parameter.dtype for parameter in self._adapter.model.parameters()}
-        types |= self._logit_types
-        for module in self._adapter.model.modules():
-            types.add(
-                getattr(vars(module).get("mixed_precision"), "param_dtype", None) or torch.float32
-            )
-        types.add(self._host.autocast_dtype or torch.float32)
-        return [dtype for dtype in types if dtype.is_floating_point]
+
+def _made_up_rows(adapter: Adapter) -> dict[str, Tensor]:
+    assert adapter.transformer is not None
+    rows = [_ROWS[0] + _TAIL, *_ROWS[1:]]
+    tokens = torch.tensor([row + [0] * (_WIDTH - len(row)) for row in rows])
+    real = tokens != 0
+    tokens %= getattr(adapter.transformer.config, "vocab_size", int(tokens.max()) + 1)
+    labels = tokens.masked_fill(~real, IGNORE_INDEX)
+    labels[0, len(_ROWS[0]) :] = IGNORE_INDEX
+    return {
+        "input_ids": tokens,
+        "attention_mask": real.long(),
+        "sequence_id": real.long() - 1,
+        "labels": labels,
+        **({"decoder_input_ids": tokens} if adapter.has_decoder else {}),
+    }
 
 
 @torch.inference_mode(False)
@@ -255,33 +281,9 @@ def kernel_error(
     kernel, paths, errors = KERNELS[device.type], Paths(_TREE, device), []
     for rule in (Rule(size**-0.5, window=window) for window in (None, _WINDOW)):
         if kernel.takes(dtype, size, rule.window):
-            with torch.autocast(device.type, enabled=False):
+            with torch.autocast(device.type, enabled=False), without_tf32():
                 found = results(partial(paths.with_kernel, kernel(rule.scale, rule.window)), dtype)
                 sdpa = partial(paths.with_copies, partial(Sdpa(), rule), rule.window)
                 right = results(sdpa, torch.float32)
             errors += [(a - b).norm() / b.norm() for a, b in zip(found, right, strict=True)]
     return float(torch.stack(errors).max())
-
-
-@contextmanager
-def _repeatable(model: nn.Module, *, is_training: bool) -> Iterator[None]:
-    """Hold a model in a mode, without dropout, and with sliding windows narrower than the rows."""
-    with ExitStack() as stack:
-        stack.enter_context(without_dropout(model))
-        stack.enter_context(in_mode(model, training=is_training))
-        for module in model.modules():
-            for owner in (module, getattr(module, "config", None)):
-                window = getattr(owner, "__dict__", {}).get("sliding_window")
-                if type(window) is int and window > _WINDOW:
-                    stack.enter_context(patched(owner, sliding_window=_WINDOW))
-        yield
-
-
-def _folded(gradient: Tensor | None, device: torch.device) -> Tensor:
-    # A second copy of a whole gradient might not fit. Its sums show a difference as well.
-    if gradient is None:
-        return torch.zeros(_FOLD, device=device)
-    values = local_part(gradient).flatten()
-    whole, rest = values.tensor_split([len(values) - len(values) % _FOLD])
-    sums = whole.view(-1, _FOLD).sum(0, dtype=torch.float32) + F.pad(rest, (0, _FOLD - len(rest)))
-    return sums.to(device)

@@ -13,13 +13,14 @@ from composer_masking.engine.host import Host
 from composer_masking.engine.model_pass import ModelPass
 from composer_masking.engine.rebalance import RebalanceRequest, rebalance
 from composer_masking.engine.runner import ModelRunner
-from composer_masking.engine.stages import Choice, Stages
+from composer_masking.engine.stages import KNOWN_INPUTS, Choice, Stages
 from composer_masking.families.adapter import Adapter
 from composer_masking.families.transformer import MeasuredLoss
 from composer_masking.heads.base import HeadOutput, LossSpec
 from composer_masking.masks import get_labels
 from composer_masking.plan.costs import Budget
 from composer_masking.plan.examples import ExampleBatch, read_examples
+from composer_masking.plan.excerpt import excerpt_of
 from composer_masking.plan.layout import Microbatch
 from composer_masking.plan.plan import Plan, RankStats, make_plan
 from composer_masking.plan.rows import join, take_rows
@@ -46,12 +47,41 @@ class Planner:
         self.host, self.adapter, self.weighting = host, adapter, weighting
         self.stages = Stages(host, adapter, weighting, skipping, runners)
         self._frozen = [runner.adapter for runner in runners[1:]]
+        self._runners, self._max_positions = runners, skipping.max_positions
         self._has_collective_passes = any(runner.is_sharded for runner in runners)
 
     def measure(
         self, get_batch: Callable[[], Any], transform: Callable[[Any], Any] = lambda batch: batch
     ) -> None:
-        """Measure the loss of any model that no test pins, on a row of the first batch."""
+        """Measure what only real rows can show, on the first batch that has some."""
+        self._measure_losses(get_batch, transform)
+        self.check_real_rows(get_batch)
+
+    def check_real_rows(self, get_batch: Callable[[], Any]) -> None:
+        """Finish each model's start-up check, unless no rank's batch has rows to run it on."""
+        pending = [runner for runner in self._runners if runner.awaits_real_rows]
+        if not pending:
+            return
+        # All ranks run the same rows, so that their passes are the same too.
+        excerpts = self.host.ranks.gather_objects(self._excerpt(get_batch))
+        if (excerpt := next(filter(None, excerpts), None)) is not None:
+            for runner in pending:
+                runner.check_real_rows(excerpt)
+            self.stages.reconsider()
+
+    def _excerpt(self, get_batch: Callable[[], Any]) -> dict[str, Any] | None:
+        try:
+            source = self.read(get_batch(), runs_every_row=True)
+            if self.stages.unknown_inputs(source):
+                return None  # Nothing is skipped in such a batch.
+            return excerpt_of(source, KNOWN_INPUTS, self._max_positions)
+        except Exception:
+            return None  # Planning comes next, and raises that on all ranks.
+
+    def _measure_losses(
+        self, get_batch: Callable[[], Any], transform: Callable[[Any], Any]
+    ) -> None:
+        """Measure the loss of any model that no test pins, on a row of the batch."""
         pending = [other for other in self._frozen if other.needs_measuring(WeightingOptions())]
         pending += [self.adapter] if self.adapter.needs_measuring(self.weighting) else []
         if not pending:
@@ -77,6 +107,7 @@ class Planner:
     def read(self, batch: Any, *, runs_every_row: bool = False) -> ExampleBatch:
         """Return the batch's examples, with the mask written in as the models need it."""
         rule = self.adapter.rule(self.weighting, batch)
+        self.adapter.require_tokens(batch)
         self.adapter.align_metrics(rule)
         masker = self.adapter.masker(rule, self._frozen)
         source = read_examples(batch, rule, self.weighting, masker, runs_every_row=runs_every_row)
@@ -92,6 +123,18 @@ class Planner:
         may_move: bool = True,
     ) -> Plan:
         """Plan a step. ``may_move`` lets this rank's rows run on other ranks."""
+        plan = self._plan(batch, budget, read, may_skip=may_skip, may_move=may_move)
+        if not any(rank.has_another_model for rank in plan.ranks):
+            return plan
+        for runner in self._runners:
+            runner.check_again()
+        self.stages.reconsider()
+        self.measure(lambda: plan.sources[0].unmasked)
+        return self._plan(batch, budget, read, may_skip=may_skip, may_move=may_move)
+
+    def _plan(
+        self, batch: Any, budget: Budget, read: Reader, *, may_skip: bool, may_move: bool
+    ) -> Plan:
         ranks, stages = self.host.ranks, self.stages
 
         def choose(sources: list[ExampleBatch]) -> Choice:
@@ -99,12 +142,16 @@ class Planner:
             return replace(choice, layout=choice.layout.or_fallback(sources[0], budget))
 
         def plan_for(sources: list[ExampleBatch], num_microbatches: int | None = None) -> Plan:
+            choice = choose(sources)
+            for source in sources:
+                for adapter in (self.adapter, *self._frozen):
+                    adapter.require_positions(source, choice.layout)
             return make_plan(
                 sources,
                 budget=budget,
                 reduction=self.weighting.reduction,
                 num_microbatches=num_microbatches,
-                **vars(choose(sources)),
+                **vars(choice),
             )
 
         if not (may_skip and stages.balances()):
@@ -152,7 +199,11 @@ class Planner:
         masks = self.weighting.custom_masks
 
         def describe(plan: Plan) -> list[float]:
-            return replace(plan.ranks[0], fingerprint=self.host.batch_checksum()).as_numbers(masks)
+            return replace(
+                plan.ranks[0],
+                fingerprint=self.host.batch_checksum(),
+                has_another_model=any(runner.has_changed for runner in self._runners),
+            ).as_numbers(masks)
 
         num_numbers = len(RankStats().as_numbers(masks))
         plan, ranks = self.host.ranks.together(plan_locally, describe, num_numbers)

@@ -21,6 +21,7 @@ class PyTorchHost(Host):
 
     def __init__(self, model: nn.Module, scaler: Any) -> None:
         self.model, self._scaler, self.warn = model, scaler, WarnOnce()
+        self.parity_results = {}
         modules = list(model.modules())
         for module in modules:
             if isinstance(module, nn.DataParallel | FullyShardedDataParallel):

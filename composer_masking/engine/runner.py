@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from composer_masking.attention.kernels import KERNELS, Kernel
+from composer_masking.batches import Batch
 from composer_masking.config import SkipOptions
 from composer_masking.engine.hooks import HookWatch
 from composer_masking.engine.host import Host
@@ -20,10 +22,19 @@ from composer_masking.heads.chunked import ChunkedHead
 from composer_masking.heads.sparse import MergedHead, SparseHead
 from composer_masking.plan.costs import Costs, Rounding
 from composer_masking.plan.flat import Flat
-from composer_masking.plan.layout import Layout, Microbatch
+from composer_masking.plan.layout import Layout, Microbatch, Padded
 from composer_masking.plan.trimmed import Trimmed
 
 _IN_ONE_MICROBATCH = Trimmed(rounding=Rounding(), costs=Costs(microbatch=2**20))
+
+
+class _Candidates(NamedTuple):
+    """The layouts and heads that nothing rules out before they are tried."""
+
+    trimmed: Layout | None
+    rearranged: Layout | None
+    sparse: Head | None
+    chunked: Head | None
 
 
 class ModelRunner:
@@ -43,39 +54,33 @@ class ModelRunner:
         is_sharded: bool = False,
     ) -> None:
         self.adapter, self.role = adapter, role
+        self._host, self._skipping, self._is_trained = host, skipping, is_trained
         self.is_compiled = _is_compiled(adapter.model if role else host.model)
         self.is_sharded = is_sharded if role else host.is_sharded
         self.skips = skipping.trim_padding or skipping.sparse_logits
         self.hooks = HookWatch(adapter.model, _around_the_logits(adapter))
+        #: The attention kernel for flat rows, if the start-up check has passed it.
+        self.kernel: type[Kernel] | None = None
+        #: Whether the model has had modules or settings replaced since its start-up check.
+        self.has_changed = False
         #: Those that have come to light since the run began, and every hook that has acted.
         self._modifications: list[Modification] = []
-        self._failures: dict[str, str | None] = {}
-        self._device = host.device
-        if not self.skips:
-            return
-        adapter.rescan()
-        self.hooks.watch_new_hooks()
-        if host.parity_results is not None:
-            self._failures = host.parity_results.setdefault((adapter.model, is_trained), {})
-        if not (self._failures or adapter.has_own_loss or adapter.output_embedding is None):
-            self._check_parity(ParityCheck(host, adapter, is_trained=is_trained), skipping)
-        if reason := self._failures.get("kernel"):
-            host.warn(
-                f"skip_masked_tokens: attention uses SDPA and not PyTorch's flash kernel, because "
-                f"{reason}. That costs only speed."
-            )
-        self.note_modifications()
+        self._failures = host.parity_results.setdefault((adapter.model, is_trained), {})
+        self._structure = adapter.structure()
+        if self.skips:
+            adapter.rescan()
+            self.hooks.watch_new_hooks()
+            self._check_made_up_rows()
+            self.note_modifications()
 
     @property
-    def kernel(self) -> type[Kernel] | None:
-        """The attention kernel for flat rows, if the start-up check has passed it."""
-        has_passed = self._failures.get("kernel", "unchecked") is None
-        return KERNELS[self._device.type] if has_passed else None
+    def keeps_documents_apart(self) -> bool | None:
+        """Whether it has done so for restarting positions and no mask, if that was measured."""
+        return self._failures["documents"] is None if "documents" in self._failures else None
 
     @property
-    def keeps_documents_apart(self) -> bool:
-        """Whether the start-up check has seen it do so, for restarting positions and no mask."""
-        return self._failures.get("documents", "unchecked") is None
+    def awaits_real_rows(self) -> bool:
+        return self._has_a_check and "real rows" not in self._failures
 
     @cached_property
     def sparse_head(self) -> SparseHead:
@@ -90,6 +95,35 @@ class ModelRunner:
     @cached_property
     def chunked_head(self) -> ChunkedHead:
         return ChunkedHead(self.adapter, is_sharded=self.is_sharded, keep_hooks=self.is_compiled)
+
+    def rescan(self) -> None:
+        """Look at the model again, which its owner may have changed since the last step."""
+        self.adapter.rescan()
+        if (structure := self.adapter.structure()) != self._structure:
+            self._structure, self.has_changed = structure, True
+            self._remove_heads()
+            self.hooks.follow(_around_the_logits(self.adapter))
+
+    def check_again(self) -> None:
+        """Repeat the start-up check, after any rank's model has changed. All ranks must call."""
+        self.has_changed, self.adapter.measured = False, None
+        self._failures.clear()
+        self._check_made_up_rows()
+
+    def check_real_rows(self, excerpt: Batch) -> None:
+        """Run all that has passed on made-up rows on these too. All ranks must give the same."""
+        parity, failures = self._parity(excerpt), self._failures
+        layout, flat, head, chunked = self._candidates(parity)
+        layout = None if failures["trim_padding"] else layout
+        head = None if failures["sparse_logits"] else head
+        if layout and head and not any(self._start_up_failure("remove_padding")):
+            layout = flat or layout
+        if head and not any(self._start_up_failure("chunk_logits")):
+            head = chunked or head
+        if (layout or head) and parity.failure(layout or Padded(), head or DenseHead()):
+            failures.update({key: why for key, why in self._find_failures(parity).items() if why})
+        failures["real rows"] = None
+        self.forget_weights()
 
     def note_modifications(self) -> bool:
         """Return whether a newly found modification rules out more than the earlier ones did."""
@@ -134,48 +168,81 @@ class ModelRunner:
             self.chunked_head.forget_weights()
 
     def close(self) -> None:
-        for name in {"sparse_head", "merged_head", "chunked_head"} & vars(self).keys():
-            getattr(self, name).remove_hooks()
+        self._remove_heads()
         self.hooks.close()
 
-    def _check_parity(self, parity: ParityCheck, options: SkipOptions) -> None:
-        adapter, failures = self.adapter, self._failures
-        shifts, flat = bool(adapter.loss_shift), adapter.layout_without_padding
+    def _remove_heads(self) -> None:
+        for name in {"sparse_head", "merged_head", "chunked_head"} & vars(self).keys():
+            vars(self).pop(name).remove_hooks()
+
+    @property
+    def _has_a_check(self) -> bool:
+        adapter = self.adapter
+        return self.skips and not adapter.has_own_loss and adapter.output_embedding is not None
+
+    def _parity(self, excerpt: Batch | None = None) -> ParityCheck:
+        parity = ParityCheck(self._host, self.adapter, is_trained=self._is_trained, excerpt=excerpt)
+        parity.kernel = self.kernel
+        return parity
+
+    def _check_made_up_rows(self) -> None:
+        if not self._has_a_check:
+            return
+        parity, adapter = self._parity(), self.adapter
+        if isinstance(self._candidates(parity).rearranged, Flat) and parity.has_a_kernel:
+            reason = parity.kernel_failure()
+            self.kernel = parity.kernel = None if reason else KERNELS[self._host.device.type]
+            if reason:
+                self._host.warn(
+                    "skip_masked_tokens: attention uses SDPA and not PyTorch's flash kernel, "
+                    f"because {reason}. That costs only speed."
+                )
+        if self._failures:  # The model has been checked in another precision, or an earlier fit.
+            return
+        self._failures.update(self._find_failures(parity))
+        unmasked = {"position_ids": torch.zeros(())}
+        if adapter.loss_shift and not adapter.attends_across_documents(unmasked):
+            self._failures["documents"] = parity.documents_failure()
+        self.forget_weights()
+
+    def _candidates(self, parity: ParityCheck) -> _Candidates:
+        adapter, options = self.adapter, self._skipping
+        shifts, kind = bool(adapter.loss_shift), adapter.layout_without_padding
         trims = options.trim_padding and not any(adapter.why_not_trim(shifts=shifts))
         # A router's loss, which only training adds, rules trimming out for training alone.
         trims &= not (parity.takes_gradients and any(adapter.why_not_regroup()))
-        layout: Layout | None = _IN_ONE_MICROBATCH if trims else None
         gathers = options.sparse_logits and not any(adapter.why_not_gather())
-        head: Head | None = self.sparse_head if gathers else None
-        failures["trim_padding"], failures["sparse_logits"] = parity.failures(
-            layout, head, DenseHead()
+        rearranges = trims and gathers and options.remove_padding
+        rearranges &= not any(adapter.why_not_remove_padding())
+        chunks = gathers and options.chunk_logits and not any(adapter.why_not_chunk())
+        return _Candidates(
+            trimmed=_IN_ONE_MICROBATCH if trims else None,
+            rearranged=kind() if kind and rearranges and parity.can_rearrange else None,
+            sparse=self.sparse_head if gathers else None,
+            chunked=self.chunked_head if chunks else None,
         )
-        if not gathers:
-            return
-        rearranges = trims and options.remove_padding and not any(adapter.why_not_remove_padding())
-        chunks = options.chunk_logits and not any(adapter.why_not_chunk())
-        layout = flat() if flat and rearranges else None
-        head = self.chunked_head if chunks else None
-        keeps = isinstance(layout, Flat) and options.keep_keys
-        if isinstance(layout, Flat) and parity.has_a_kernel:
-            failures["kernel"] = parity.kernel_failure()
-        parity.kernel = self.kernel
-        unmasked = {"position_ids": torch.zeros(())}
-        if isinstance(layout, Flat) and not adapter.attends_across_documents(unmasked):
-            failures["documents"] = parity.documents_failure()
+
+    def _find_failures(self, parity: ParityCheck) -> dict[str, str | None]:
+        """Return each stage that has been tried, and why it has failed if it has."""
+        trimmed, layout, sparse, chunked = self._candidates(parity)
+        of_trimming, of_gathering = parity.failures(trimmed, sparse, DenseHead())
+        failures = {"trim_padding": of_trimming, "sparse_logits": of_gathering}
+        if sparse is None:
+            return failures
+        keeps = isinstance(layout, Flat) and self._skipping.keep_keys
         # Most models pass with everything on, which shows each stage in one go.
         of_layout = of_head = of_keeping = None
-        if not keeps or parity.failure(Flat(), head or self.sparse_head, keeps_keys=True):
-            of_layout, of_head = parity.failures(layout, head, self.sparse_head)
+        if not keeps or parity.failure(Flat(), chunked or sparse, keeps_keys=True):
+            of_layout, of_head = parity.failures(layout, chunked, sparse)
             if keeps and not of_layout:
-                of_keeping = parity.failure(Flat(), self.sparse_head, keeps_keys=True)
+                of_keeping = parity.failure(Flat(), sparse, keeps_keys=True)
         if layout:
             failures["remove_padding"] = of_layout
         if keeps:
             failures["keep_keys"] = of_keeping
-        if head:
+        if chunked:
             failures["chunk_logits"] = of_head
-        self.forget_weights()
+        return failures
 
     def _start_up_failure(self, stage: str) -> Iterator[str]:
         return filter(None, [self._failures.get(stage, "it has had no start-up check")])

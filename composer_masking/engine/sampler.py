@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -12,16 +12,21 @@ from torch import Tensor
 from composer_masking.config import SkipOptions
 from composer_masking.engine.decoder import CachedDecoder, Decoder, FlatDecoder
 from composer_masking.engine.host import Host
+from composer_masking.errors import MaskingError
 from composer_masking.families.adapter import Adapter
-from composer_masking.families.switches import in_mode
+from composer_masking.families.switches import in_mode, with_narrow_windows
 from composer_masking.heads.base import LossSpec, find_logits
+from composer_masking.patching import patched
 from composer_masking.plan.flat import Flat
 from composer_masking.plan.rows import pad_rows
 
+NO_TOKEN = -1
 # Without `max_positions`, prompts run this many positions at a time.
 _PROMPT_POSITIONS = 4096
 # Two prompts with a common prefix, one of them twice, and the tokens that follow each.
 _PROBE = [[3, 5, 7, 2], [3, 5, 7, 2], [3, 5, 4, 6, 8, 9]], [[4, 9], [6, 2], [7, 5]]
+# The first prompt's tokens go on past this window, and the last starts past it.
+_PROBE_WINDOW = 5
 
 
 class Sampler:
@@ -36,39 +41,47 @@ class Sampler:
         batch_size: int | None,
     ) -> None:
         self._host, self._adapter, self._skipping, self._spec = host, adapter, skipping, spec
+        # An embedding may be padded past the tokenizer's last id, and no text has such a token.
+        tokenizer = getattr(adapter.model, "tokenizer", None)
+        self._vocabulary = spec.vocabulary or (
+            tokenizer and max(tokenizer.get_vocab().values()) + 1
+        )
         self._batch_size, self._positions = batch_size, skipping.max_positions or _PROMPT_POSITIONS
 
     def __call__(self, prompts: list[list[int]], draws: Tensor, stops: set[int]) -> list[list[int]]:
         """``draws`` is uniform in [0, 1), of shape (prompts, most tokens)."""
-        draws, completions = draws.to(self._host.device), list[list[int]]()
         with self._sampling():
-            if self._host.is_sharded and self.decoder is None:
-                return self._generate_in_step(prompts, draws, stops)
-            sample = self._generate if self.decoder is None else self._decode
-            while len(completions) < len(prompts):
-                span = slice(
-                    len(completions), len(completions) + (self._batch_size or len(prompts))
-                )
-                try:
-                    completions += sample(prompts[span], draws[span], stops)
-                    continue
-                except RuntimeError as error:
-                    # A sharded rank that has left a pass cannot join the others in it again.
-                    is_least = len(prompts[span]) == 1 and self._positions <= 64
-                    if "out of memory" not in str(error) or self._host.is_sharded or is_least:
-                        raise
-                self._take_less(
-                    len(prompts[span])
-                )  # Only here has the error let go of its tensors.
-            if self.decoder is not None:
-                self.decoder.wait_for_the_others(self._host, self._adapter)
+            completions = self._sample(prompts, draws.to(self._host.device), stops)
+        # Only now, as the other ranks may be waiting in a pass until here.
+        return self._host.ranks.together(lambda: require_tokens(completions))[0]
+
+    def _sample(self, prompts: list[list[int]], draws: Tensor, stops: set[int]) -> list[list[int]]:
+        completions = list[list[int]]()
+        if self._host.is_sharded and self.decoder is None:
+            return self._generate_in_step(prompts, draws, stops)
+        sample = self._generate if self.decoder is None else self._decode
+        while len(completions) < len(prompts):
+            span = slice(len(completions), len(completions) + (self._batch_size or len(prompts)))
+            try:
+                completions += sample(prompts[span], draws[span], stops)
+                continue
+            except RuntimeError as error:
+                # A sharded rank that has left a pass cannot join the others in it again.
+                is_least = len(prompts[span]) == 1 and self._positions <= 64
+                if "out of memory" not in str(error) or self._host.is_sharded or is_least:
+                    raise
+            self._take_less(len(prompts[span]))  # Only here has the error let go of its tensors.
+        if self.decoder is not None:
+            self.decoder.wait_for_the_others(self._host, self._adapter)
         return completions
 
     @cached_property
     def decoder(self) -> type[Decoder] | None:
         """The fastest decoder that gives the model's own logits on its device, if any does."""
         for decoder in self._candidates():
-            if all(agrees for (agrees,) in self._host.ranks.gather([self._agrees(decoder)])):
+            with with_narrow_windows(self._adapter.model, _PROBE_WINDOW):
+                agrees = self._agrees(decoder)
+            if all(agrees_there for (agrees_there,) in self._host.ranks.gather([agrees])):
                 return decoder
             self._host.warn(
                 f"policy_optimization: sampling does without its {decoder.__name__}, whose logits "
@@ -114,11 +127,16 @@ class Sampler:
 
     @contextmanager
     def _sampling(self) -> Iterator[None]:
+        assert self._adapter.transformer is not None
         with (
             torch.no_grad(),
             in_mode(self._adapter.model, training=False),
             self._host.autocast(allows_fp8=False),
             torch.compiler.set_stance("force_eager"),  # Every pass has another shape.
+            # A router's loss would be computed in every pass, from a mask that no longer fits.
+            patched(self._adapter.transformer.config, output_router_logits=False)
+            if self._adapter.has_router_loss
+            else nullcontext(),
         ):
             yield
 
@@ -137,12 +155,13 @@ class Sampler:
         decoder = self.decoder(self._host, self._adapter, prompts, draws.shape[1] - 1)
         logits, rows = decoder.start(self._positions), list(range(len(prompts)))
         completions: list[list[int]] = [[] for _ in prompts]
+        ends = {*stops, NO_TOKEN}
         for step in range(draws.shape[1]):
-            real = logits[:, : self._spec.vocabulary]
+            real = logits[:, : self._vocabulary]
             tokens = draw_tokens(real, draws[rows, step], self._spec.temperature)
             for row, token in zip(rows, tokens.tolist(), strict=True):
                 completions[row].append(token)
-            running = [at for at, row in enumerate(rows) if completions[row][-1] not in stops]
+            running = [at for at, row in enumerate(rows) if completions[row][-1] not in ends]
             if not running or step + 1 == draws.shape[1]:
                 break
             rows = [rows[at] for at in running]
@@ -162,7 +181,7 @@ class Sampler:
                 draws,
                 stop_tokens=stops,
                 temperature=self._spec.temperature,
-                vocabulary=self._spec.vocabulary,
+                vocabulary=self._vocabulary,
                 synced_gpus=self._host.is_sharded,
             )
 
@@ -179,11 +198,23 @@ class Sampler:
         return completions[: len(prompts)]
 
 
+def require_tokens(completions: list[list[int]]) -> list[list[int]]:
+    if any(NO_TOKEN in completion for completion in completions):
+        raise MaskingError(
+            "the model's logits hold NaN or infinity, so no token can be drawn; resume from an "
+            "earlier checkpoint with a lower learning rate or a wider precision"
+        )
+    return completions
+
+
 def draw_tokens(logits: Tensor, draws: Tensor, temperature: float) -> Tensor:
-    """Return each row's token at which the cumulative probability passes its draw."""
+    """Return each row's token at which the cumulative probability passes its draw.
+
+    Logits that give no probabilities, such as NaN, get ``NO_TOKEN``.
+    """
     below = (logits.double() / temperature).softmax(1).cumsum(1)
     tokens = torch.searchsorted(below, draws[:, None] * below[:, -1:], right=True)
-    return tokens[:, 0].clamp(max=logits.shape[1] - 1)
+    return tokens[:, 0].clamp(max=logits.shape[1] - 1).masked_fill(below[:, -1].isnan(), NO_TOKEN)
 
 
 def sample_completions(
@@ -212,25 +243,32 @@ def sample_completions(
     attention = pad_rows([[1] * len(prompt) for prompt in prompts], 0, side=side)
     start = input_ids.shape[1] if is_causal else 1
 
+    drawn: list[Tensor] = []
+
     def draw(so_far: Tensor, logits: Tensor) -> Tensor:
         tokens = draw_tokens(logits[:, :vocabulary], draws[:, so_far.shape[1] - start], temperature)
-        return torch.zeros_like(logits).scatter_(1, tokens[:, None], 1)
+        drawn.append(tokens)
+        return torch.zeros_like(logits).scatter_(1, tokens[:, None].clamp(min=0), 1)
 
+    window = getattr(transformer.config.get_text_config(), "sliding_window", None)
     # A model's own top-k or repetition penalty would sample from another policy than is scored.
     config = GenerationConfig(
         max_new_tokens=draws.shape[1],
         eos_token_id=stops or None,
+        pad_token_id=0,
+        # Some caches show a layer more or fewer keys than its window does.
+        use_cache=input_ids.shape[1] + draws.shape[1] <= (window or math.inf),
         decoder_start_token_id=defaults.decoder_start_token_id,
     )
-    sampled = generate(
-        input_ids=input_ids,
-        attention_mask=attention.to(draws.device),
-        generation_config=config,
-        pad_token_id=0,
-        logits_processor=LogitsProcessorList([draw]),
-        use_model_defaults=False,
-        **options,
-    )[:, start:].cpu()
+    with patched(transformer, generation_config=config):
+        generate(
+            input_ids=input_ids,
+            attention_mask=attention.to(draws.device),
+            generation_config=config,
+            logits_processor=LogitsProcessorList([draw]),
+            **options,
+        )
+    sampled = torch.stack(drawn, dim=1).cpu()
     is_stop = torch.isin(sampled, torch.tensor(stops, dtype=torch.long)).long()
     is_kept = is_stop.cumsum(1) - is_stop == 0
     return [row[kept].tolist() for row, kept in zip(sampled, is_kept, strict=True)]

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
 
 from composer_masking.config import SkipOptions, WeightingOptions
 from composer_masking.engine.host import Host
@@ -51,28 +50,27 @@ class Stages:
         self._weighting, self._skipping = weighting, skipping
         self._allowed: dict[str, bool] = {}
         self._keeps_every_logit = False
+        #: For each stage that has been off, the latest reason.
+        self.reasons: dict[str, str] = {}
         #: The stages that the latest choice has on.
         self.in_use: tuple[str, ...] = ()
 
     def choose(self, sources: Sequence[ExampleBatch], budget: Budget, *, may_skip: bool) -> Choice:
-        """Choose for all the pieces of a batch, which have the same keys."""
+        """Choose for all the pieces of a batch."""
         host, wanted, runners, source = self._host, self._skipping, self._runners, sources[0]
-        multiple, trims = host.positions_multiple, self.trims(source)
-        gathers = (
-            wanted.sparse_logits
-            and self._run_allows("sparse_logits", self._adapter.why_not_gather())
-            and self._allows("sparse_logits", runners[0].found_at_run_time("sparse_logits"))
-            and self._allows("sparse_logits", self._batch_reasons(source, 1))
-        )
+        multiple, trims = host.positions_multiple, self.trims(sources)
+        gathers = self.gathers() and self._allows("sparse_logits", self._batch_reasons(sources, 1))
         chunks = (
             gathers
             and may_skip
-            and wanted.chunk_logits
-            and self._run_allows("chunk_logits", self._why_not_chunk())
-            and self._allows("chunk_logits", runners[0].hooks.hooks_on_the_logits())
+            and self.chunks()
             and self._allows("chunk_logits", self._missing_inputs(source))
         )
-        layout: Layout = AsGiven() if host.cuts_batches else Padded(multiple)
+        # What the model is passed, such as a batch's images, need not come one to a row.
+        stays_whole = any(map(self.unknown_inputs, sources)) and all(
+            len(each.examples) <= budget.rows_of(each) for each in sources
+        )
+        layout: Layout = AsGiven() if host.cuts_batches or stays_whole else Padded(multiple)
         if trims and may_skip:
             is_compiled = any(runner.is_compiled for runner in runners)
             layout = cheapest_layout(
@@ -100,23 +98,55 @@ class Stages:
         self.in_use = tuple(stage for stage in is_on if is_on[stage])
         return Choice(layout, multiple if gathers and may_skip else None, chunks)
 
-    def trims(self, source: ExampleBatch) -> bool:
+    def trims(self, sources: Sequence[ExampleBatch]) -> bool:
         """Return whether these examples may be regrouped, and run at another width."""
-        host = self._host
+        reasons = self._batch_reasons(sources, self._host.positions_multiple)
+        return self.may_trim(sources[0].shifts) and self._allows("trim_padding", reasons)
+
+    def may_trim(self, shifts: bool) -> bool:
+        """Return whether the models allow that. The next two say the same of the head's stages."""
         return (
             self._skipping.trim_padding
-            and self._run_allows("trim_padding", self._why_not_trim(source.shifts))
+            and self._run_allows("trim_padding", self._why_not_trim(shifts))
             and all(
                 self._allows("trim_padding", _in(runner, runner.found_at_run_time("trim_padding")))
                 for runner in self._runners
             )
-            and self._allows("trim_padding", self._batch_reasons(source, host.positions_multiple))
+        )
+
+    def gathers(self) -> bool:
+        return (
+            self._skipping.sparse_logits
+            and self._run_allows("sparse_logits", self._adapter.why_not_gather())
+            and self._allows("sparse_logits", self._runners[0].found_at_run_time("sparse_logits"))
+        )
+
+    def chunks(self) -> bool:
+        return (
+            self.gathers()
+            and self._skipping.chunk_logits
+            and self._run_allows("chunk_logits", self._why_not_chunk())
+            and self._allows("chunk_logits", self._runners[0].hooks.hooks_on_the_logits())
         )
 
     def unpacks(self) -> bool:
         """Return whether documents that the model keeps apart may run flat, each as an example."""
         is_wanted = self._skipping.remove_padding and self._skipping.sparse_logits
-        return is_wanted and self._runners[0].keeps_documents_apart and self._removes_padding([])
+        is_possible = (
+            self._adapter.layout_without_padding and self._runners[0].keeps_documents_apart
+        )
+        return bool(is_wanted and is_possible) and self._removes_padding([])
+
+    def unknown_inputs(self, source: ExampleBatch) -> list[str]:
+        """Return the keys of a batch that a model reads, and that no layout knows how to cut."""
+        batch = source.batch if isinstance(source.batch, Mapping) else {}
+        adapters = [self._adapter, *(runner.adapter for runner in self._runners[1:])]
+        keys = {key for adapter in adapters for key in adapter.reaching_the_model(batch)}
+        return sorted(key for key in keys - KNOWN_INPUTS if batch[key] is not None)
+
+    def reconsider(self) -> None:
+        """Look again for reasons against the stages that are on, after a start-up check."""
+        self._allowed = {stage: False for stage, is_on in self._allowed.items() if not is_on}
 
     def balances(self) -> bool:
         """Return whether rows may move between ranks. Every rank gets the same answer."""
@@ -178,19 +208,19 @@ class Stages:
     def _allows(self, stage: str, reasons: Iterable[str]) -> bool:
         reason = next(iter(reasons), None)
         if reason is not None:
+            self.reasons[stage] = reason
             self._host.warn(
                 f"skip_masked_tokens: {stage} is off, because {reason}. That costs only speed.",
                 topic=stage,
             )
         return reason is None
 
-    def _batch_reasons(self, source: ExampleBatch, width_multiple: int) -> Iterator[str]:
-        if source.has_row_labels:
+    def _batch_reasons(self, sources: Sequence[ExampleBatch], width_multiple: int) -> Iterator[str]:
+        if sources[0].has_row_labels:
             yield "each row has one label, which may depend on any position"
-        keys: Iterable[Any] = source.batch if isinstance(source.batch, Mapping) else ()
-        passed = set(self._adapter.forward_args).intersection(keys)
-        yield from (f"the model is passed {key!r}" for key in sorted(passed - KNOWN_INPUTS))
-        if any(width % width_multiple for width in source.widths):
+        for source in sources:
+            yield from (f"the model is passed {key!r}" for key in self.unknown_inputs(source))
+        if any(width % width_multiple for source in sources for width in source.widths):
             yield f"fp8 needs the loader's width to be a multiple of {width_multiple}"
 
     def _missing_inputs(self, source: ExampleBatch) -> Iterator[str]:

@@ -13,6 +13,7 @@ from composer_masking.attention.cache import KeyCache
 from composer_masking.batches import by_name
 from composer_masking.config import SkipOptions, WeightingOptions
 from composer_masking.distributed import local_part
+from composer_masking.engine.accumulation import GradientSum
 from composer_masking.engine.host import Host
 from composer_masking.engine.model_pass import ModelPass
 from composer_masking.engine.planner import Planner, Reader
@@ -59,6 +60,7 @@ class StepRunner:
         self._runners = [self.runner, teacher[0]] if teacher else [self.runner]
         self.planner = Planner(host, adapter, weighting, skipping, self._runners)
         self._was_finite = True
+        self._sum: GradientSum | None = None
         self._caches: dict[ModelRunner, KeyCache] = {}
         #: The teacher's results for each kept microbatch, by its depth, until that is trained on.
         self._teacher_results: dict[int, ScoredLogits] = {}
@@ -81,15 +83,18 @@ class StepRunner:
             )
         return plan
 
-    def start_pass(self, plan: Plan) -> None:
-        """Start to run a plan. Each microbatch needs ``compute_keys``, then a ``model_pass``."""
+    def start_pass(self, plan: Plan, stock_microbatches: int) -> None:
+        """Start to run a plan. Each microbatch needs ``prepare``, and then a ``model_pass``."""
         self._caches = {
             runner: KeyCache(plan.outlines, self.host.device) for runner in self._runners
         }
+        self._sum = GradientSum(self.adapter.model, plan.num_microbatches, stock_microbatches)
 
-    def compute_keys(self, microbatches: Sequence[Microbatch]) -> None:
-        """Run microbatches without gradients, and keep their keys for those that follow."""
-        for microbatch in microbatches:
+    def prepare(self, plan: Plan, index: int) -> None:
+        """Run, without gradients, the microbatches whose keys the one at ``index`` needs."""
+        assert self._sum is not None
+        self._sum.before_microbatch(index)
+        for microbatch in plan.key_passes[index]:
             batch = self.host.to_device(microbatch.batch)
             with self.host.autocast():
                 self.model_pass(microbatch.without_targets()).compute_keys(batch)
@@ -129,7 +134,7 @@ class StepRunner:
 
     def rescan(self) -> None:
         for runner in self._runners if self.runner.skips else ():
-            runner.adapter.rescan()
+            runner.rescan()
 
     def skipped_too_much(self) -> bool:
         """Return whether a model or a hook has newly ruled out a stage that may have been used."""
@@ -140,7 +145,9 @@ class StepRunner:
         return any(found)
 
     def end_pass(self) -> None:
-        self._caches, self._teacher_results = {}, {}
+        if self._sum is not None:
+            self._sum.close()
+        self._caches, self._teacher_results, self._sum = {}, {}, None
         for runner in self._runners:
             runner.forget_weights()
 
@@ -196,10 +203,10 @@ class StepRunner:
                     f"{name} does nothing, as the batch has neither sequence_id nor position_ids; "
                     "in llm-foundry's text loader, set dataset.eos_token_id"
                 )
-        attends = source.shifts and self.adapter.attends_across_documents(named)
-        if attends and has_packed_rows(named):
+        mixes = self.adapter.mixes_documents(named, self.runner.keeps_documents_apart)
+        if source.shifts and mixes and has_packed_rows(named):
             self.host.warn(
                 f"{self.adapter.name} attends across the documents of a packed row, as it does "
                 "without this library; to train them apart, set isolate_documents: true in "
-                "loss_token_weighting"
+                "loss_token_weighting or in Engine, or do not pack them"
             )

@@ -19,6 +19,7 @@ from composer_masking.families.transformer import (
     linear_parts,
     masks_follow_positions,
     measure_loss,
+    vocabulary_of,
 )
 from composer_masking.masks import MaskRule, has_row_labels
 from composer_masking.patching import inherits
@@ -101,6 +102,12 @@ class Adapter:
 
         return LabelMasker(self._ignored_label(rule), self._decoder_inputs, fix_inputs)
 
+    def require_tokens(self, batch: Any) -> None:
+        """Refuse ids that the model would fail on: on one rank alone, while the others wait."""
+
+    def require_positions(self, source: ExampleBatch, layout: Layout) -> None:
+        """Refuse, for the same reason, a row that this layout would run past the model's end."""
+
     def align_metrics(self, rule: MaskRule) -> None:
         """Make the model's metrics score the same targets as its loss, where that is ours to do."""
 
@@ -110,6 +117,14 @@ class Adapter:
     def is_cross_entropy(self) -> bool:
         """Whether a test pins that the loss over the targets is their plain cross-entropy."""
         return False
+
+    @property
+    def has_a_foreign_loss(self) -> bool:
+        """Whether that loss comes from code that may treat any label in a way of its own."""
+        if self.transformer is None or not (self.measured and self.measured.has_logits):
+            return False
+        # Liger's is the plain one, and leaves no logits to compare it with.
+        return self.transformer.is_patched and not self.transformer.has_ligers_loss
 
     @property
     def may_overwrite_logits(self) -> bool:
@@ -160,6 +175,20 @@ class Adapter:
     def rescan(self) -> None:
         vars(self).pop("modifications", None)
 
+    def structure(self) -> list[Any]:
+        """Return what a start-up check holds for: the modules, and all settings but rates."""
+        modules = list(self.model.modules())
+        settings = vars(self.transformer.config) if self.transformer else {}
+        return [
+            modules,
+            [vars(module).get("is_causal") for module in modules],
+            {
+                name: repr(value)
+                for name, value in settings.items()
+                if isinstance(value, int | str | list) and name != "use_cache"
+            },
+        ]
+
     def dependence_on_width(self, width: float) -> str | None:
         """Return why no layout can make the gradient of rows this wide independent of the cut."""
         found = self.transformer.rope_threshold if self.transformer else None
@@ -189,6 +218,10 @@ class Adapter:
         """Return whether it is known not to keep the documents of a packed row apart."""
         return False
 
+    def mixes_documents(self, batch: Batch, has_kept_them_apart: bool | None) -> bool:
+        """Return that, or whether it mixes them otherwise. A start-up check may have tried it."""
+        return self.attends_across_documents(batch)
+
     def why_not_chunk(self) -> Iterator[str]:
         yield from self.why_not_gather()
 
@@ -201,6 +234,10 @@ class Adapter:
         return self.family.logits(self.transformer and self.transformer.module)
 
     # How to run it.
+
+    def reaching_the_model(self, batch: Batch) -> set[str]:
+        """Return the keys of a batch that the Hugging Face model may read, where that is known."""
+        return {key for key in batch if key in self.forward_args}
 
     def with_body_inputs(self, batch: Batch, inputs: Batch, device: torch.device) -> Batch:
         return {
@@ -240,7 +277,7 @@ class HuggingFaceAdapter(Adapter):
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
         self.name, self.family = self.transformer.name, self.transformer.family
-        self.forward_args = self.transformer.forward_args
+        self.forward_args = self.transformer.forward_args | self.transformer.keywords_passed_on()
 
     def needs_measuring(self, weighting: WeightingOptions) -> bool:
         # A declared shift is checked too.
@@ -279,6 +316,41 @@ class HuggingFaceAdapter(Adapter):
                 "'labels'; leave target_key out"
             )
         return super().rule(weighting, batch)
+
+    def require_tokens(self, batch: Batch) -> None:
+        if self.family.trimming is None or self.output_embedding is None:
+            return  # An untested type may take ids that are not in its embedding.
+        embedding = self.transformer.module.get_input_embeddings()
+        for key, layer, lowest in [
+            ("input_ids", embedding, 0),
+            ("labels", self.output_embedding, -math.inf),
+        ]:
+            ids, size = batch.get(key), vocabulary_of(layer)
+            if not (isinstance(ids, Tensor) and ids.numel() and size) or ids.dtype == torch.bool:
+                continue
+            for bad in torch.stack(ids.aminmax()).tolist():
+                if not lowest <= bad < size:
+                    raise MaskingError(
+                        f"{key} holds {bad}, but the model's vocabulary has {size:,} tokens; use "
+                        "the model's own tokenizer, or call resize_token_embeddings"
+                    )
+
+    def require_positions(self, source: ExampleBatch, layout: Layout) -> None:
+        if (limit := self.transformer.max_position) is None:
+            return
+        needed = max(source.widths)
+        if layout.reorders_rows:
+            spans = (span for each in source.examples if each.is_needed for span in each.spans)
+            # A flat row leaves out the last target, which predicts nothing.
+            needed = max((span.stop for span in spans), default=0) - isinstance(layout, Flat)
+        positions = source.batch.get("position_ids")
+        if isinstance(positions, Tensor) and "position_ids" in self.forward_args and needed > 0:
+            needed = int(positions[:, :needed].max()) + 1
+        if needed > limit:
+            raise MaskingError(
+                f"a row needs {needed:,} positions, but {self.name} has only {limit:,}; shorten "
+                "the rows, or their padding"
+            )
 
     @property
     def is_cross_entropy(self) -> bool:
@@ -333,6 +405,16 @@ class HuggingFaceAdapter(Adapter):
         reads_positions = is_unmasked or self.transformer.uses_flash_attention
         return not (reads_positions and batch.get("position_ids") is not None)
 
+    def mixes_documents(self, batch: Batch, has_kept_them_apart: bool | None) -> bool:
+        if self.attends_across_documents(batch):
+            return True
+        has_marks = batch.get("seq_idx") is not None and "seq_idx" in self.forward_args
+        if has_marks and self.family.has_convolutions:
+            return False  # Its convolutions read that, or refuse it.
+        if has_kept_them_apart is not None:
+            return not has_kept_them_apart
+        return self.family.has_convolutions or "position_ids" not in self.transformer.forward_args
+
     def why_not_chunk(self) -> Iterator[str]:
         yield from self.why_not_gather()
         if not self.is_cross_entropy:
@@ -353,8 +435,9 @@ class HuggingFaceAdapter(Adapter):
 
     def keywords(self, batch: Batch, *, with_labels: bool = False) -> dict[str, Any]:
         """Return the arguments with which to call the Hugging Face model."""
-        names = self.transformer.forward_args - (set() if with_labels else {"labels"})
-        return {key: value for key, value in {**batch, "use_cache": False}.items() if key in names}
+        batch = {**batch, "use_cache": False}
+        names = self.reaching_the_model(batch) - (set() if with_labels else {"labels"})
+        return {key: value for key, value in batch.items() if key in names}
 
     def forward(self, batch: Any) -> Any:
         return self.model(**self.keywords(batch, with_labels=True))

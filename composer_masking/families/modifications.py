@@ -19,7 +19,17 @@ _STOCK_PACKAGES = {
     *"torch transformers llmfoundry peft einops numpy packaging typing_extensions".split(),
     *"flash_attn megablocks transformer_engine tabulate huggingface_hub kernels".split(),
 }
-_STOCK_MODULES = ("composer.models.", "composer.distributed.", "accelerate.hooks")
+_LIGER_LAYERS = tuple(
+    f"liger_kernel.transformers.{name}."
+    for name in ("rms_norm", "layer_norm", "swiglu", "geglu", "mlp", "relu_squared", "rope")
+)
+_STOCK_MODULES = (
+    *("composer.models.", "composer.distributed.", "accelerate.hooks.", "bitsandbytes."),
+    *_LIGER_LAYERS,
+)
+# What Liger sets on a layer, and has no part in its result.
+_DESCRIPTIONS = {"_get_name", "extra_repr"}
+_KNOWN_HOOKS = ("composer_masking.", "torch.distributed.", "composer.distributed.", "torch.utils.")
 # These modules treat each position alone, or only hold others.
 _POSITIONWISE = (
     *(f"torch.nn.modules.{name}." for name in ("linear", "dropout", "container", "sparse", "loss")),
@@ -29,7 +39,12 @@ _POSITIONWISE = (
     "transformers.activations.",
     "transformers.pytorch_utils.Conv1D",
     "peft.tuners.lora.",
+    "peft.tuners.trainable_tokens.",
+    "peft.tuners._buffer_dict.",
     "peft.utils.other.",
+    # The 8-bit layer is not among these, as it picks its outliers from a whole microbatch.
+    *(f"bitsandbytes.nn.modules.Linear{name}" for name in ("4bit", "NF4", "FP4")),
+    *_LIGER_LAYERS,
 )
 # What llm-foundry builds its MPT of.
 _MPT_PARTS = (
@@ -77,7 +92,9 @@ def find_modifications(model: Any, cls: type, *, has_convolutions: bool) -> Iter
             continue
         if own not in patches_of:
             patches_of[own] = list(_patched({**vars(own), "forward": own.forward}))  # type: ignore[attr-defined]
-        shadowing = vars(module).keys() & {"forward", *vars(own)}
+        shadowing = vars(module).keys() & {"forward", *vars(own)} - _DESCRIPTIONS
+        if _runs_a_hub_kernel(module):
+            shadowing.remove("forward")
         for method in [*patches_of[own], *_patched({key: vars(module)[key] for key in shadowing})]:
             yield Modification(f"{name or own.__name__}.{method} has been patched", is_in_the_body)
 
@@ -102,11 +119,34 @@ def is_stock(function: Any) -> bool:
     while function is not None:
         function = getattr(function, "_torchdynamo_orig_callable", function)
         home = home_of(function)
-        is_known = home.partition(".")[0] in _STOCK_PACKAGES or home.startswith(_STOCK_MODULES)
+        is_known = home.partition(".")[0] in _STOCK_PACKAGES or f"{home}.".startswith(
+            _STOCK_MODULES
+        )
         if isinstance(function, partial) or not is_known:
             return False
         function = getattr(function, "__wrapped__", None)
     return True
+
+
+def function_of(hook: Any) -> Any:
+    return function_of(hook.func) if hasattr(hook, "func") else hook
+
+
+def is_known_hook(hook: Any) -> bool:
+    function = function_of(hook)
+    is_declared = getattr(function, "is_positionwise", False)
+    return is_declared or full_name(function).startswith(_KNOWN_HOOKS)
+
+
+def _runs_a_hub_kernel(module: nn.Module) -> bool:
+    """Return whether its ``forward`` is the one that Transformers has loaded from the Hub."""
+    if (repository := vars(module).get("_kernel_repo")) is None or "forward" not in vars(module):
+        return False
+    # A patch on top of the kernel would leave that note in place.
+    code = getattr(module.forward, "__code__", None)
+    return (
+        code is not None and code.co_qualname == f"{getattr(repository, 'layer_name', '')}.forward"
+    )
 
 
 def _patched(namespace: dict[str, Any]) -> Iterator[str]:

@@ -72,6 +72,8 @@ class Family:
     has_convolutions: bool = False
     #: Whether it takes the padding off any `position_ids` by itself.
     discounts_padding: bool = False
+    #: Whether it looks positions up in a table, and fails past its end.
+    has_position_table: bool = False
 
     # The rest matter only to the flat layout.
     has_relative_positions: bool = True
@@ -95,6 +97,7 @@ FAMILIES = {
     "gpt2": Family(
         "GPT2LMHeadModel",
         FLAT,
+        has_position_table=True,
         has_relative_positions=False,
         always_builds_a_mask=False,
         eager_scale=_gpt2_scale,
@@ -117,26 +120,46 @@ FAMILIES = {
     "qwen3_moe": Family("Qwen3MoeForCausalLM", FLAT, has_one_window=True),
     "smollm3": Family("SmolLM3ForCausalLM", FLAT),
     "starcoder2": Family("Starcoder2ForCausalLM", FLAT, has_one_window=True),
-    "gptj": Family("GPTJForCausalLM", BOTH_SIDES),
+    "gptj": Family("GPTJForCausalLM", BOTH_SIDES, has_position_table=True),
     "qwen2_moe": Family("Qwen2MoeForCausalLM", BOTH_SIDES),
     "stablelm": Family("StableLmForCausalLM", BOTH_SIDES),
     "bloom": Family("BloomForCausalLM", RIGHT),
     "falcon": Family("FalconForCausalLM", RIGHT),
-    "opt": Family("OPTForCausalLM", RIGHT),
-    "mpt": Family("MptForCausalLM MPTForCausalLM", RIGHT, logits=_scaled, discounts_padding=True),
+    "opt": Family("OPTForCausalLM", RIGHT, has_position_table=True),
+    "mpt": Family(
+        "MptForCausalLM MPTForCausalLM",
+        RIGHT,
+        logits=_scaled,
+        discounts_padding=True,
+        has_position_table=True,
+    ),
     # In a flat row, their recurrent or convolutional layers would mix neighbouring examples.
     "lfm2": Family("Lfm2ForCausalLM", RIGHT, has_convolutions=True),
     "qwen3_5_text": Family("Qwen3_5ForCausalLM", RIGHT, has_convolutions=True),
-    "albert": Family("AlbertForMaskedLM", RIGHT, shifts=False),
-    "bert": Family("BertForMaskedLM", RIGHT, shifts=False),
-    "distilbert": Family("DistilBertForMaskedLM", RIGHT, shifts=False),
-    "electra": Family("ElectraForMaskedLM", RIGHT, shifts=False),
-    "roberta": Family("RobertaForMaskedLM", RIGHT, shifts=False),
-    "xlm-roberta": Family("XLMRobertaForMaskedLM", RIGHT, shifts=False),
-    "bart": Family("BartForConditionalGeneration", RIGHT, shifts=False, logits=_biased),
-    "marian": Family("MarianMTModel", RIGHT, shifts=False, logits=_biased),
-    "mbart": Family("MBartForConditionalGeneration", RIGHT, shifts=False, logits=_biased),
+    "albert": Family("AlbertForMaskedLM", RIGHT, shifts=False, has_position_table=True),
+    "bert": Family("BertForMaskedLM", RIGHT, shifts=False, has_position_table=True),
+    "distilbert": Family("DistilBertForMaskedLM", RIGHT, shifts=False, has_position_table=True),
+    "electra": Family("ElectraForMaskedLM", RIGHT, shifts=False, has_position_table=True),
+    "roberta": Family("RobertaForMaskedLM", RIGHT, shifts=False, has_position_table=True),
+    "xlm-roberta": Family("XLMRobertaForMaskedLM", RIGHT, shifts=False, has_position_table=True),
+    "bart": Family(
+        "BartForConditionalGeneration", RIGHT, shifts=False, logits=_biased, has_position_table=True
+    ),
+    "marian": Family("MarianMTModel", RIGHT, shifts=False, logits=_biased, has_position_table=True),
+    "mbart": Family(
+        "MBartForConditionalGeneration",
+        RIGHT,
+        shifts=False,
+        logits=_biased,
+        has_position_table=True,
+    ),
     "mt5": Family("MT5ForConditionalGeneration", RIGHT, shifts=False),
-    "pegasus": Family("PegasusForConditionalGeneration", RIGHT, shifts=False, logits=_biased),
+    "pegasus": Family(
+        "PegasusForConditionalGeneration",
+        RIGHT,
+        shifts=False,
+        logits=_biased,
+        has_position_table=True,
+    ),
     "t5": Family("T5ForConditionalGeneration", RIGHT, shifts=False),
 }

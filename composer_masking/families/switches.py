@@ -61,10 +61,29 @@ def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     model.train(training)
     try:
-        yield
+        with ExitStack() as stack:
+            for module, _ in modes:
+                if vars(module).get("support_avx512bf16_for_cpu"):
+                    # bitsandbytes would repack its weights for good, for a kernel without backward.
+                    stack.enter_context(patched(module, support_avx512bf16_for_cpu=False))
+            yield
     finally:
+        # `train` also chooses the Hub's kernels, and those for inference may have no backward.
         for module, mode in modes:
-            module.training = mode
+            if module.training != mode:
+                module.train(mode)
+
+
+@contextmanager
+def with_narrow_windows(model: nn.Module, most: int) -> Iterator[None]:
+    """Narrow each sliding window, so that short rows reach past it."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            for owner in (module, getattr(module, "config", None)):
+                window = getattr(owner, "__dict__", {}).get("sliding_window")
+                if type(window) is int and window > most:
+                    stack.enter_context(patched(owner, sliding_window=most))
+        yield
 
 
 @contextmanager

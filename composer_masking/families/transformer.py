@@ -4,11 +4,13 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from composer_masking.batches import Batch
 from composer_masking.config import IGNORE_INDEX
@@ -19,7 +21,7 @@ from composer_masking.families.modifications import (
     is_stock,
 )
 from composer_masking.families.records import FAMILIES, Family
-from composer_masking.patching import full_name, inherits
+from composer_masking.patching import full_name, home_of, inherits
 
 # Where a mixture of experts keeps the coefficient of the `aux_loss` that it adds to its loss.
 _ROUTER_COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
@@ -28,6 +30,22 @@ _TESTED_CODE = ("transformers.models.", "llmfoundry.")
 _LINEAR_FORWARDS = (
     "torch.nn.modules.linear.Linear.forward",
     "llmfoundry.models.layers.custom_embedding.SharedEmbedding.forward",
+)
+_TRAINABLE_TOKENS = "peft.tuners.trainable_tokens.layer.TrainableTokensLayer"
+# LoRA treats each position alone whatever these say. Any other option must be at its default.
+_KNOWN_LORA_OPTIONS = frozenset(
+    """
+    task_type peft_type auto_mapping peft_version base_model_name_or_path revision inference_mode
+    r lora_alpha lora_dropout rank_pattern alpha_pattern use_rslora use_dora bias lora_bias
+    target_modules exclude_modules target_parameters layers_to_transform layers_pattern
+    fan_in_fan_out modules_to_save trainable_token_indices ensure_weight_tying layer_replication
+    init_lora_weights loftq_config eva_config corda_config lora_ga_config runtime_config
+    """.split()
+)
+# A `forward` with **kwargs hands these on to layers that read them.
+_PASSED_ON = (
+    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
+    *("seq_idx", "is_causal", "adapter_names"),
 )
 
 
@@ -82,6 +100,11 @@ class Transformer:
         return (
             not self.has_tested_forward or self.has_own_loss_function or has_patched_cross_entropy()
         )
+
+    @property
+    def has_ligers_loss(self) -> bool:
+        functions = (self.module.forward, nn.functional.cross_entropy)
+        return any(home_of(function).startswith("liger_kernel.") for function in functions)
 
     @property
     def pinned_shift(self) -> bool | None:
@@ -139,6 +162,11 @@ class Transformer:
             for adapter in getattr(module, "peft_config", {}).values():
                 if adapter.peft_type != "LORA":
                     yield f"the adapter is not LoRA, but has a {type(adapter).__name__}"
+                    continue
+                defaults = {option.name: option.default for option in fields(adapter)}
+                for name in sorted(defaults.keys() - _KNOWN_LORA_OPTIONS):
+                    is_off = getattr(adapter, name) in (defaults[name], None, {}, [])
+                    yield from [] if is_off else [f"LoRA's {name} is not among the options tested"]
 
     def modifications(self) -> Iterator[Modification]:
         if self.has_own_loss_function:
@@ -164,10 +192,51 @@ class Transformer:
     def why_not_trim(self, *, shifts: bool) -> Iterator[str]:
         # Of the tested types, those with segment embeddings are encoders unless told otherwise.
         is_decoder = getattr(self.config, "is_decoder", False)
-        if shifts and hasattr(self.config, "type_vocab_size") and not is_decoder:
+        is_an_encoder = hasattr(self.config, "type_vocab_size") and not is_decoder
+        if shifts and (is_an_encoder or self._attends_both_ways):
             yield f"{self.name} attends in both directions"
         if self._rope_kind is not None:
             yield f"{self._rope_kind} RoPE changes with the width of the batch"
+
+    @property
+    def _attends_both_ways(self) -> bool:
+        # Gemma 4's "vision" concerns only the tokens of images.
+        return (
+            getattr(self.config, "is_causal", None) is False
+            or getattr(self.config, "use_bidirectional_attention", None) in (True, "all")
+            or any(
+                vars(module).get("is_causal") is False
+                and not vars(module).get("is_cross_attention")
+                for module in self.module.modules()
+            )
+        )
+
+    @property
+    def max_position(self) -> int | None:
+        """How many positions it has an embedding for, if it looks them up in a table."""
+        if not self.family.has_position_table:
+            return None
+        config = self.config
+        size = getattr(config, "max_position_embeddings", None) or config.max_seq_len
+        # RoBERTa numbers its positions from after the padding's id.
+        return size - (config.pad_token_id + 1 if "roberta" in config.model_type else 0)
+
+    @cached_property
+    def takes_any_keyword(self) -> bool:
+        parameters = inspect.signature(self.module.forward).parameters.values()
+        return any(each.kind is inspect.Parameter.VAR_KEYWORD for each in parameters)
+
+    def keywords_passed_on(self) -> set[str]:
+        """Return the names that ``forward`` does not list, and that some layer reads."""
+        if not self.takes_any_keyword:
+            return set()
+        declared = getattr(sys.modules["transformers.utils.generic"], "TransformersKwargs", None)
+        names = {*_PASSED_ON, *getattr(declared, "__annotations__", ())}
+        for cls in {type(module) for module in self.module.modules()}:
+            parameters = inspect.signature(cls.forward).parameters.items()
+            names |= {name for name, each in parameters if each.default is not each.empty}
+        # Only the model's own loss reads this, which a step weighs by itself.
+        return names - {"num_items_in_batch"}
 
     @property
     def _rope_kind(self) -> str | None:
@@ -196,6 +265,8 @@ class MeasuredLoss:
     adds_router_loss: bool = False
     #: Whether, router aside, the loss was something else than the cross-entropy of the logits.
     differs_from_cross_entropy: bool = field(default=False, compare=False)
+    #: Whether it came with the logits, which a fused kernel does without.
+    has_logits: bool = False
 
 
 def _forward_args(module: nn.Module) -> frozenset[str]:
@@ -259,7 +330,7 @@ def measure_loss(
         return MeasuredLoss(shift, adds_router_loss)
     gap = abs(whole - float(per_position[: len(per_position) - shift].mean()))
     rounding = max(1e-5, 2 * torch.finfo(loss.dtype).eps) * (1 + abs(whole))
-    return MeasuredLoss(shift, adds_router_loss, differs_from_cross_entropy=gap > rounding)
+    return MeasuredLoss(shift, adds_router_loss, gap > rounding, has_logits=True)
 
 
 def _cross_entropies(logits: Any, label: Tensor, shape: torch.Size) -> Tensor | None:
@@ -284,6 +355,11 @@ def linear_parts(head: nn.Module) -> dict[nn.Module, float]:
             for name, layer in module.lora_B.items():
                 factors.update(dict.fromkeys(layer.modules(), module.scaling[name]))
     layers = [layer for layer in head.modules() if isinstance(layer, nn.Linear | nn.Embedding)]
+    for module in head.modules():
+        if inherits(module, _TRAINABLE_TOKENS):
+            # It multiplies by itself, with some rows of its layer's weight replaced.
+            is_plain = isinstance(module.base_layer, nn.Linear) and not factors
+            return {module: 1.0} if is_plain else {}
     if not all(full_name(layer.forward) in _LINEAR_FORWARDS for layer in layers):
         return {}
     vocabulary = max((shape_of(layer)[0] for layer in layers), default=0)
@@ -292,6 +368,25 @@ def linear_parts(head: nn.Module) -> dict[nn.Module, float]:
 
 def shape_of(layer: Any) -> tuple[int, int]:
     """Return the shape of a layer's weight, even if FSDP has sharded that."""
+    layer = getattr(layer, "base_layer", layer)
+    weight = layer._parameters.get("weight")
+    # PEFT gives a head that it has tied to a saved embedding the embedding's sizes, swapped.
+    if type(weight) in (nn.Parameter, DTensor) and weight.ndim == 2:
+        return weight.shape[0], weight.shape[1]
     if isinstance(layer, nn.Embedding):
         return layer.num_embeddings, layer.embedding_dim
     return layer.out_features, layer.in_features
+
+
+def vocabulary_of(layer: nn.Module) -> int | None:
+    """Return how many tokens an embedding or a head has, inside whatever PEFT has put around it."""
+    layers = (each for each in layer.modules() if isinstance(each, nn.Linear | nn.Embedding))
+    return max((shape_of(each)[0] for each in layers), default=None)
+
+
+def weights_of(layer: Any) -> tuple[Tensor, Tensor | None]:
+    """Return the weight and the bias with which one of the ``linear_parts`` has just run."""
+    if not inherits(layer, _TRAINABLE_TOKENS):
+        return layer.weight, getattr(layer, "bias", None)
+    names = [] if layer.disable_adapters or layer.merged else layer.active_adapters
+    return layer.get_merged_weights(names), layer.base_layer.bias

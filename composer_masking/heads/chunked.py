@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from composer_masking.errors import MaskingError
 from composer_masking.families.adapter import Adapter
+from composer_masking.families.transformer import weights_of
 from composer_masking.heads.base import (
     ChunkedPredictions,
     HookedHead,
@@ -132,7 +133,7 @@ class ChunkedHead(HookedHead):
         if self._captured is None or layer not in self._captured.inputs:
             return None
         # The layer has run on no positions, which shows the type that it computes in.
-        weight, bias, dtype = layer.weight, getattr(layer, "bias", None), nothing.dtype
+        (weight, bias), dtype = weights_of(layer), nothing.dtype
         if layer not in self._copies or self._copies[layer].dtype != dtype:
             # FSDP frees the weight, and the optimizer may change it before the logits are read.
             is_fleeting = self._is_sharded or weight.requires_grad

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from composer_masking.batches import Batch
-from composer_masking.engine.sampler import sample_completions
+from composer_masking.engine.sampler import require_tokens, sample_completions
 from composer_masking.errors import MaskingError
 from composer_masking.hosts.composer.frozen import freeze_beside
 from composer_masking.hosts.composer.link import batches_discarded_by
@@ -122,7 +122,9 @@ class PPORollouts:
             raise MaskingError("a batch of prompts, or a prompt, is empty; give each one a token")
         model = self.model.language_model
         draws = torch.rand(len(prompts), self.max_new_tokens, dtype=torch.float64)
-        return sample_completions(model.generate, model, prompts, draws.to(self._device))
+        return require_tokens(
+            sample_completions(model.generate, model, prompts, draws.to(self._device))
+        )
 
     def build_batch(
         self, prompts: Sequence[Tokens], completions: Sequence[Tokens]

@@ -1,6 +1,7 @@
 """Keep the documents of a packed row from attending to each other."""
 
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -35,6 +36,25 @@ def first_tokens(named: Batch) -> torch.Tensor:
     """Mark the first real token of each document."""
     real = real_positions(named, "attention_mask", named["labels"])
     return document_starts(named) | (real & (real.cumsum(1) == 1))
+
+
+def without_restated_documents(batch: Batch) -> dict[str, Any]:
+    """Return the batch without the marks for kernels, if they say only what its positions do."""
+    positions = batch.get("position_ids")
+    if not (isinstance(positions, Tensor) and positions.shape[:-1] == (1,)):
+        return dict(batch)
+    starts = (positions[0] == 0).cpu()
+    bounds = [*starts.nonzero()[:, 0].tolist(), len(starts)]
+    longest = max((stop - start for start, stop in pairwise(bounds)), default=0)
+    restated = {
+        "seq_idx": [(starts.cumsum(0) - 1).tolist()],
+        **dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], bounds),
+        **dict.fromkeys(["max_length_q", "max_length_k"], longest),
+    }
+    keys = [key for key in restated if batch.get(key) is not None]
+    if any(torch.as_tensor(batch[key]).tolist() != restated[key] for key in keys):
+        return dict(batch)
+    return {key: value for key, value in batch.items() if key not in restated}
 
 
 def unpack(batch: Any, rule: MaskRule, target_key: TargetKey, *, keeps_width: bool = True) -> Any:

@@ -14,7 +14,8 @@ from composer_masking.counting import Counts
 from composer_masking.errors import MaskingError
 from composer_masking.plan.costs import Budget
 from composer_masking.plan.examples import ExampleBatch
-from composer_masking.plan.layout import Contents, Group, Layout, Microbatch, Outline
+from composer_masking.plan.layout import AsGiven, Contents, Group, Layout, Microbatch, Outline
+from composer_masking.plan.rows import take_rows
 
 # Up to this many positions per target, gathering them would cost more than it saves.
 DENSE_HEAD_RATIO = 1.05
@@ -40,6 +41,7 @@ class RankStats:
     width: float = 0  # Of the loader's batch.
     bytes_sent: float = 0  # To other ranks, in balancing.
     fingerprint: float = 0  # Equal on ranks that hold the same rows, where that is asked.
+    has_another_model: float = False  # Than the one that the start-up check ran.
 
     @classmethod
     def of(
@@ -243,6 +245,10 @@ def make_plan(
         may_chunk: Let the head take a chunk of the targets at a time.
         num_microbatches: How many microbatches each rank will run, if that is known.
     """
+
+    for source in () if isinstance(layout, AsGiven) else sources:
+        # A column that cannot be cut is refused now, while the ranks still hear each other.
+        take_rows(source.batch, [0], len(source.examples))
 
     def rounded(size: int) -> int:
         return math.ceil(size / (gather_multiple or 1)) * (gather_multiple or 1)

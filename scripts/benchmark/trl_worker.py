@@ -38,14 +38,14 @@ class Timer(transformers.TrainerCallback):
 def leave_out_the_start_up_check(trainer: Any, watch: Stopwatch) -> None:
     """Start the watch again after the checks, which a run makes only in its first step."""
     attachment = trainer.training_step.__self__
-    start = attachment.start
+    compare = attachment.compare
 
-    def start_and_restart_the_watch(model: torch.nn.Module) -> None:
-        start(model)
+    def compare_and_restart_the_watch(*args: Any) -> None:
+        compare(*args)
         watch.step = Step()
         watch.start()
 
-    attachment.start = start_and_restart_the_watch
+    attachment.compare = compare_and_restart_the_watch
 
 
 class TokenizedDPO(trl.DPOTrainer):

@@ -26,7 +26,7 @@ class WatchLogits(TorchDispatchMode, Callback):
         self.vocabulary, self.features = vocabulary, features
         self.most_bytes = self.products = 0
 
-    def epoch_start(self, state, logger):
+    def batch_start(self, state, logger):
         self.__enter__()
 
     def fit_end(self, state, logger):

@@ -26,6 +26,7 @@ class CountOperators(TorchDispatchMode, Callback):
     def run_event(self, event, state, logger):
         if event.value == self.events[0]:
             self.counts.clear()
+            self.largest_message = 0
             self.__enter__()
         elif event.value == self.events[1]:
             self.__exit__(None, None, None)

@@ -10,6 +10,7 @@ import torch
 from composer_masking import MaskingError, attach
 from composer_masking.attention import cache
 from composer_masking.engine.parity import ParityCheck
+from composer_masking.hosts.transformers.same_step import SameStep
 from composer_masking.testing import assert_trainer_exact, show_trained_tokens
 from tests.support import trainers
 from tests.support.runs import TOLERANCE
@@ -69,6 +70,7 @@ def test_a_fault_in_the_engine_fails(tmp_path):
     with (
         mock.patch.object(cache._Stack, "exchange", lambda _, gradient, past: gradient[past:]),
         mock.patch.object(ParityCheck, "failure", return_value=None),
+        mock.patch.object(SameStep, "require"),
         pytest.raises(AssertionError, match="its gradient is"),
     ):
         assert_trainer_exact(trainer)

@@ -45,7 +45,6 @@ AS_SET = {
     "FSDP1": ("is_fsdp_enabled", True),
     "several GPUs": ("is_model_parallel", True),
     "tensor parallelism": ("args.tp_size", 2),
-    "Liger": ("args.use_liger_kernel", True),
     "steps in every backward pass": ("args.optim", transformers.training_args.OptimizerNames.LOMO),
     "Accelerate accumulates": ("accelerator.gradient_accumulation_steps", 2),
 }
@@ -133,7 +132,6 @@ def with_a_bad_collator(folder, change):
 
 BAD = {
     "set the labels of padding to -100": lambda batch: {**batch, "labels": batch["input_ids"]},
-    "has shift_labels": lambda batch: {**batch, "shift_labels": batch["labels"]},
     "input_ids holds 40": lambda batch: {**batch, "input_ids": batch["input_ids"].clamp(min=40)},
 }
 

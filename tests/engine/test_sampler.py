@@ -58,7 +58,7 @@ def test_every_type_draws_its_own_tokens_without_the_flat_layout(model_type):
     model = tiny.tiny_transformer(model_type)
     sampler = sampler_of(model, remove_padding=False)
     assert sampler(PROMPTS, DRAWS, STOPS) == one_at_a_time(model)
-    has_fixed_cache = model_type in ("cohere2", "gemma2", "gemma3_text")
+    has_fixed_cache = tiny.HAS_COMPOSER and model_type in ("cohere2", "gemma2", "gemma3_text")
     assert sampler.decoder is (None if has_fixed_cache else CachedDecoder)
 
 

@@ -8,7 +8,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from composer_masking import Engine
-from tests.support.runs import Run, flatten, rank_rows
+from tests.support.reference import relative_error
+from tests.support.runs import TOLERANCE, Run, flatten, rank_rows
 from tests.support.tiny import HAS_COMPOSER
 
 if HAS_COMPOSER:
@@ -85,3 +86,24 @@ _WRAPPING_OPTIONS = {
     "find_unused_parameters",
     "static_graph",
 }
+
+
+def stock_gradient(model, *batches):
+    """The gradient of the model's own loss, on each mapping as it is and with all its keys."""
+    model.zero_grad()
+    counts = [int((batch["labels"][:, 1:] != -100).sum()) for batch in batches]
+    for batch, count in zip(batches, counts, strict=True):
+        (model(**batch).loss * count / sum(counts)).backward()
+    gradient = gradient_of(model)
+    model.zero_grad()
+    return gradient
+
+
+def assert_as_stock(model, *batches, tolerance=TOLERANCE, **options):
+    """Run the engine on this very model. Returns its result, and its warnings in one text."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = Engine(model.train(), **options).forward_backward(list(batches))
+    gradient = gradient_of(model)
+    assert relative_error(gradient, stock_gradient(model, *batches)) <= tolerance
+    return result, "\n".join(str(warning.message) for warning in caught)

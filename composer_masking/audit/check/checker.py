@@ -31,6 +31,7 @@ from composer_masking.hosts.composer.adapters import adapter_for
 from composer_masking.hosts.composer.algorithms import (
     Distillation,
     LossTokenWeighting,
+    PolicyOptimization,
     SkipMaskedTokens,
     StepAlgorithm,
 )
@@ -83,6 +84,8 @@ class Checker:
         ]
         algorithms = [algorithm for algorithm in algorithms if algorithm not in left_out]
         self.not_covered = ["dropout", *(type(algorithm).__name__ for algorithm in left_out)]
+        if any(isinstance(algorithm, PolicyOptimization) for algorithm in algorithms):
+            self.not_covered.append("sampling, as both sides train on the same samples")
         self.has_weighting = any(isinstance(algorithm, StepAlgorithm) for algorithm in algorithms)
         self._keeps_keys = any(
             isinstance(algorithm, SkipMaskedTokens) and algorithm.keep_keys

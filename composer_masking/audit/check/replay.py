@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +32,7 @@ from composer_masking.patching import patched
 from composer_masking.plan.costs import Budget
 from composer_masking.plan.dataset_info import FixedBatches, dataset_info_of
 from composer_masking.plan.rows import tensors_in
+from composer_masking.precision import without_tf32
 
 # While a policy equals its reference, most faults in an objective give the right answer.
 _MOVE = 0.01
@@ -266,11 +267,8 @@ class Replayer:
             (tuning_algorithm, tuning_algorithm.state_dict())
             for tuning_algorithm in tuning_algorithms
         ]
-        # Composer turns TF32 on, whose rounding is that of half precision.
-        backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
-        self._tf32 = [(backend, backend.allow_tf32) for backend in backends]
-        for backend, _ in self._tf32:
-            backend.allow_tf32 = False
+        self._held = ExitStack()
+        self._held.enter_context(without_tf32())  # Composer has just turned it on.
 
     def run(
         self,
@@ -326,8 +324,7 @@ class Replayer:
         # Composer keeps every State until exit.
         self.trainer.state.outputs = self.trainer.state.loss = None  # type: ignore[assignment]
         self.trainer.engine.close()
-        for backend, was_on in self._tf32:
-            backend.allow_tf32 = was_on
+        self._held.close()
 
 
 @contextmanager

@@ -132,6 +132,9 @@ class MPTAdapter(WrapperAdapter):
     def attends_across_documents(self, batch: Batch) -> bool:
         return False  # Whether it does is a setting of its own.
 
+    def mixes_documents(self, batch: Batch, has_kept_them_apart: bool | None) -> bool:
+        return False
+
     def why_not_chunk(self) -> Iterator[str]:
         yield from super().why_not_chunk()
         if self.transformer.uses_megablocks:

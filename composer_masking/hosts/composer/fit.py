@@ -1,5 +1,6 @@
 """What lasts for one ``fit()`` of one Trainer, and serves each of its steps."""
 
+import math
 import warnings
 from dataclasses import dataclass, field
 from functools import partial
@@ -85,6 +86,7 @@ class Fit:
         """Plan the device batch, and agree on that with the other ranks."""
         transform = self.data_spec.microbatch_transforms
         may_skip = not self.memory.is_on or self._max_positions is not None
+        self.step.rescan()
         self.step.planner.measure(lambda: self._pieces(batch)[0], transform)
         if self.policy_step is not None:
             batch = self.policy_step.start_pass(batch, self._budget, may_skip=may_skip)
@@ -95,6 +97,16 @@ class Fit:
                 "them different shapes; set trim_padding: false in skip_masked_tokens"
             )
         return self.memory.guard(plan)
+
+    def stock_microbatches(self, plan: Plan) -> int:
+        """Return how many microbatches Composer would have cut these rows into."""
+        if self.host.cuts_batches:
+            return len(plan.sources)
+        if self._max_positions is not None:
+            return 1
+        return sum(
+            math.ceil(len(rows.examples) / self._budget.rows_of(rows)) for rows in plan.sources
+        )
 
     def end_pass(self) -> None:
         self.step.end_pass()
@@ -137,10 +149,12 @@ class Fit:
     def _transform(self, batch: Any) -> Any:
         # Composer skips this for the batches that a resumed run has already seen.
         batch = self.data_spec.batch_transforms(batch)
-        if self.policy is None:
-            return batch
-        self.policy_step = PolicyStep(self.policy)
-        return self.policy_step.expand(batch, self._budget)
+        if self.policy is not None:
+            self.policy_step = PolicyStep(self.policy)
+            batch = self.policy_step.expand(batch, self._budget)
+        # Before the batch's first event, so that no callback takes its passes for the step's.
+        self.step.planner.check_real_rows(lambda: self._pieces(batch)[0])
+        return batch
 
     def _read(self, batch: Any) -> list[ExampleBatch]:
         counting_error, self._counting_error = self._counting_error, None

@@ -19,7 +19,7 @@ from composer_masking.families.adapter import Adapter
 from composer_masking.heads.base import Head, HeadOutput, LossSpec, Predictions
 from composer_masking.hosts.composer.guards import DeferredErrors, RetryReason
 from composer_masking.hosts.composer.outputs import LazyOutputs
-from composer_masking.loss import Edge, Node, edge_of, nodes_behind
+from composer_masking.loss import Edge, Node, edge_of, nodes_behind, rounding_error
 from composer_masking.plan.layout import Microbatch
 from composer_masking.plan.plan import Plan
 from composer_masking.plan.rows import take_rows
@@ -212,7 +212,9 @@ class LossInference:
                 )
                 continue
             first, again, other = (name_entries(loss)[name] for loss in losses)
-            if (other - first).abs() > 4 * (again - first).abs() + _rounding(first, first.abs()):
+            if (other - first).abs() > 4 * (again - first).abs() + rounding_error(
+                first, first.abs()
+            ):
                 if is_trained:
                     deferred.refuse(
                         f"the model's loss {name!r} applies loss_mask after detaching it; use it "
@@ -233,27 +235,12 @@ class LossInference:
         return microbatch.counts.rows if is_per_row else microbatch.counts.targets
 
 
-def equals_cross_entropy(value: Tensor, losses: Tensor, label_logits: Tensor) -> Tensor:
-    """Return whether a scalar is the mean of these cross-entropies, as a flag on the device.
-
-    A NaN counts as equal. It is then the model's own, and shows in the log.
-    """
-    value, mean = value.detach().reshape(()), losses.detach().mean()
-    return ~((value - mean).abs() > _rounding(value, mean + label_logits.detach().abs().mean()))
-
-
 def is_opaque(node: Node) -> bool:
     """Return whether a node ties each output to all of its inputs, as compiled code does."""
     if not isinstance(node, BackwardCFunction):
         return False
     function: Any = node
     return function.name() == "CompiledFunctionBackward" or len(function._input_metadata) > 1
-
-
-def _rounding(value: Tensor, magnitude: Tensor) -> Tensor:
-    """Return the rounding error of ``value``'s type, plus that of float32 sums of this size."""
-    own = 2 * torch.finfo(value.dtype).eps * value.abs() if value.is_floating_point() else 0
-    return own + 16 * torch.finfo(torch.float32).eps * magnitude
 
 
 def traced_loss_mask(

@@ -17,12 +17,19 @@ from composer_masking.hosts.composer.inference import (
     ForwardPass,
     LossInference,
     Mean,
-    equals_cross_entropy,
     name_entries,
 )
 from composer_masking.hosts.composer.outputs import LazyOutputs
 from composer_masking.hosts.composer.reweighting import reweight
-from composer_masking.loss import CROSS_ENTROPY, ROUTER, TOTAL, Term, weighted_sum, zeroed
+from composer_masking.loss import (
+    CROSS_ENTROPY,
+    ROUTER,
+    TOTAL,
+    Term,
+    equals_cross_entropy,
+    weighted_sum,
+    zeroed,
+)
 
 _TRAINS_ON_TARGETS = (Unit.TARGETS, Unit.SEQUENCES, Unit.ROWS)
 

@@ -19,10 +19,17 @@ from composer_masking.heads.base import Predictions
 from composer_masking.hosts.composer.inference import (
     ForwardPass,
     LossInference,
-    equals_cross_entropy,
     is_opaque,
 )
-from composer_masking.loss import Edge, Node, Term, edge_of, nodes_behind, nodes_from
+from composer_masking.loss import (
+    Edge,
+    Node,
+    Term,
+    edge_of,
+    equals_cross_entropy,
+    nodes_behind,
+    nodes_from,
+)
 from composer_masking.plan.rows import tensors_in
 
 UNREDUCED_CURE = (

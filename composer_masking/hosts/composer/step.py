@@ -78,20 +78,21 @@ def _step(fit: Fit, loop: MicrobatchLoop, deferred: DeferredErrors) -> StepGener
     yield after(Event.BEFORE_TRAIN_BATCH)  # The last moment at which callbacks may edit the batch.
     retry_if_any_rank_is_out_of_memory(fit.state)
     plan = fit.plan(fit.state.batch)
-    loop.microbatches[:] = [None] * len(plan.microbatches)
+    whole = fit.state.batch
+    loop.microbatches[:] = [whole] * len(plan.microbatches)  # Each is set in its turn.
     try:
-        fit.step.start_pass(plan)
+        fit.step.start_pass(plan, fit.stock_microbatches(plan))
         for index, microbatch in enumerate(plan.microbatches):
             loop.microbatches[index] = microbatch.batch
             with _metrics_ignoring_fillers(fit.state, microbatch):
                 guard = TargetGuard(microbatch.batch, fit.weighting, deferred)
                 yield before(MICROBATCH)  # Composer runs the DataSpec's microbatch_transforms.
-                fit.step.compute_keys(plan.key_passes[index])
+                fit.step.prepare(plan, index)
                 run = fit.step.model_pass(microbatch)
                 forward, added, guard = yield from _forward(fit, plan, run, guard, deferred)
                 yield from _loss_and_backward(fit, run, forward, added, guard)
                 del forward, added  # Or the next forward pass would run beside these logits.
-            loop.microbatches[index] = None
+            loop.microbatches[index] = whole
         fit.step.rescan()
         deferred.retry_if(RetryReason.MODEL, when=fit.step.skipped_too_much())
     finally:

@@ -7,21 +7,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from tqdm import tqdm
 
 from composer_masking.batches import Batch
 from composer_masking.config import SkipOptions
-from composer_masking.engine.engine import StepResult
-from composer_masking.errors import counted, require_known
+from composer_masking.distributed import from_every_rank
+from composer_masking.errors import MaskingError, counted, require_known
 from composer_masking.hosts.transformers.refusals import moved_seam, require_reproducible
-from composer_masking.hosts.transformers.step import TrainerStep
+from composer_masking.hosts.transformers.same_step import SameStep
+from composer_masking.hosts.transformers.step import TrainerStep, count_labels
+from composer_masking.hosts.transformers.switches import has_a_fused_loss
 
 
 def attach(trainer: Any, *, max_positions: int | None = None, **switches: bool) -> None:
     """Make a ``transformers.Trainer`` or a ``trl.SFTTrainer`` compute only what its loss needs.
 
-    The run stays the same, and what cannot be reproduced raises ``MaskingError``. Only this
-    instance is changed. Attaching again replaces the arguments.
+    The run stays the same, and what cannot be reproduced raises ``MaskingError``. A step that
+    cannot be made cheaper is left to the trainer's own code. Only this instance is changed.
+    Attaching again replaces the arguments.
 
     Args:
         max_positions: The most positions in one microbatch, which may be fewer than a row has. By
@@ -45,7 +49,7 @@ class Attachment:
     """Stands in for four methods of one trainer.
 
     The trainer's loop still sees every batch, so its epochs and callbacks are unchanged. Each batch
-    but a step's last has a loss of 0, and the last runs the whole step.
+    but a step's last has a loss of 0, and the last runs the whole step, unless that is handed back.
     """
 
     def __init__(self, trainer: Any) -> None:
@@ -57,6 +61,7 @@ class Attachment:
 
     def reset(self) -> None:
         self._step: TrainerStep | None = None
+        self._is_compared = self._is_handed_back = False
         #: The step's batches that the loop has yet to give to `training_step`, and the others.
         self._coming: list[Batch] = []
         self._given: list[Batch] = []
@@ -90,26 +95,30 @@ class Attachment:
         trainer = self._trainer
         if more or named or not (self._coming and inputs is self._coming[0]):
             raise moved_seam("training_step did not get just the next batch of get_batch_samples")
+        if not self._given:
+            self._is_handed_back = self._hands_back(model, self._coming)
         self._given.append(self._coming.pop(0))
-        if self._coming and not trainer.accelerator.sync_gradients:
+        batches, is_last = self._given, not self._coming or trainer.accelerator.sync_gradients
+        self._given = [] if is_last else batches
+        if self._is_handed_back:
+            return self._own["training_step"](model, inputs, num_items_in_batch)
+        if not is_last:
             return torch.zeros((), device=trainer.args.device)
 
-        model.train()
-        if callable(getattr(trainer.optimizer, "train", None)):
-            trainer.optimizer.train()  # A schedule-free one swaps its weights back.
-        if self._step is None or self._step.model is not model:
-            self.start(model)
         assert self._step is not None
-        batches, self._given = self._given, []
+        model.train()
         result = self._step.run(batches, num_items_in_batch)
-        self._note(result)
+        if self._totals["steps"] == self._totals["handed_back"]:
+            most = self.options.max_positions
+            bound = (
+                f"{most:,} positions" if most else "as many positions as the step's largest batch"
+            )
+            self._say(f"on: {', '.join(result.stages)}. A microbatch has at most {bound}.")
+        self._note(result.counts)
+        interval = trainer.args.torch_empty_cache_steps
+        if interval and trainer.state.global_step % interval == 0:
+            torch.cuda.empty_cache()
         return torch.tensor(result.loss, device=trainer.args.device)
-
-    def start(self, model: nn.Module) -> None:
-        """Make the start-up checks, now that the trainer has wrapped its model."""
-        step = TrainerStep(self._trainer, model, self.options)
-        step.compare(self._own["get_batch_samples"], self._own["training_step"])
-        self._step = step
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs and (steps := self._unlogged):
@@ -118,32 +127,91 @@ class Attachment:
             steps.clear()
         self._own["log"](logs, *args, **kwargs)
 
-    def _note(self, result: StepResult) -> None:
-        if not self._totals:
-            most = self.options.max_positions
-            bound = (
-                f"{most:,} positions" if most else "as many positions as the step's largest batch"
+    def _hands_back(self, model: nn.Module, batches: list[Batch]) -> bool:
+        """Decide with the other ranks, at a step's first batch, who is to run the step."""
+        model.train()
+        if callable(getattr(self._trainer.optimizer, "train", None)):
+            self._trainer.optimizer.train()  # A schedule-free one swaps its weights back.
+        if self._step is None or self._step.model is not model:
+            self._step, self._is_compared = TrainerStep(self._trainer, model, self.options), False
+        if isinstance(model, FSDPModule) and not self._is_compared:
+            # The trainer turns that off for all but a step's last batch. The checks need it.
+            model.set_requires_gradient_sync(True)
+        step = self._step
+
+        def is_cheaper() -> bool:
+            reason = step.why_not_cheaper(batches)
+            if not any(has_reason for (has_reason,) in step.ranks.gather([reason is not None])):
+                return True
+            self._note_handing_back(step, batches, reason)
+            return False
+
+        if not is_cheaper():
+            return True
+        if not self._is_compared:
+            step.check_real_rows(batches)
+            if not is_cheaper():
+                return True
+            self.compare(step, batches)
+        return False
+
+    def compare(self, step: TrainerStep, batches: list[Batch]) -> None:
+        """Make the last of the start-up checks, against the trainer's own step."""
+        SameStep(step, self._own, batches).require()
+        self._is_compared = True
+
+    def _note_handing_back(self, step: TrainerStep, batches: list[Batch], reason: Any) -> None:
+        ranks = from_every_rank(lambda: (reason, [_counts(batch, step) for batch in batches]))
+        reason = next(filter(None, (their_reason for their_reason, _ in ranks)))
+        counts = [each for _, their_counts in ranks for each in their_counts]
+        largest, most = max(each["body_positions"] for each in counts), self.options.max_positions
+        if most and largest > most:
+            raise MaskingError(
+                f"max_positions is {most:,}, but the trainer's own code has to run a batch of "
+                f"{largest:,} positions, because {reason}; lower the batch size, or leave "
+                "max_positions out"
             )
-            self._say(
-                f"on: {', '.join(result.stages) or 'nothing'}. A microbatch has at most {bound}."
-            )
-        self._totals.update(result.counts, steps=1)
-        self._unlogged.append(result.counts)
-        interval = self._trainer.args.torch_empty_cache_steps
-        if interval and self._trainer.state.global_step % interval == 0:
-            torch.cuda.empty_cache()
+        if not self._totals["handed_back"]:
+            self._say(f"the trainer's own code runs this step and any like it, because {reason}.")
+        self._note({key: sum(each[key] for each in counts) for key in counts[0]})
+        self._totals.update(handed_back=1)
+
+    def _note(self, counts: dict[str, int]) -> None:
+        self._totals.update(counts, steps=1)
+        self._unlogged.append(counts)
 
     def _say(self, message: str) -> None:
         if self._trainer.is_world_process_zero():
             tqdm.write(f"composer-masking: {message}", file=sys.stderr)
 
 
+def _counts(batch: Batch, step: TrainerStep) -> dict[str, int]:
+    """Count a batch that the trainer's own code runs, whatever else it holds."""
+    transformer, labels = step.adapter.transformer, batch.get("labels", batch.get("shift_labels"))
+    positions = tokens = batch.get("input_ids", labels).shape[:2].numel()
+    if getattr(batch.get("attention_mask"), "ndim", None) == 2:
+        tokens = int(batch["attention_mask"].count_nonzero())
+    targets = count_labels(batch, transformer)
+    if transformer.has_decoder:
+        positions, tokens = positions + labels.numel(), tokens + targets
+    return {
+        "total": tokens,
+        "loss_generating": targets,
+        "padding": positions - tokens,
+        "body_positions": positions,
+        "no_grad_positions": 0,
+        "head_positions": targets if has_a_fused_loss(step.model) else labels.numel(),
+        "shared_positions": 0,
+    }
+
+
 def _savings(totals: Counter[str]) -> str:
     if not totals:
         return "it ran none of the trainer's steps."
+    handed_back = totals["handed_back"]
     positions, ran = totals["total"] + totals["padding"], totals["body_positions"]
     return (
         f"in {counted(totals['steps'], 'step')} the model ran {ran:,} of the batches' "
         f"{positions:,} positions ({ran / positions:.0%}), and {totals['no_grad_positions']:,} of "
         f"them once more without gradients. Its head ran {totals['head_positions']:,}."
-    )
+    ) + (f" The trainer's own code ran {counted(handed_back, 'step')}." if handed_back else "")

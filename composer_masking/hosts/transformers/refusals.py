@@ -96,7 +96,5 @@ def _of_the_model(trainer: Any) -> Iterator[str]:
             "a router loss depends on which tokens share a microbatch; set "
             "output_router_logits=False in the model's config, and in TRL router_aux_loss_coef=0.0"
         )
-    if args.use_liger_kernel:
-        yield "Liger replaces layers that it has to know; set use_liger_kernel=False"
     if getattr(args, "activation_offloading", False):
         yield "it offloads activations; turn that off, and choose the memory with max_positions"

@@ -1,0 +1,152 @@
+"""Before the first step, require the trainer's own gradient, loss and metrics on a few rows."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from composer_masking.batches import Batch
+from composer_masking.config import IGNORE_INDEX, WeightingOptions
+from composer_masking.engine.comparison import (
+    Comparison,
+    RunFailed,
+    folded_gradient,
+    with_fewer_gradients,
+)
+from composer_masking.engine.inputs import mappings_in
+from composer_masking.engine.stages import KNOWN_INPUTS
+from composer_masking.errors import MaskingError
+from composer_masking.hosts.transformers.refusals import moved_seam
+from composer_masking.hosts.transformers.step import TrainerStep, shifts_labels
+from composer_masking.hosts.transformers.switches import (
+    metrics_set_aside,
+    without_loss_scale,
+    without_mixed_precision,
+)
+from composer_masking.masks import MaskRule
+from composer_masking.plan.examples import read_examples
+from composer_masking.plan.excerpt import excerpt_of
+from composer_masking.plan.rows import collate_completions, take_rows
+from composer_masking.precision import FLOAT32_TOLERANCE, rounding_tolerance
+
+# Prompts and completions, for a first step that has no target.
+_MADE_UP = [[11, 5, 17], [11, 5]], [[8, 14, 6, 19], [9, 13]]
+_AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class SameStep:
+    """A tiny step, run by the trainer's own ``methods`` and by the engine. All ranks must call."""
+
+    def __init__(
+        self, step: TrainerStep, methods: dict[str, Callable[..., Any]], batches: list[Batch]
+    ) -> None:
+        self._step, self._trainer, trainer = step, step.trainer, step.trainer
+        tiny = map(trainer._prepare_inputs, _two_batches(step, batches))
+        self._batches, self._num_items = methods["get_batch_samples"](tiny, 2, trainer.args.device)
+        self._training_step = methods["training_step"]
+        precision = "bf16" if trainer.args.bf16 else trainer.accelerator.mixed_precision
+        self._comparison = Comparison(
+            step.model,
+            step.ranks,
+            _AUTOCAST_TYPES.get(precision),
+            partial(self._gradient, "trainer", self._run_the_trainer),
+        )
+        #: The loss and the metrics of the trainer's first run, and of the engine's latest.
+        self._logs: dict[str, dict[str, float]] = {}
+
+    def require(self) -> None:
+        """Refuse a run that would not stay the same, and settle how the trainer weighs a batch."""
+        step, refusals = self._step, []
+        for step.reads_the_count in (True, False):
+            try:
+                gap = self._comparison.gap(partial(self._gradient, "engine", self._run_the_engine))
+            except RunFailed as failure:
+                raise _refusal(f"on a tiny step {failure}") from None
+            try:
+                step.ranks.together(self._require_alike)
+                if gap.is_small:
+                    step.metric_names &= self._logs["trainer"].keys()
+                    return
+                raise _refusal(
+                    f"on a tiny step the trainer's gradient is {gap.error:.1%} off that of the "
+                    "model's logits"
+                )
+            except MaskingError as refusal:
+                refusals.append(refusal)
+        raise refusals[0]
+
+    def _run_the_trainer(self) -> float:
+        with warnings.catch_warnings(action="ignore"):
+            run = partial(self._training_step, self._step.model)
+            return sum(float(run({**batch}, self._num_items)) for batch in self._batches)
+
+    def _run_the_engine(self) -> float:
+        return self._step.run(self._batches, self._num_items).loss
+
+    def _gradient(self, name: str, run: Callable[[], float]) -> Tensor:
+        trainer, model, device = self._trainer, self._step.model, self._trainer.args.device
+        with ExitStack() as stack:
+            stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(with_fewer_gradients(model))
+            stack.enter_context(without_loss_scale(trainer))
+            if self._comparison.is_in_float32:
+                stack.enter_context(without_mixed_precision(trainer, model))
+            for module in model.modules():
+                if isinstance(module, DistributedDataParallel):
+                    stack.enter_context(module.no_sync())  # It would wait for frozen weights.
+            metrics = stack.enter_context(metrics_set_aside(trainer))
+            logs = {"loss": run(), **{key: sum(values) for key, values in metrics.items()}}
+            if name == "engine" or name not in self._logs:
+                self._logs[name] = logs
+            # The engine may have moved rows between ranks.
+            return self._step.ranks.sum(folded_gradient(model, device))
+
+    def _require_alike(self) -> None:
+        trainer, comparison = self._trainer, self._comparison
+        expected, logs = self._logs["trainer"], self._logs["engine"]
+        tolerance = FLOAT32_TOLERANCE
+        if not comparison.is_in_float32:
+            tolerance = rounding_tolerance([comparison.run_type], trainer.args.device)
+        # With Liger, TRL has no logits to measure.
+        if (missing := logs.keys() - expected.keys()) and not trainer.args.use_liger_kernel:
+            raise moved_seam(f"the trainer does not count {min(missing)} where it used to")
+        # A rounding error can change which logit is the highest.
+        for key in (key for key in logs if key in expected and key != "mean_token_accuracy"):
+            if not abs(logs[key] - expected[key]) <= tolerance * abs(expected[key]):
+                raise _refusal(
+                    f"on a tiny step the trainer's {key} is {expected[key]:.5g} and that of the "
+                    f"model's logits is {logs[key]:.5g}"
+                )
+        if extra := sorted(expected.keys() - logs.keys()):
+            warnings.warn(f"with attach, the trainer does not log {', '.join(extra)}", stacklevel=2)
+
+
+def _two_batches(step: TrainerStep, batches: list[Batch]) -> list[Batch]:
+    """Return an excerpt of some rank's batch, and a batch with another number of targets."""
+    transformer = step.adapter.transformer
+    rule = MaskRule(shifts_labels(transformer), is_encoder_decoder=transformer.has_decoder)
+    mappings = mappings_in(list(map(step.inputs_of, batches)))
+    sources = (read_examples(mapping, rule, WeightingOptions()) for mapping in mappings)
+    excerpts = (excerpt_of(source, KNOWN_INPUTS, step.max_positions) for source in sources)
+    excerpt = next(
+        filter(None, step.ranks.gather_objects(next(filter(None, excerpts), None))), None
+    )
+    excerpt = excerpt or collate_completions(*_MADE_UP, is_encoder_decoder=transformer.has_decoder)
+    (row, column), *others = rule.weights(excerpt).nonzero().tolist()
+    short = take_rows(excerpt, [row] if others else [row, row], len(excerpt["labels"]))
+    short["labels"][:, column + 1 :] = IGNORE_INDEX
+    return [excerpt, short]
+
+
+def _refusal(cause: str) -> MaskingError:
+    return MaskingError(
+        f"attach cannot reproduce this run, because {cause}. "
+        "composer_masking.testing.assert_trainer_exact shows whether the trainer's is right; if it "
+        "is, train without attach"
+    )
