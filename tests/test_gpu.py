@@ -1,7 +1,10 @@
 """Exactness on a real GPU, for `make test-gpu`. The same tests run on a CPU in `make test-slow`."""
 
+from functools import partialmethod
+
 import pytest
 import torch
+from composer.devices import DeviceGPU
 
 from composer_masking import Distillation, Engine, SkipMaskedTokens
 from composer_masking.engine.parity import kernel_error
@@ -20,6 +23,13 @@ pytestmark = pytest.mark.parametrize(
     [pytest.param("gpu", marks=pytest.mark.gpu), pytest.param("cpu", marks=pytest.mark.slow)],
 )
 each_type = pytest.mark.parametrize("model_type", sorted(tiny.RUNS_FLAT))
+
+
+@pytest.fixture(autouse=True)
+def in_full_float32(monkeypatch):
+    """Composer's GPU device turns TF32 on, which has only the digits of float16."""
+    build = DeviceGPU.__init__
+    monkeypatch.setattr(DeviceGPU, "__init__", partialmethod(build, allow_tf32=False))
 
 
 def with_fusable_heads(model_type, attention="sdpa"):

@@ -107,3 +107,7 @@ def test_pretrained_models(tiny_hub, name, model, arguments, status):
     path = str(ROOT / f"yamls/{name}.yaml")
     result = CliRunner().invoke(app, ["check", path, *overrides, *arguments, *options])
     assert result.exit_code == status, result.output
+
+
+def test_sampling_is_named_as_not_covered(tiny_hub):
+    assert any("sampling" in each for each in report("check", tiny_hub, "grpo")["not_covered"])

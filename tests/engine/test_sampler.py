@@ -10,10 +10,11 @@ from composer_masking.config import SkipOptions
 from composer_masking.engine.decoder import CachedDecoder, FlatDecoder
 from composer_masking.engine.pytorch import PyTorchHost
 from composer_masking.engine.sampler import Sampler
+from composer_masking.errors import MaskingError
 from composer_masking.families.adapter import HuggingFaceAdapter
 from composer_masking.heads.base import LossSpec
 from tests.engine.test_families import FLAT_CASES, quirky
-from tests.support import tiny
+from tests.support import tiny, trainers
 
 SYSTEM = [5, 9, 2, 7, 7, 3, 8]
 DISTINCT = [[*SYSTEM, 4, 4, 6], [*SYSTEM, 2], SYSTEM + [4, 3, 9, 9, 2, 6, 5, 8]]
@@ -121,3 +122,57 @@ def test_a_decoder_that_disagrees_with_the_model_is_not_used(monkeypatch):
     model = quirky("llama", "sdpa")
     with pytest.warns(UserWarning, match="differ from the model's own"):
         assert sampler_of(model)(PROMPTS, DRAWS, STOPS) == one_at_a_time(model)
+
+
+def with_generate(sampler):
+    vars(sampler)["decoder"] = None
+    return sampler
+
+
+EACH_WAY = {
+    "flat": sampler_of,
+    "cached": lambda model: sampler_of(model, remove_padding=False),
+    "generate": lambda model: with_generate(sampler_of(model)),
+}
+each_way = pytest.mark.parametrize("way", EACH_WAY)
+
+
+@each_way
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_logits_that_are_not_finite_are_an_error(way, value):
+    model = tiny.tiny_transformer("llama")
+    sampler = EACH_WAY[way](model)
+    sampler(PROMPTS, DRAWS, STOPS)
+    model.lm_head.register_forward_hook(lambda *call: call[2].index_fill(2, torch.tensor(7), value))
+    with pytest.raises(MaskingError, match="logits hold NaN or infinity"):
+        sampler(PROMPTS, DRAWS, STOPS)
+
+
+@each_way
+def test_no_id_past_the_tokenizers_is_drawn(way):
+    model = tiny.tiny_transformer("llama", vocab_size=4 * tiny.VOCAB)
+    assert max(map(max, EACH_WAY[way](model)(PROMPTS, DRAWS, STOPS))) >= tiny.VOCAB
+    model.tokenizer = trainers.tokenizer()
+    assert max(map(max, EACH_WAY[way](model)(PROMPTS, DRAWS, STOPS))) < tiny.VOCAB
+
+
+@each_way
+@pytest.mark.parametrize("model_type", ["gemma2", "gemma3_text", "mistral"])
+def test_a_window_that_ends_among_the_drawn_tokens(way, model_type):
+    model = tiny.tiny_transformer(model_type, sliding_window=16)
+    model.generation_config.eos_token_id = None
+    assert EACH_WAY[way](model)(PROMPTS, DRAWS, set()) == one_at_a_time(model, set())
+
+
+@each_way
+@pytest.mark.parametrize("model_type", ["mixtral", "qwen3_moe"])
+def test_a_model_with_a_router_loss(way, model_type):
+    model = tiny.tiny_transformer(model_type, output_router_logits=True)
+    assert EACH_WAY[way](model)(PROMPTS, DRAWS, STOPS) == one_at_a_time(model)
+    assert model.config.output_router_logits
+
+
+def test_generate_leaves_out_the_models_own_settings():
+    model = tiny.tiny_transformer("llama")
+    vars(model.generation_config).update(repetition_penalty=3.0, do_sample=True, top_k=2)
+    assert EACH_WAY["generate"](model)(PROMPTS, DRAWS, STOPS) == one_at_a_time(model)
