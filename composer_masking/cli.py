@@ -1,5 +1,6 @@
 """The ``composer-masking`` command. Heavy imports wait inside the commands, so help is quick."""
 
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,7 +20,6 @@ from composer_masking.audit.plots import plot_tokens, plot_weights, require_plot
 from composer_masking.errors import MaskingError, describe_error
 from composer_masking.finetune.init import write_config
 from composer_masking.finetune.train import run_training
-from composer_masking.launch import INTERRUPTED
 from composer_masking.lookup import beside
 from composer_masking.terminal import make_console, printable, quietly, to_json
 
@@ -79,12 +79,13 @@ def train(
 ) -> None:
     """Train the config, and save a model that plain Transformers loads.
 
-    Exit status 0 is a finished run, 2 an error, and 130 a run that Ctrl-C has stopped.
+    Exit status 0 is a finished run, 2 an error, and 130 or 143 a run that Ctrl-C or SIGTERM has
+    stopped.
     """
-    has_ended = False
+    stopped_by: int | None = signal.SIGINT
     with _errors_as_status(traceback), suppress(KeyboardInterrupt):
-        has_ended = run_training(config, overrides or [], world_size=world_size, keeps_best=best)
-    raise typer.Exit(0 if has_ended else INTERRUPTED)
+        stopped_by = run_training(config, overrides or [], world_size=world_size, keeps_best=best)
+    raise typer.Exit(0 if stopped_by is None else 128 + stopped_by)
 
 
 @app.command()

@@ -361,7 +361,7 @@ class PolicyOptions(ObjectiveOptions):
     lam: Annotated[float | None, _between(0, 1), OnlyFor("ppo", 0.95)] = None
     value_weight: Annotated[float | None, _between(0), OnlyFor("ppo", 0.1)] = None
     value_lr: Annotated[float | None, _between(0), OnlyFor("ppo", 1e-3)] = None
-    normalize_rewards: Annotated[bool | None, require_bool, OnlyFor("ppo", False)] = None
+    normalize_rewards: Annotated[bool | None, require_bool, OnlyFor("ppo", True)] = None
     completions_interval: Annotated[int | None, require_count] = None
     completions_file: Annotated[str | None, _require_local_path] = None
 

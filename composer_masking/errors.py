@@ -47,6 +47,13 @@ class MaskingError(ValueError):
     """Input or configuration that cannot be trained on exactly. The message names the cure."""
 
 
+class NotFinite(MaskingError):
+    """A step's loss or gradient has NaN or infinity, or so have the model's logits."""
+
+    #: Whether no row explains it, so that the weights themselves are likely to be ruined.
+    blames_the_weights = True
+
+
 class BadArgument(MaskingError, TypeError):
     """A wrong argument. It is also the TypeError that Python would have raised."""
 

@@ -16,12 +16,14 @@ Result = TypeVar("Result")
 
 #: The exit status of a process that Ctrl-C has stopped.
 INTERRUPTED = 128 + signal.SIGINT
+#: Ctrl-C, and what a cluster's scheduler sends.
+STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def run_on_ranks(world_size: int, work: Callable[[], Result], *, if_one_dies: str) -> Result:
     """Return rank 0's result of ``work``, or raise the first error of any rank.
 
-    The first Ctrl-C is passed on to the ranks, and a second one ends them.
+    A SIGTERM and the first Ctrl-C are passed on to the ranks, and a second Ctrl-C ends them.
     """
     import torch.multiprocessing
     from torch.distributed.elastic.utils.distributed import get_free_port
@@ -49,9 +51,9 @@ def _wait_for(ranks: Any) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         for pid in ranks.pids():
             with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGINT)
+                os.kill(pid, number)
 
-    before = signal.signal(signal.SIGINT, pass_on)
+    before = {number: signal.signal(number, pass_on) for number in STOPPING_SIGNALS}
     try:
         while not ranks.join():
             pass
@@ -60,7 +62,8 @@ def _wait_for(ranks: Any) -> None:
             raise
         raise KeyboardInterrupt from None  # A rank that is still starting up just dies of it.
     finally:
-        signal.signal(signal.SIGINT, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def become_local_rank(rank: int, size: int, port: int) -> None:

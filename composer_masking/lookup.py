@@ -70,6 +70,13 @@ def require_module(what: str, name: Any) -> None:
             )
 
 
+def file_of_module(name: str) -> Path | None:
+    """Return the file that defines ``module:function``, if it has one."""
+    with _importable():
+        spec = find_spec(name.partition(":")[0])
+    return Path(spec.origin) if spec and spec.has_location and spec.origin else None
+
+
 def is_template(text: str) -> bool:
     """Tell a Jinja template from the path of one."""
     return "{{" in text or "{%" in text

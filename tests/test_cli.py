@@ -89,10 +89,9 @@ def test_a_malformed_data_line_is_named(tiny_hub, tmp_path, command, line):
 def test_files_as_windows_saves_them(tiny_hub, tmp_path):
     folder = tmp_path / "mes données"
     folder.mkdir()
-    (folder / "clean.jsonl").write_bytes(b"\n".join([GOOD_LINE] * 8))
-    (folder / "saved.jsonl").write_bytes(
-        b"\xef\xbb\xbf" + b"\r\n\r\n".join([GOOD_LINE] * 8) + b"\r\n"
-    )
+    lines = [b'{"prompt": "%d?", "response": "Yes."}' % number for number in range(8)]
+    (folder / "clean.jsonl").write_bytes(b"\n".join(lines))
+    (folder / "saved.jsonl").write_bytes(b"\xef\xbb\xbf" + b"\r\n\r\n".join(lines) + b"\r\n")
     path, *overrides = example(tiny_hub, "quickstart", f"variables.data={folder / 'saved.jsonl'}")
     text = (ROOT / path).read_text().replace("weighting: {}", "weighting: {reduction: TOKEN_MEAN}")
     (folder / "train.yaml").write_text(text, encoding="utf-8-sig", newline="\r\n")

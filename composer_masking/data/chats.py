@@ -3,6 +3,8 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from itertools import chain
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -237,6 +239,38 @@ class ChatTokenizer:
 
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+class WindowTokenizer(ChatTokenizer):
+    """Tokenizes the overlapping windows of a chat that has been checked whole."""
+
+    def __init__(self, tokenizer: Any, template_arguments: Mapping[str, Any]) -> None:
+        super().__init__(tokenizer, template_arguments)
+        self._encode_once = lru_cache(maxsize=4096)(super()._encode)
+
+    def trained_examples(self, chat: Chat, reading: Reading) -> list[Tokens]:
+        """Return a window's examples. The turns before its first weight are only context."""
+        first = next(at for at, message in enumerate(chat.messages) if message.weight)
+        turns = self._finder.turns(chat, first)
+        if reading.decoder_only_format:
+            return self._causal(chat, turns, reading.shortest_trained_prompt)
+        return self._seq2seq(chat, turns)
+
+    @cached_property
+    def _boundary(self) -> str | None:
+        """The token that ends a turn, if the text before it is tokenized as it is alone."""
+        added = {each.content: each for each in self._tokenizer.added_tokens_decoder.values()}
+        token = added.get(self.template.ending(has_tools=False).token)
+        if not (token and self._tokenizer.is_fast) or sum(token.content in e for e in added) > 1:
+            return None
+        return None if token.lstrip or token.normalized or token.single_word else token.content
+
+    def _encode(self, text: str) -> list[int]:
+        if self._boundary is None:
+            return super()._encode(text)
+        first, *others = text.split(self._boundary)
+        pieces = [first, *(self._boundary + piece for piece in others)]
+        return list(chain.from_iterable(map(self._encode_once, pieces)))
 
 
 def with_weights(chat: Chat, reading: Reading, notes: list[Note]) -> Chat:

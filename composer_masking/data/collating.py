@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from composer_masking.config import IGNORE_INDEX
-from composer_masking.plan.dataset_info import NUM_SAMPLES, DatasetInfo, RowKind
+from composer_masking.plan.dataset_info import NUM_SAMPLES, WHERE, DatasetInfo, RowKind
 from composer_masking.plan.rows import pad_examples
 
 
@@ -38,13 +38,12 @@ class Collator:
         batch["source_id"] = torch.tensor([ids[row["source"]] for row, _ in entries])
         batch[NUM_SAMPLES] = torch.tensor([int(at == 0) for _, at in entries])
         batch[NUM_SAMPLES][0] += len(present) - batch[NUM_SAMPLES].sum()  # Rows without examples.
+        batch[WHERE] = [row["where"] for row, _ in entries]
         if RowKind.ANSWERS in dataset_info.kinds:
             return batch
         batch["row_weight"] = torch.tensor(weights)
         if RowKind.PROMPTS in dataset_info.kinds:
-            texts = {
-                key: [row[key] for row, _ in entries] for key in ("prompt", "columns", "where")
-            }
+            texts = {key: [row[key] for row, _ in entries] for key in ("prompt", "columns")}
             return {**batch, **texts}
         batch["desirable"] = torch.tensor([row["desirable"][at] for row, at in entries])
         return batch

@@ -17,16 +17,18 @@ from datasets.packaged_modules.csv.csv import Csv
 from datasets.packaged_modules.json.json import Json
 from filelock import FileLock
 
-from composer_masking.data.records import JsonFile, Stretch, Table
+from composer_masking.data.records import SAME_CELLS, CsvFile, JsonFile, Stretch, Table
 from composer_masking.data.settings import Source, is_remote, names_in
 from composer_masking.distributed import from_every_rank
-from composer_masking.errors import MaskingError, describe_error
+from composer_masking.errors import MaskingError, describe_error, hint, quote
 from composer_masking.lookup import import_function
 from composer_masking.terminal import printable
 
 # pandas would read NA as no value, and 007 as 7. It takes converters only by column.
 _CELLS_AS_TEXT = dict.fromkeys(range(4096), str)
 _ONLY_FOR_LOADING = ("num_proc", "keep_in_memory", "verification_mode", "save_infos")
+_FOR_FINDING = ("data_files", "data_dir", "cache_dir", "trust_remote_code")
+_MAY_BE_EMPTY = ("input", "system", "history", "tools", "weight", "source")
 
 
 def find_rows(source: Source) -> list[Stretch]:
@@ -62,7 +64,8 @@ def find_rows(source: Source) -> list[Stretch]:
             "copy; give every node the same files, or pin hf_kwargs.revision"
         )
     if not any(stretch.start < stretch.stop for stretch in stretches):
-        raise MaskingError(f"{shown} is empty; put one row on each line")
+        also = f", and {SAME_CELLS}" if name == "csv" else ""
+        raise MaskingError(f"{shown} is empty; put one row on each line{also}")
     return stretches
 
 
@@ -89,8 +92,21 @@ def _open(
     if is_safe:
         _require_safe(shown, map(Path, paths))
     is_local = bool(paths) and all(Path(path).is_file() for path in paths)
-    if isinstance(builder, Json) and is_local:
-        return _json_stretches(builder.config, split, lambda path: addresses.get(path, path))
+    config, is_csv = builder.config, isinstance(builder, Csv)
+
+    def open_json(path: str) -> JsonFile:
+        encoding = "utf-8-sig" if config.encoding == "utf-8" else config.encoding
+        version = Hasher.hash([_digest(path), config.field, encoding])
+        return JsonFile(printable(addresses.get(path, path)), path, config.field, encoding, version)
+
+    def open_csv(path: str) -> CsvFile:
+        return CsvFile(printable(addresses.get(path, path)), path, _digest(path))
+
+    has_options = options.keys() - {*_ONLY_FOR_LOADING, *_FOR_FINDING}
+    if is_local and isinstance(builder, Json):
+        return _stretches(config.data_files, split, open_json)
+    if is_local and is_csv and not has_options and source.reading_version > 1:
+        return _stretches(config.data_files, split, open_csv)
 
     version = None
     if is_local:
@@ -98,7 +114,6 @@ def _open(
         settings = {key: options[key] for key in sorted(options.keys() - {"data_files"})}
         version = Hasher.hash([list(map(_digest, paths)), repr(settings), split])
         options = {**options, "cache_dir": str(cache_folder(source) / "tables" / version)}
-    is_csv = isinstance(builder, Csv)
     if is_csv and not options.keys() & {"converters", "features"}:
         options = {**options, "converters": _CELLS_AS_TEXT}
     dataset = datasets.load_dataset(name, split=split, **options)
@@ -170,17 +185,19 @@ def _digest(path: str) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _json_stretches(config: Any, split: str, name_of: Callable[[str], str]) -> list[Stretch]:
-    def with_length(path: str) -> tuple[JsonFile, int]:
-        encoding = "utf-8-sig" if config.encoding == "utf-8" else config.encoding
-        version = Hasher.hash([_digest(path), config.field, encoding])
-        file = JsonFile(printable(name_of(path)), path, config.field, encoding, version)
+def _stretches(
+    data_files: Mapping[Any, Sequence[str]],
+    split: str,
+    open_file: Callable[[str], JsonFile | CsvFile],
+) -> list[Stretch]:
+    def with_length(path: str) -> tuple[JsonFile | CsvFile, int]:
+        file = open_file(path)
         return file, len(file)
 
     # A split may be a sum of slices, such as "train[:10%]+test".
-    wanted = [name for name in map(str, config.data_files) if name in split or split == "all"]
-    files = {name: list(map(with_length, config.data_files[name])) for name in wanted}
-    lengths = dict.fromkeys(map(str, config.data_files), 0)
+    wanted = [name for name in map(str, data_files) if name in split or split == "all"]
+    files = {name: list(map(with_length, data_files[name])) for name in wanted}
+    lengths = dict.fromkeys(map(str, data_files), 0)
     lengths.update({name: sum(length for _, length in paths) for name, paths in files.items()})
     instruction = datasets.ReadInstruction.from_spec("+".join(files) if split == "all" else split)
     stretches = []
@@ -195,6 +212,7 @@ def _json_stretches(config: Any, split: str, name_of: Callable[[str], str]) -> l
 
 def _builder_for(files: Sequence[str]) -> str:
     suffixes = {suffix.lower() for file in files for suffix in Path(file).suffixes}
+    suffixes |= {".csv"} if ".tsv" in suffixes else set()
     return next((name for name in ("parquet", "csv", "arrow") if f".{name}" in suffixes), "json")
 
 
@@ -210,7 +228,7 @@ def _escaped(files: Any) -> Any:
 def find_preprocessing(source: Source) -> Callable[[dict[str, Any]], Any] | None:
     given = source.options.get("preprocessing_fn")
     if isinstance(given, dict):
-        return _Renaming(given)
+        return Renaming(given, keeps_the_rest=source.reading_version > 1)
     if given is None and "hf_name" not in source.options:
         return None
     from llmfoundry.data.finetuning.tasks import dataset_constructor
@@ -222,10 +240,27 @@ def find_preprocessing(source: Source) -> Callable[[dict[str, Any]], Any] | None
 
 
 @dataclass(frozen=True)
-class _Renaming:
-    """Renames columns. Unlike llm-foundry's function for that, it can go to a worker process."""
+class Renaming:
+    """Renames columns. llm-foundry's own function drops the rest, and cannot go to a worker."""
 
     columns: dict[str, str]
+    keeps_the_rest: bool
 
     def __call__(self, values: dict[str, Any]) -> dict[str, Any]:
-        return {new: values[old] for new, old in self.columns.items()}
+        if not self.keeps_the_rest:
+            return {new: values[old] for new, old in self.columns.items()}
+        # A table's header may have spaces around a name.
+        named = {**{key.strip(): key for key in values}, **{key: key for key in values}}
+        for new, old in self.columns.items():
+            if old not in named and new not in _MAY_BE_EMPTY:
+                raise MaskingError(
+                    f"it has no {quote(old)}, which preprocessing_fn maps to {new}; fill it in, or "
+                    f"mend the mapping: {hint(old, named)}"
+                )
+        taken = {new: named[old] for new, old in self.columns.items() if old in named}
+        rest = {
+            f"{key} (not mapped)" if key in self.columns else key: value
+            for key, value in values.items()
+            if key not in taken.values()
+        }
+        return {**rest, **{new: values[old] for new, old in taken.items()}}

@@ -1,6 +1,7 @@
 """Tell a record's format by its columns, or say how to map columns that fit none."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -41,12 +42,16 @@ _NAMES_OF_ANSWERS = (
 )
 
 
-def with_usual_names(values: dict[str, Any], *, is_from_csv: bool) -> dict[str, Any]:
+def with_usual_names(
+    values: dict[str, Any], reading: Reading, *, is_from_csv: bool
+) -> dict[str, Any]:
     """Return the columns without the capitals and spaces that a table's header may have."""
     if is_from_csv:
         values = _renamed(values, str.strip)
     is_told = values.keys() & {*_FORMATS, "prompt"}
-    return values if is_told else _renamed(values, lambda key: key.strip().lower())
+    if not is_told or (is_from_csv and reading.reading_version > 1):
+        values = _renamed(values, lambda key: key.strip().lower())
+    return {key: value for key, value in values.items() if key not in reading.ignore_columns}
 
 
 def _renamed(values: dict[str, Any], rename: Any) -> dict[str, Any]:
@@ -118,30 +123,43 @@ def prompt_of_pair(side: str, values: dict[str, Any]) -> str | None:
     return None
 
 
-def guess_columns(values: Mapping[str, Any]) -> dict[str, str]:
-    """Return the renaming that would most likely give a row a known format.
+def candidates_in(values: Mapping[str, Any]) -> dict[str, list[str]]:
+    """Return the columns that could each stand for those of a known format.
 
-    >>> guess_columns({"id": 7, "Answer": "4", "question": "2 + 2?"})
-    {'prompt': 'question', 'response': 'Answer'}
+    >>> candidates_in({"id": 7, "Answer": "4", "question": "2 + 2?"})
+    {'prompt': ['question'], 'response': ['Answer']}
+    >>> candidates_in({"question": "2 + 2?", "response_j": "4", "response_k": "5"})
+    {'prompt': ['question'], 'response': ['response_j', 'response_k']}
     """
-    for key, value in values.items():
-        if isinstance(value, list) and value and all(map(is_message, value)):
-            return {"messages": key}
-    texts = {key.strip().lower(): key for key, value in values.items() if isinstance(value, str)}
+    lists = {key: value for key, value in values.items() if isinstance(value, list) and value}
+    if chats := [key for key in lists if all(map(is_message, lists[key]))]:
+        return {"messages": chats}
+    texts = [key for key, value in values.items() if isinstance(value, str)]
     if len(texts) < 2:
-        return dict(zip(["text"], texts.values(), strict=False))
-    asked, answered = (
-        next((texts.pop(name) for name in names if name in texts), None)
-        for names in (_NAMES_OF_PROMPTS, _NAMES_OF_ANSWERS)
-    )
-    others = [key for name, key in texts.items() if not name.endswith("id")] or [*texts.values()]
-    return {"prompt": asked or others[0], "response": answered or others[-1]}
+        return {"text": texts} if texts else {}
+
+    def is_named(key: str, names: list[str]) -> bool:
+        return bool({*re.findall("[a-z]+", key.lower())} & {*names}) and not _is_an_id(key)
+
+    asked = [key for key in texts if is_named(key, _NAMES_OF_PROMPTS)]
+    answered = [key for key in texts if is_named(key, _NAMES_OF_ANSWERS) and key not in asked]
+    others = [key for key in texts if key not in (*asked, *answered) and not _is_an_id(key)]
+    return {"prompt": asked or others or texts, "response": answered or others or texts}
+
+
+def _is_an_id(key: str) -> bool:
+    return key.strip().lower().endswith("id")
 
 
 def _how_to_map(values: dict[str, Any], otherwise: str) -> str:
-    if not (columns := guess_columns(values)):
+    if not (columns := candidates_in(values)):
         return otherwise
-    lines = "".join(f"\n    {ours}: {json.dumps(theirs)}" for ours, theirs in columns.items())
+    lines = "".join(
+        f"\n    {name}: {json.dumps(keys[0])}"
+        if len(keys) == 1
+        else f"\n    {name}: ???  # Choose among {_listed(dict.fromkeys(keys))}."
+        for name, keys in columns.items()
+    )
     return f"{otherwise}. Or map its columns, beside data_files:\n  preprocessing_fn:{lines}"
 
 

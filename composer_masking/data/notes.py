@@ -17,6 +17,8 @@ WARNINGS = {
         "dropped a row whose prompt or answer is empty",
         "mend or remove such rows, or put text without a prompt in a column named text",
     ),
+    "answers_empty": ("trained an answer that has no text", "mend or remove such rows"),
+    "sides_equal": ("found a pair whose two answers are the same", "remove such rows"),
     "special_token_in_text": (
         "found a special token's spelling in the text, where it becomes that token",
         "take it out, unless that is meant",

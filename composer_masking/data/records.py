@@ -1,17 +1,20 @@
 """A source's rows as they are stored, each with the place that an error should name.
 
-``datasets`` reads all but local JSON. Arrow's JSON reader would turn date-like text into
-timestamps, refuse ``1`` beside ``"a"``, and blame no line.
+``datasets`` reads all but local JSON and CSV. Arrow's JSON reader would turn date-like text into
+timestamps, refuse ``1`` beside ``"a"``, and blame no line. pandas knows only one kind of CSV.
 """
 
 import codecs
+import glob
 import itertools
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import duckdb
 import fsspec
 import ijson
 
@@ -21,6 +24,17 @@ from composer_masking.errors import MaskingError, quote
 MAX_ROW_CHARACTERS = 4 * 2**20
 MAX_NESTING = 64
 
+SAME_CELLS = (
+    "give every row of a CSV file as many cells as its header, with quotes around a text that "
+    "holds the separator"
+)
+# DuckDB finds the separator, and passes over lines that do not have the table's shape.
+_READ_CSV = """
+    select * from read_csv(
+        ?, header = false, all_varchar = true, sample_size = -1, quote = '"', escape = '"',
+        comment = '', max_line_size = 33554432
+    )
+"""
 _DISK = fsspec.filesystem("file")
 _TOO_LARGE = f"is over the limit of {MAX_ROW_CHARACTERS:,} characters; split it, or remove it"
 _TOO_DEEP = f"is nested deeper than the limit of {MAX_NESTING} levels; flatten it, or remove it"
@@ -46,7 +60,8 @@ class Record(NamedTuple):
         """Return a column as a number or a truth value, which a CSV file can only spell."""
         if self.is_from_csv and isinstance(cell, str):
             with suppress(ValueError):
-                text = cell.strip().lower()
+                # Where cells are parted by semicolons, a half is written 0,5.
+                text = re.sub(r"^(\d+),(\d\d?)$", r"\1.\2", cell.strip().lower())
                 return text == "true" if text in ("true", "false") else float(text)
         return cell
 
@@ -113,8 +128,50 @@ class JsonFile:
 
 
 @dataclass(frozen=True)
+class CsvFile:
+    """A table as a spreadsheet saves it. Its cells are text, and an empty one is no key."""
+
+    name: str
+    path: str
+    version: str
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self._rows())
+
+    def records(self, start: int, stop: int, wanted: Wanted = bool) -> Iterator[Record]:
+        for number, values in enumerate(itertools.islice(self._rows(), start, stop), start + 1):
+            if wanted(where := f"{self.name}, row {number}") and values:
+                yield Record(where, require_sound(where, values), is_from_csv=True)
+
+    def _rows(self) -> Iterator[dict[str, str]]:
+        # A title has one cell, which a spreadsheet pads to the table's width.
+        is_header = (sum(map(bool, cells)) > 1 for cells in itertools.islice(self._cells(), 16))
+        lines = itertools.islice(
+            self._cells(), next(itertools.compress(itertools.count(), is_header), 0), None
+        )
+        names = [name or f"column {at + 1}" for at, name in enumerate(next(lines, ()))]
+        if len(set(names)) < len(names):
+            twice = next(name for name in names if names.count(name) > 1)
+            raise MaskingError(f"{self.name} has the column {quote(twice)} twice; keep one")
+        for cells in lines:
+            yield {name: cell for name, cell in zip(names, cells, strict=True) if cell}
+
+    def _cells(self) -> Iterator[tuple[str | None, ...]]:
+        with duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
+            try:
+                rows = database.execute(_READ_CSV, [glob.escape(self.path)])
+                yield from itertools.chain.from_iterable(iter(lambda: rows.fetchmany(512), []))
+            except duckdb.Error as error:
+                cause = quote(str(error).partition("\n")[0].partition(": ")[2])
+                raise MaskingError(
+                    f"{self.name} cannot be read as CSV ({cause}); save it as CSV in UTF-8 with "
+                    f"one kind of line end, close every quote, and {SAME_CELLS}"
+                ) from None
+
+
+@dataclass(frozen=True)
 class Table:
-    """What ``datasets`` has loaded: Parquet, CSV, or anything from the hub."""
+    """What ``datasets`` has loaded: Parquet, CSV with options of pandas, or data from the hub."""
 
     name: str
     dataset: Any
@@ -139,7 +196,7 @@ class Table:
 class Stretch:
     """Some neighbouring rows of one file."""
 
-    file: JsonFile | Table
+    file: JsonFile | CsvFile | Table
     start: int
     stop: int
 

@@ -2,7 +2,7 @@
 
 import os.path
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ from composer_masking.data.messages import (
     read_text,
     read_tools,
 )
-from composer_masking.data.records import Record
+from composer_masking.data.records import SAME_CELLS, Record
 from composer_masking.data.settings import MAX_WEIGHT, Reading, require_source_name
 from composer_masking.errors import MaskingError, quote, require_number
 from composer_masking.plan.dataset_info import RowKind
@@ -99,8 +99,14 @@ def read_row(record: Record, reading: Reading) -> Row:
         for key, value in record.values.items()
         if value is not None and key not in reading.ignore_columns
     }
-    values = with_usual_names(values, is_from_csv=record.is_from_csv)
-    format_key = format_of(values, reading)
+    values = with_usual_names(values, reading, is_from_csv=record.is_from_csv)
+    try:
+        format_key = format_of(values, reading)
+    except MaskingError as error:
+        if not record.is_from_csv:
+            raise
+        # A row of another width is then taken for the header, or all cells for one.
+        raise MaskingError(f"{error}\nIf those are not its columns, {SAME_CELLS}") from None
     bodies: list[tuple[Body, bool | None]]
     used: set[str]
     if format_key is None:
@@ -110,6 +116,8 @@ def read_row(record: Record, reading: Reading) -> Row:
         used = columns_read(format_key, values)
         kind, bodies = _bodies(format_key, values, reading, record)
         used -= set() if isinstance(bodies[0][0], Chat) else {"tools"}
+    for body, _ in bodies if reading.reading_version > 1 else ():
+        _require_whole_answers(body)
     source = values.get("source")
     return Row(
         kind,
@@ -144,7 +152,7 @@ def _bodies(
     label = None if key is None else _label(key, record.as_value(values[key]))
     body: Body
     if format_key == "output":
-        body = Text(_instruction(values), read_text("output", values["output"]))
+        body = _instructed("output", values, reading, is_judged=key is not None)
     elif format_key in ("response", "completion"):
         body = _answered("prompt", format_key, values, reading, is_judged=key is not None)
     else:
@@ -155,6 +163,26 @@ def _bodies(
         messages = [*_untrained(messages[:last]), messages[last]] if key else messages
         body = _chat(messages, values)
     return RowKind.ANSWERS if key is None else RowKind.LABELLED, [(body, label)]
+
+
+def _require_whole_answers(body: Body) -> None:
+    for first, second in pairwise(body.messages if isinstance(body, Chat) else ()):
+        weights = {1 if each.weight is None else each.weight for each in (first, second)}
+        if first.is_answer and second.is_answer and len(weights) > 1:
+            raise MaskingError(
+                f"{first.field} and {second.field} are both the assistant's and weigh differently, "
+                "but the chat template would end a turn between them; join them, or give the row "
+                "as input_ids and loss_mask"
+            )
+
+
+def _instructed(field: str, values: dict[str, Any], reading: Reading, *, is_judged: bool) -> Body:
+    """Return the answer in the column ``field``, behind an Alpaca row's instruction."""
+    if not reading.as_chat:
+        return Text(_instruction(values), read_text(field, values[field]))
+    parts = (read_text(key, values.get(key, "")) for key in INSTRUCTION)
+    asked = {**values, "instruction": "\n\n".join(filter(None, parts))}
+    return _answered("instruction", field, asked, reading, is_judged=is_judged)
 
 
 def _instruction(values: dict[str, Any]) -> str:
@@ -233,6 +261,8 @@ def _as_messages(field: str, role: str, value: Any, reading: Reading) -> list[Me
 
 def _prompt(key: str, values: dict[str, Any], reading: Reading) -> Body:
     if key == "prompt" and not _is_chat(values[key]):
+        if reading.as_chat and read_text(key, values[key]):
+            return _chat(_as_messages(key, "user", values[key], reading), values)
         return Text(_plain_prompt(values[key], values))
     messages = read_messages(key, values[key], reading.ignore_columns)
     if messages[-1].is_answer and (key == "prompt" or len(messages) == 1):
@@ -247,7 +277,11 @@ def _answered(
     if (prompt := values.get(asked_in)) is None:
         raise MaskingError(f"it has {field} but no prompt; add one")
     if not (_is_chat(prompt) or _is_chat(values[field])):
-        return Text(_plain_prompt(prompt, values), read_text(field, values[field]))
+        question, text = read_text(asked_in, prompt), read_text(field, values[field])
+        if not reading.as_chat:
+            return Text(_plain_prompt(prompt, values), text)
+        if not (question and (text or is_judged)):
+            return Text("", "")  # It is dropped, as it would be as text.
     answer = _as_messages(field, ASSISTANT, values[field], reading)
     _require_an_answer(field, answer)
     first = next(at for at, message in enumerate(answer) if message.is_answer)
@@ -285,7 +319,7 @@ def _pair(chosen: str, values: dict[str, Any], reading: Reading) -> list[Body]:
     sides = {key: values[key] for key in (chosen, SIDES[chosen])}
     asked_in = prompt_of_pair(chosen, values) or "prompt"
     if asked_in == "instruction":
-        return [Text(_instruction(values), read_text(key, sides[key])) for key in sides]
+        return [_instructed(key, values, reading, is_judged=True) for key in sides]
     if asked_in in CHATS:
         values = {**values, asked_in: from_json(asked_in, values[asked_in])}
     elif asked_in == "input" and isinstance(request := values["input"], dict):  # OpenAI's.

@@ -4,7 +4,7 @@ import math
 import re
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from composer_masking.errors import (
@@ -23,6 +23,8 @@ from composer_masking.terminal import printable
 
 MAX_SOURCES = 256
 MAX_WEIGHT = 1e9
+MAX_LOST = 0.2
+READING_VERSION = 2
 
 _FILE_KEYS = ("data_files", "hf_name", "hf_kwargs", "split", "preprocessing_fn", "safe_load")
 _DOWNLOAD_KEYS = ("download_retry", "download_timeout", "validate_hash", "keep_zip")
@@ -48,6 +50,7 @@ class Source:
     name: str | None
     options: Mapping[str, Any]
     weight: float = 1.0
+    reading_version: int = READING_VERSION
 
     @property
     def is_streamed(self) -> bool:
@@ -83,12 +86,15 @@ class Reading:
     target_prompts: str = "none"
     too_long: str = "truncate"
     prompts_only: bool = False
+    as_chat: bool = False
     ignore_columns: tuple[str, ...] = ()
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     token_encoding_type: str = "int64"
     validation_fraction: float = 0.0
     #: The ``shuffle_seed``, where it decides which rows are held out.
     validation_seed: int = 0
+    #: A run that was started on version 1 has to go on with the same rows, in the same order.
+    reading_version: int = READING_VERSION
 
     @property
     def shortest_trained_prompt(self) -> float:
@@ -112,7 +118,7 @@ class Settings:
     streaming: Mapping[str, Any]
     #: Whether this loader reads the rows that ``validation_fraction`` holds out.
     holdout: bool
-    max_lost: float | None
+    max_lost: float
 
     @property
     def is_streamed(self) -> bool:
@@ -139,10 +145,12 @@ def read_settings(dataset: Any, where: str = "dataset", *, holdout: bool = False
         raise MaskingError("llm-foundry has no sequence parallelism; use replication")
     ratio, seed = given.get("packing_ratio", 1), given.get("shuffle_seed")
     seed = None if seed is None else require_count(f"{where}.shuffle_seed", seed, 0)
-    checks, max_lost = given.get("check_rows"), given.get("max_lost")
+    checks, sources = given.get("check_rows"), _read_sources(given, where)
+    reading = _read_reading(given, where)
+    max_lost = given.get("max_lost", MAX_LOST if reading.reading_version > 1 else 1)
     settings = Settings(
-        sources=_read_sources(given, where),
-        reading=_read_reading(given, where),
+        sources=tuple(replace(each, reading_version=reading.reading_version) for each in sources),
+        reading=reading,
         shuffle=require_bool(f"{where}.shuffle", given.get("shuffle", True)),
         shuffle_seed=seed,
         packing_ratio=(
@@ -155,7 +163,7 @@ def read_settings(dataset: Any, where: str = "dataset", *, holdout: bool = False
         check_rows=None if checks is None else require_bool(f"{where}.check_rows", checks),
         streaming={key: given[key] for key in _STREAMING_KEYS if key in given},
         holdout=require_bool(f"{where}.holdout", given.get("holdout", False)) or holdout,
-        max_lost=None if max_lost is None else require_number(f"{where}.max_lost", max_lost, 0, 1),
+        max_lost=require_number(f"{where}.max_lost", max_lost, 0, 1),
     )
     if settings.holdout and not settings.reading.validation_fraction:
         raise MaskingError(
@@ -219,6 +227,7 @@ def _read_reading(given: dict[str, Any], where: str) -> Reading:
         target_prompts=prompts,
         too_long=choose(*option("too_long"), ("truncate", "drop", "split", "error")),
         prompts_only=require_bool(*option("prompts_only")),
+        as_chat=require_bool(*option("as_chat")),
         ignore_columns=tuple(ignored),
         chat_template_kwargs=arguments,
         token_encoding_type=choose(
@@ -227,6 +236,7 @@ def _read_reading(given: dict[str, Any], where: str) -> Reading:
         ),
         validation_fraction=float(fraction),
         validation_seed=given.get("shuffle_seed", 0) if fraction else 0,
+        reading_version=int(require_number(*option("reading_version"), 1, READING_VERSION)),
     )
     if prompts != "none" and reading.too_long == "split":
         raise MaskingError(

@@ -36,14 +36,13 @@ def split_chat(chat: Chat, fits: Fits) -> Iterator[Chat]:
     trained_by_start: dict[int, list[int]] = {}
     for before, answer in zip([-1, *answers], answers, strict=False):
         starts = [at for at in _starts(chat, answer) if at >= max(trained_by_start, default=0)]
-        found = bisect_left(starts, True, key=lambda at: fits(_window(chat, at, answer + 1)))  # noqa: B023
-        if found < len(starts):
-            trained_by_start.setdefault(starts[found], []).extend(range(before + 1, answer + 1))
+        if (start := _earliest_start(chat, starts, answer, fits)) is not None:
+            trained_by_start.setdefault(start, []).extend(range(before + 1, answer + 1))
+    untrained = [replace(message, weight=0.0) for message in chat.messages]
     for start, trained in trained_by_start.items():
-        messages = [
-            message if at in trained else replace(message, weight=0.0)
-            for at, message in enumerate(chat.messages)
-        ]
+        messages = untrained.copy()
+        for at in trained:
+            messages[at] = chat.messages[at]
         yield _window(replace(chat, messages=messages), start, trained[-1] + 1)
 
 
@@ -60,6 +59,19 @@ def without_oldest_turns(sides: Sequence[Chat], fits: Fits) -> list[Chat]:
         for start in _starts(sides[0], answer)
     )
     return next((shorter for shorter in windows if all(map(fits, shorter))), [])
+
+
+def _earliest_start(chat: Chat, starts: list[int], answer: int, fits: Fits) -> int | None:
+    """Return the first start that leaves an answer room. It is seldom far down the list."""
+
+    def has_room(start: int) -> bool:
+        return fits(_window(chat, start, answer + 1))
+
+    low, high = 0, 0
+    while high < len(starts) and not has_room(starts[high]):
+        low, high = high + 1, 2 * high + 1
+    found = bisect_left(starts, True, low, min(high, len(starts)), key=has_room)
+    return starts[found] if found < len(starts) else None
 
 
 def _starts(chat: Chat, answer: int) -> list[int]:

@@ -36,6 +36,8 @@ class Summary:
     sources: dict[str, bool] = field(default_factory=dict)  # Whether a row or the config named it.
     columns: dict[str, None] = field(default_factory=dict)
     end_token: int | None = None
+    #: For each length that prompts without an answer need, how many do. JSON's keys are text.
+    prompt_lengths: dict[str, int] = field(default_factory=dict)
     #: For each kind of note and its detail, how often it was made, and where first.
     notes: dict[str, tuple[int, str]] = field(default_factory=dict)
 
@@ -59,6 +61,8 @@ class Summary:
         self._kind(row.kind.value, row.where)
         self.lost += row.lost
         self.needed_length = max(self.needed_length, row.needed_length)
+        if row.kind == RowKind.PROMPTS and row.needed_length:
+            self._count_prompts({str(row.needed_length): 1})
         if not row.examples:
             return
         self.rows += len(row.pieces())
@@ -80,7 +84,8 @@ class Summary:
         self.end_token = self.end_token if row.end_token is None else row.end_token
 
     def targets_of(self, source: Source) -> SourceTargets:
-        return SourceTargets(source.label, self.targets, self.lost, self.needed_length)
+        lengths = {int(length): count for length, count in self.prompt_lengths.items()}
+        return SourceTargets(source.label, self.targets, self.lost, self.needed_length, lengths)
 
     def require_targets(self, source: Source, reading: Reading) -> None:
         """Refuse a source that would vanish from the run."""
@@ -103,6 +108,7 @@ class Summary:
         self.needed_length = max(self.needed_length, later.needed_length)
         self.weighted = {**later.weighted, **self.weighted}
         self.columns.update(later.columns)
+        self._count_prompts(later.prompt_lengths)
         self.end_token = self.end_token if later.end_token is None else later.end_token
         for kind, where in later.kinds.items():
             self._kind(kind, where)
@@ -124,6 +130,10 @@ class Summary:
         for kind, names in columns.items():
             if names:
                 yield f"masked_finetuning {ABOUT_COLUMNS[kind]}: {', '.join(names)}; {LIST_THEM}"
+
+    def _count_prompts(self, lengths: dict[str, int]) -> None:
+        for length, count in lengths.items():
+            self.prompt_lengths[length] = self.prompt_lengths.get(length, 0) + count
 
     def _note(self, note: str, count: int, where: str) -> None:
         # Each row may have keys of its own.

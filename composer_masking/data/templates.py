@@ -88,6 +88,15 @@ class Template:
             self._endings[has_tools, is_call] = find(has_tools)
         return self._endings[has_tools, is_call]
 
+    def has_written(self, prompt: str) -> bool:
+        """Return whether a plain prompt already ends a user's turn as this template does."""
+        return bool(self._after_a_question) and self._after_a_question in prompt
+
+    @cached_property
+    def _after_a_question(self) -> str:
+        asked = Chat([plain_message("", "user", MARK)], None)
+        return self.render(asked, as_prompt=True).rpartition(MARK)[2].strip().partition("\n")[0]
+
     def reasoning_switches(self) -> Iterator[tuple[str, bool, "Template"]]:
         """Yield each variable that may switch reasoning, a value, and the template with it."""
         names = {*re.findall(r"\b\w*(?:think|reason)\w*", str(self.source).replace("\\n", " "))}

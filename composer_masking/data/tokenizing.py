@@ -2,15 +2,18 @@
 
 import hashlib
 import json
+import operator
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import takewhile
 from os.path import commonprefix
 from typing import Any
 
 from composer_masking.config import IGNORE_INDEX
-from composer_masking.data.chats import ChatTokenizer, with_weights
-from composer_masking.data.finding import find_preprocessing
+from composer_masking.data.chats import ChatTokenizer, WindowTokenizer, with_weights
+from composer_masking.data.finding import Renaming, find_preprocessing
 from composer_masking.data.notes import Note
 from composer_masking.data.records import Record, require_sound
 from composer_masking.data.rows import Body, Chat, Document, Row, Text, Tokens, Turns, read_row
@@ -50,14 +53,13 @@ class TokenRow:
         return [self] if self.examples else []
 
     def as_stored(self) -> dict[str, Any]:
-        is_prompt = self.kind == RowKind.PROMPTS
         return {
             "kind": self.kind.value,
             "source": UNNAMED if self.source is None else self.source,
             "weight": self.weight,
             "examples": [vars(example) for example in self.examples],
             "desirable": self.desirable,
-            "where": self.where if is_prompt else "",
+            "where": self.where,
             "prompt": self.prompt,
             "columns": self.columns,
         }
@@ -157,12 +159,17 @@ class RowTokenizer:
     def draw(self, record: Record, row: Row) -> float:
         """Return a row's number in [0, 1). It is held out if that is below the fraction.
 
-        Only the seed and the row's text decide it, so copies of a row stay on one side.
+        Only the seed and the row's first prompt decide it, so all answers to one question, and all
+        turns of one chat, stay on one side.
         """
-        if self.preprocess:  # It may give another text each time.
-            content: Any = record.values
-        else:
-            content = [list(_texts(body)) or vars(body) for body, _ in row.bodies]
+        content: Any = first_prompt(row)
+        if self.reading.reading_version == 1:
+            texts = [list(_texts(body)) or vars(body) for body, _ in row.bodies]
+            content = record.values if self.preprocess else texts
+        elif self.preprocess and not isinstance(self.preprocess, Renaming):
+            # A function may word its prompt anew each time, around a text of the record.
+            parts = [text for text in _strings(record.values) if text.strip() in str(content)]
+            content = max(parts, key=len, default="").strip() or record.values
         text = json.dumps([self.reading.validation_seed, content], sort_keys=True, default=repr)
         return int.from_bytes(hashlib.sha256(text.encode()).digest()[:6]) / 2**48
 
@@ -171,13 +178,18 @@ class RowTokenizer:
         values = self.preprocessed(record)
         dropped = [key for key in WEIGHT_COLUMNS if key in record.values and key not in values]
         dropped = [key for key in dropped if key not in self.reading.ignore_columns]
-        return read_row(record._replace(values=values), self.reading), dropped
+        reading, prompt = self.reading, values.get("prompt")
+        if reading.as_chat and isinstance(prompt, str) and self.chats.template.has_written(prompt):
+            reading = replace(reading, as_chat=False)
+        return read_row(record._replace(values=values), reading), dropped
 
     def preprocessed(self, record: Record) -> dict[str, Any]:
         if self.preprocess is None:
             return record.values
         try:
             values = dict(self.preprocess(dict(record.values)))
+        except MaskingError:
+            raise
         except Exception as error:
             raise MaskingError(f"preprocessing_fn failed: {describe_error(error)!r}") from error
         return require_sound("what preprocessing_fn returns", values)
@@ -203,13 +215,17 @@ class RowTokenizer:
             return []
 
         def fits(chat: Chat) -> bool:
-            return self.chats.needed_length(chat, reading) <= reading.max_seq_len
+            return self._windows.needed_length(chat, reading) <= reading.max_seq_len
 
-        if row.kind == RowKind.ANSWERS:
-            chats = list(split_chat(with_weights(chats[0], reading, []), fits))
-        else:
-            chats = without_oldest_turns(chats, fits)
-        return [example for chat in chats for example in self._examples(chat, row.kind, [])]
+        if row.kind != RowKind.ANSWERS:
+            sides = without_oldest_turns(chats, fits)
+            return [example for side in sides for example in self._examples(side, row.kind, [])]
+        windows = split_chat(with_weights(chats[0], reading, []), fits)
+        return [each for chat in windows for each in self._windows.trained_examples(chat, reading)]
+
+    @cached_property
+    def _windows(self) -> WindowTokenizer:
+        return WindowTokenizer(self.tokenizer, self.reading.chat_template_kwargs)
 
     def _tokenize(self, where: str, row: Row, dropped_columns: list[str]) -> TokenRow:
         source = row.source if self.source.name is None else self.source.name
@@ -237,6 +253,7 @@ class RowTokenizer:
         if not all(groups):
             notes.append(("rows_empty", ""))
             return result
+        notes += _faults_of(row)
         result.examples = [example for group in groups for example in group]
         result.desirable = [
             is_desirable for _, is_desirable in row.bodies if is_desirable is not None
@@ -317,6 +334,47 @@ class RowTokenizer:
             weights += [float(len(prompt) >= reading.shortest_trained_prompt)] * len(prompt)
             weights += [weight] * len(answer)
         return [Tokens(tokens, tokens, weights)] if reading.decoder_only_format else examples
+
+
+def first_prompt(row: Row) -> str | list[int]:
+    """Return what a row begins by asking, without any system message, or else its whole text."""
+    body = row.bodies[0][0]
+    if isinstance(body, Chat):
+        asked = (each for each in body.messages if each.values["role"] == "user")
+        return next(asked, body.messages[-1]).values["content"].strip()
+    if isinstance(body, Turns):
+        return body.pairs[0][0]
+    if isinstance(body, Tokens):
+        is_trained = (
+            weight and label >= 0 for weight, label in zip(body.weights, body.labels, strict=True)
+        )
+        length = len(list(takewhile(operator.not_, is_trained)))
+        return body.input_ids[:length] if length > 1 else body.input_ids
+    return (body.text if isinstance(body, Document) else body.prompt).strip()
+
+
+def _faults_of(row: Row) -> Iterator[Note]:
+    """Yield what is wrong with a row that can be trained all the same."""
+    sides = [list(_texts(body)) for body, _ in row.bodies]
+    if row.kind == RowKind.PAIRS and [*map(str.strip, sides[0])] == [*map(str.strip, sides[1])]:
+        yield "sides_equal", ""
+    answers = [body.answer for body, _ in row.bodies if isinstance(body, Text)]
+    answers += [
+        "".join(message.texts.values())
+        for body, _ in row.bodies
+        for message in (body.messages if isinstance(body, Chat) else ())
+        if message.is_answer and message.weight != 0 and "tool_calls" not in message.values
+    ]
+    if any(answer is not None and not answer.strip() for answer in answers):
+        yield "answers_empty", ""
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _strings(inner)
 
 
 def _texts(body: Body) -> Iterator[str]:

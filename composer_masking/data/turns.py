@@ -44,10 +44,10 @@ class TurnFinder:
         self._piece = re.compile(rf"{self._markup.pattern}|\w+|\S")
         self._cures: dict[str, str] = {}
 
-    def turns(self, chat: Chat) -> dict[int, Turn]:
-        """Return each answer's turn, by its index. Every answer must have its weight."""
+    def turns(self, chat: Chat, first: int = 0) -> dict[int, Turn]:
+        """Return each answer's turn from index ``first`` on. Every answer must have its weight."""
         try:
-            return self._verified_turns(chat)
+            return self._verified_turns(chat, first)
         except MaskingError as error:
             problem = str(error).rpartition("; ")[0]
             if cure := self._find_cure(chat):
@@ -60,16 +60,16 @@ class TurnFinder:
             self._cures[fault] = self._find_cure(chat)
         return self._cures[fault]
 
-    def _verified_turns(self, chat: Chat) -> dict[int, Turn]:
+    def _verified_turns(self, chat: Chat, first: int = 0) -> dict[int, Turn]:
         turns: dict[int, Turn] = {}
         for at, message in enumerate(chat.messages):
-            if not message.is_answer:
+            if not message.is_answer or at < first:
                 continue
             turn = self.turn(chat, at)
             if "tool_calls" in message.values:
                 turn = self._with_calls_verified(chat, at, turn)
             if message.weight:
-                self._require_own_texts(chat, at, turn, since=max(turns, default=0))
+                self._require_own_texts(chat, at, turn, since=max(turns, default=first))
             turns[at] = turn if message.weight else replace(turn, faults=())
         return turns
 

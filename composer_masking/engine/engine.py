@@ -21,7 +21,7 @@ from composer_masking.engine.inputs import (
 )
 from composer_masking.engine.pytorch import PyTorchHost
 from composer_masking.engine.step import StepRunner
-from composer_masking.errors import MaskingError, require_known
+from composer_masking.errors import MaskingError, NotFinite, require_known
 from composer_masking.families.adapter import Adapter
 from composer_masking.families.switches import in_mode
 from composer_masking.families.transformer import Transformer
@@ -139,7 +139,12 @@ class Engine:
             self._discard_gradient(had_gradient)
             return self.forward_backward(batch, scale=scale, with_metrics=with_metrics)
         self._num_steps += 1
-        step.warn_if_not_finite(outcome, self._num_steps)
+        try:
+            step.require_finite(outcome, self._num_steps)
+        except NotFinite:
+            self.model.zero_grad(set_to_none=True)  # A loop that goes on must not step with it.
+            host.reshard()
+            raise
         metrics = _means(host.ranks.sum(totals)) if with_metrics else []
         return StepResult(outcome.loss, plan.token_counts, step.planner.stages.in_use, metrics)
 

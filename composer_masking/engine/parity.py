@@ -75,9 +75,9 @@ class ParityCheck:
         self._host, self._adapter, self._is_made_up = host, adapter, excerpt is None
         batch = dict(_made_up_rows(adapter) if excerpt is None else excerpt)
         batch["row"] = torch.arange(len(batch["labels"]))
-        rule = MaskRule(
-            shift_labels=bool(adapter.loss_shift), is_encoder_decoder=adapter.has_decoder
-        )
+        # A subclass's own shift is measured only at the first step.
+        shifts = adapter.family.shifts if adapter.loss_shift is None else adapter.loss_shift
+        rule = MaskRule(shift_labels=bool(shifts), is_encoder_decoder=adapter.has_decoder)
         self._source = read_examples(batch, rule, WeightingOptions())
         # Such a hook may step an optimizer.
         acts_on_gradients = any(p._post_accumulate_grad_hooks for p in adapter.model.parameters())

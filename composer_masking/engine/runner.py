@@ -14,6 +14,7 @@ from composer_masking.engine.hooks import HookWatch
 from composer_masking.engine.host import Host
 from composer_masking.engine.parity import ParityCheck
 from composer_masking.families.adapter import Adapter
+from composer_masking.families.misreading import require_understood
 from composer_masking.families.modifications import Modification
 from composer_masking.families.transformer import shape_of
 from composer_masking.heads import products
@@ -54,6 +55,8 @@ class ModelRunner:
         is_sharded: bool = False,
     ) -> None:
         self.adapter, self.role = adapter, role
+        if adapter.transformer is not None:
+            require_understood(adapter.transformer.config, adapter.name)
         self._host, self._skipping, self._is_trained = host, skipping, is_trained
         self.is_compiled = _is_compiled(adapter.model if role else host.model)
         self.is_sharded = is_sharded if role else host.is_sharded

@@ -12,7 +12,7 @@ from torch import Tensor
 from composer_masking.config import SkipOptions
 from composer_masking.engine.decoder import CachedDecoder, Decoder, FlatDecoder
 from composer_masking.engine.host import Host
-from composer_masking.errors import MaskingError
+from composer_masking.errors import NotFinite
 from composer_masking.families.adapter import Adapter
 from composer_masking.families.switches import in_mode, with_narrow_windows
 from composer_masking.heads.base import LossSpec, find_logits
@@ -53,7 +53,10 @@ class Sampler:
         with self._sampling():
             completions = self._sample(prompts, draws.to(self._host.device), stops)
         # Only now, as the other ranks may be waiting in a pass until here.
-        return self._host.ranks.together(lambda: require_tokens(completions))[0]
+        has_failed = any(NO_TOKEN in completion for completion in completions)
+        if any(there for (there,) in self._host.ranks.gather([has_failed])):
+            raise no_token_error()
+        return completions
 
     def _sample(self, prompts: list[list[int]], draws: Tensor, stops: set[int]) -> list[list[int]]:
         completions = list[list[int]]()
@@ -198,13 +201,11 @@ class Sampler:
         return completions[: len(prompts)]
 
 
-def require_tokens(completions: list[list[int]]) -> list[list[int]]:
-    if any(NO_TOKEN in completion for completion in completions):
-        raise MaskingError(
-            "the model's logits hold NaN or infinity, so no token can be drawn; resume from an "
-            "earlier checkpoint with a lower learning rate or a wider precision"
-        )
-    return completions
+def no_token_error() -> NotFinite:
+    return NotFinite(
+        "the model's logits hold NaN or infinity, so no token can be drawn; resume from an "
+        "earlier checkpoint with a lower learning rate or a wider precision"
+    )
 
 
 def draw_tokens(logits: Tensor, draws: Tensor, temperature: float) -> Tensor:

@@ -1,19 +1,20 @@
 """All that a training step needs, whichever host drives its passes."""
 
 import math
-import warnings
 from collections.abc import Sequence
+from functools import partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils import get_total_norm
 
 from composer_masking.attention.cache import KeyCache
 from composer_masking.batches import by_name
 from composer_masking.config import SkipOptions, WeightingOptions
-from composer_masking.distributed import local_part
+from composer_masking.distributed import Ranks
 from composer_masking.engine.accumulation import GradientSum
+from composer_masking.engine.finiteness import has_finite_gradient, not_finite
 from composer_masking.engine.host import Host
 from composer_masking.engine.model_pass import ModelPass
 from composer_masking.engine.planner import Planner, Reader
@@ -23,6 +24,7 @@ from composer_masking.heads.base import LossSpec, ScoredLogits, TeacherLoss
 from composer_masking.objectives.distillation import DistillationObjective
 from composer_masking.objectives.vocabulary import TEACHER_ROLES, require_same_kind
 from composer_masking.plan.costs import Budget
+from composer_masking.plan.dataset_info import WHERE
 from composer_masking.plan.documents import has_packed_rows, marks_documents
 from composer_masking.plan.examples import ExampleBatch
 from composer_masking.plan.layout import Microbatch
@@ -59,7 +61,6 @@ class StepRunner:
         self.runner = ModelRunner(host, adapter, skipping, is_trained=is_trained)
         self._runners = [self.runner, teacher[0]] if teacher else [self.runner]
         self.planner = Planner(host, adapter, weighting, skipping, self._runners)
-        self._was_finite = True
         self._sum: GradientSum | None = None
         self._caches: dict[ModelRunner, KeyCache] = {}
         #: The teacher's results for each kept microbatch, by its depth, until that is trained on.
@@ -76,6 +77,7 @@ class StepRunner:
             return sources
 
         plan = self.planner.plan(batch, budget, read_and_warn, may_skip=may_skip)
+        self._plan_in_place = partial(self.planner.plan, batch, budget, read, may_move=False)
         if reason := self.adapter.dependence_on_width(max(rank.width for rank in plan.ranks)):
             self.host.warn(
                 f"the gradient depends on the cut, as {self.adapter.name} has {reason}; keep "
@@ -155,22 +157,15 @@ class StepRunner:
         self, loss: Tensor | float, numbers: Sequence[float], error: Exception | None = None
     ) -> Outcome:
         """Share this rank's results in one collective, and raise any rank's error on all."""
-        ranks = self.host.ranks.gather([float(loss), self._has_finite_gradient(), *numbers], error)
+        is_finite = has_finite_gradient(self.adapter.model, self.host.scaler)
+        ranks = self.host.ranks.gather([float(loss), is_finite, *numbers], error)
         losses, are_finite, *columns = zip(*ranks, strict=True)
         return Outcome(sum(losses) / len(losses), all(are_finite), columns)
 
-    def warn_if_not_finite(self, outcome: Outcome, step: int) -> None:
-        """Warn at each step where a run stops being finite, and not at every step after it."""
-        is_finite = {"loss": math.isfinite(outcome.loss), "gradient": outcome.has_finite_gradient}
-        faulty = [name for name in is_finite if not is_finite[name]]
-        if faulty and self._was_finite:
-            warnings.warn(
-                f"step {step} has NaN or infinity in its {' and its '.join(faulty)}, which can "
-                "ruin the weights; resume from an earlier checkpoint with a lower learning rate or "
-                "a wider precision",
-                stacklevel=2,
-            )
-        self._was_finite = not faulty
+    def require_finite(self, outcome: Outcome, step: int) -> None:
+        """Stop all ranks, before the optimizer, at a step that has NaN or infinity."""
+        if not (math.isfinite(outcome.loss) and outcome.has_finite_gradient):
+            raise not_finite(step, outcome.loss, outcome.has_finite_gradient, self._bad_rows())
 
     def close(self) -> None:
         for runner in self._runners:
@@ -182,17 +177,24 @@ class StepRunner:
         with torch.no_grad(), self.host.autocast():
             return run.scored_logits(batch)
 
-    def _has_finite_gradient(self) -> bool:
-        # A scaler overflows on purpose, and skips that step. Below 1, its scale is no cause.
-        if self.host.scaler is not None and self.host.scaler.get_scale() >= 1:
-            return True
-        found = (parameter.grad for parameter in self.adapter.model.parameters())
-        gradients = [local_part(grad) for grad in found if grad is not None]
-        gradients = [grad.coalesce().values() if grad.is_sparse else grad for grad in gradients]
-        # The norm is quick, and overflows before its entries do.
-        return bool(get_total_norm(gradients).isfinite()) or all(
-            grad.isfinite().all() for grad in gradients
-        )
+    def _bad_rows(self) -> dict[str, bool]:
+        """Run the step's rows again. Return whether each has a cross-entropy that is not finite."""
+        host, rows = self.host, dict[str, bool]()
+        if self.adapter.has_own_loss or self.adapter.output_embedding is None:
+            return rows
+        plan = self._plan_in_place()
+        with host.dry_run(self.adapter.model):
+            for microbatch, predictions in self.planner.predict(self.runner, plan, LossSpec()):
+                is_bad = ~predictions.scores().losses.isfinite().cpu()
+                bad = set(microbatch.targets.rows[is_bad].tolist())
+                for at in microbatch.targets.rows.unique().tolist():
+                    name = _name_of(microbatch, at, plan, host.ranks)
+                    rows[name] = rows.get(name, False) or at in bad
+        return {
+            name: is_bad
+            for rank in host.ranks.gather_objects(rows)
+            for name, is_bad in rank.items()
+        }
 
     def _warn_about_documents(self, source: ExampleBatch) -> None:
         weighting = self.planner.weighting
@@ -210,3 +212,12 @@ class StepRunner:
                 "without this library; to train them apart, set isolate_documents: true in "
                 "loss_token_weighting or in Engine, or do not pack them"
             )
+
+
+def _name_of(microbatch: Microbatch, at: int, plan: Plan, ranks: Ranks) -> str:
+    """Return a row's file and line, or else its place in the step."""
+    if (places := microbatch.batch.get(WHERE)) is not None:
+        return str(places[at])
+    earlier = takewhile(lambda source: source is not microbatch.source, plan.sources)
+    number = sum(len(source.examples) for source in earlier) + microbatch.rows[at]
+    return f"example {number}" + f" of rank {ranks.rank}" * (ranks.size > 1)

@@ -1,29 +1,31 @@
 """A run's folder, and the guard against resuming another run's checkpoints."""
 
-import glob
-import hashlib
 import itertools
 import json
 import re
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
-from composer_masking.audit.foundry.config import TRAIN_LOADER, files_in, places_in
-from composer_masking.data.settings import is_remote
+from composer_masking.audit.foundry.config import TRAIN_LOADER
+from composer_masking.data.settings import READING_VERSION, is_remote
 from composer_masking.errors import MaskingError
+from composer_masking.finetune.identity import CONTENT, digests_of_config
 
 OUTPUT = Path("output")
 LOG = "train.log"
 CHECKPOINTS = "checkpoints"
 
-_SETTINGS = "settings.json"
+FORMAT_VERSION = 2
+
+_SETTINGS, _RECORD = "settings.json", "run.json"
 _START_ANOTHER = "give this run another run_name, or other folders"
-# These change how a step is computed or watched, and not what it trains.
-_MAY_CHANGE = ("skip_masked_tokens", "max_lost", "check_rows", "init_device", "use_auth_token")
+_KEPT_CONFIG = "# This run's config with its overrides, as `composer-masking train` has kept it.\n"
 
 
 def slug(text: str) -> str:
@@ -40,11 +42,53 @@ def numbered(name: str) -> Iterator[Path]:
     yield from (OUTPUT / f"{name}-{number}" for number in itertools.count(2))
 
 
+@dataclass
+class Record:
+    """What a resume has to know, besides the settings. Version 1 of a run's folder had none."""
+
+    format_version: int = FORMAT_VERSION
+    reading_version: int = READING_VERSION
+    #: Whether a step has not been finite. The run may then go on at another learning rate.
+    has_diverged: bool = False
+    #: The digests of the model as it was built.
+    model: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, checkpoints: Path) -> "Record":
+        if not (checkpoints / _RECORD).exists():
+            return cls(reading_version=1) if (checkpoints / _SETTINGS).exists() else cls()
+        values = json.loads((checkpoints / _RECORD).read_text())
+        if values["format_version"] != FORMAT_VERSION:
+            raise MaskingError(
+                f"{str(checkpoints)!r} has format version {values['format_version']}, and this "
+                f"release reads up to {FORMAT_VERSION}; upgrade composer-masking"
+            )
+        return cls(**values)
+
+    def write(self, checkpoints: Path) -> None:
+        (checkpoints / _RECORD).write_text(json.dumps(asdict(self), indent=1))
+
+
 class Claim(NamedTuple):
     """The folder for a run's log and model, and whether the run goes on from a local checkpoint."""
 
     folder: Path
     is_resumed: bool
+    #: Where its checkpoints are, if it resumes by itself from there.
+    checkpoints: Path | None
+
+    def require_same_model(self, digests: dict[str, str]) -> None:
+        if self.checkpoints is not None:
+            record = Record.read(self.checkpoints)
+            _require_no_change(self.checkpoints, _changed(record.model or digests, digests))
+            record.model = digests
+            record.write(self.checkpoints)
+
+    def note(self, *, has_diverged: bool) -> None:
+        if self.checkpoints is not None:
+            record = Record.read(self.checkpoints)
+            record.has_diverged = has_diverged
+            record.write(self.checkpoints)
 
 
 @contextmanager
@@ -54,7 +98,10 @@ def claim_folder(config: Mapping[str, Any], name: str, keep: str) -> Iterator[Cl
     Where the config names none, that is one which nothing has been saved in, or one in which this
     very run was interrupted.
     """
-    export, settings = (config.get("callbacks") or {}).get("model_export"), _digests(config, keep)
+    export, settings = (
+        (config.get("callbacks") or {}).get("model_export"),
+        digests_of_config(config, keep),
+    )
     saved_in = str(config.get("save_folder") or "").replace("{run_name}", name)
     folders: Iterable[Path]
     if export:
@@ -75,8 +122,10 @@ def claim_folder(config: Mapping[str, Any], name: str, keep: str) -> Iterator[Cl
             is_guarded = may_resume(config) and not is_remote(saved_in)
             checkpoints = Path(saved_in or folder / CHECKPOINTS)
             if is_guarded:
-                _require_same_run(folder, checkpoints, settings)
-            yield Claim(folder, is_guarded and _has_checkpoint(checkpoints))
+                dataset = config[TRAIN_LOADER].get("dataset") or {}
+                _require_same_run(folder, checkpoints, settings, dataset.get("reading_version"))
+            is_resumed = is_guarded and _has_checkpoint(checkpoints)
+            yield Claim(folder, is_resumed, checkpoints if is_guarded else None)
         finally:
             lock.release()
         return
@@ -88,9 +137,30 @@ def may_resume(config: Mapping[str, Any]) -> bool:
     return bool(config.get("autoresume", not starts_afresh))
 
 
+def keep_config(folder: Path, text: str) -> None:
+    """Save the config in the run's folder, under a name that no file of the user's has."""
+    names = itertools.chain(["config.yaml"], (f"config-{n}.yaml" for n in itertools.count(2)))
+    for path in (folder / name for name in names):
+        if not path.exists() or path.read_bytes().startswith(_KEPT_CONFIG.encode()):
+            path.write_text(_KEPT_CONFIG + text, encoding="utf-8")
+            return
+
+
+def remove_checkpoints(checkpoints: Path) -> None:
+    """Remove what Composer and this command have saved there, and the folder if that was all."""
+    for path in checkpoints.glob("*"):
+        is_a_checkpoint = re.fullmatch(r"(ep\d+-ba\d+|latest)(-rank\d+\.pt)?", path.name)
+        if is_a_checkpoint and path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        elif is_a_checkpoint or path.name in (_SETTINGS, _RECORD):
+            path.unlink()
+    with suppress(OSError):
+        checkpoints.rmdir()
+
+
 def _is_free(folder: Path, settings: dict[str, str]) -> bool:
-    if _has_checkpoint(folder / CHECKPOINTS):
-        return _recorded(folder / CHECKPOINTS) == settings
+    if _has_checkpoint(checkpoints := folder / CHECKPOINTS):
+        return (checkpoints / _SETTINGS).exists() and not _changed_settings(checkpoints, settings)
     is_ours = (folder / ".lock").exists() or (folder / LOG).exists()
     return not folder.exists() or (is_ours and not (folder / "model").exists())
 
@@ -99,48 +169,45 @@ def _has_checkpoint(checkpoints: Path) -> bool:
     return any(path.is_symlink() for path in checkpoints.glob("*"))  # Composer links the latest.
 
 
-def _recorded(checkpoints: Path) -> dict[str, str] | None:
-    path = checkpoints / _SETTINGS
-    return json.loads(path.read_text()) if path.exists() else None
+def _changed(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    return [key for key in {**now, **before} if before.get(key) != now.get(key)]
 
 
-def _require_same_run(folder: Path, checkpoints: Path, settings: dict[str, str]) -> None:
-    if (folder / "model").exists() and not _has_checkpoint(checkpoints):
+def _changed_settings(checkpoints: Path, settings: dict[str, str]) -> list[str]:
+    before, record = json.loads((checkpoints / _SETTINGS).read_text()), Record.read(checkpoints)
+    return [
+        key
+        for key in _changed(before, settings)
+        # Version 1 kept no such digests. Where a name has changed, another key shows that.
+        if not (key.startswith(CONTENT) and not (key in before and key in settings))
+        and not (key == "optimizer.lr" and record.has_diverged)
+    ]
+
+
+def _require_no_change(checkpoints: Path, changed: list[str]) -> None:
+    if changed:
+        raise MaskingError(
+            f"{str(checkpoints)!r} holds a run with another {changed[0]}; {_START_ANOTHER}, or "
+            f"remove {_SETTINGS} there to resume it all the same"
+        )
+
+
+def _require_same_run(
+    folder: Path, checkpoints: Path, settings: dict[str, str], reading_version: int | None
+) -> None:
+    record, is_resumed = Record.read(checkpoints), _has_checkpoint(checkpoints)
+    if (folder / "model").exists() and not (is_resumed or record.has_diverged):
         raise MaskingError(
             f"a new run would replace {str(folder / 'model')!r}; {_START_ANOTHER}, or remove that"
         )
-    # A checkpoint would silently win over a new model or learning rate, and skip new rows.
-    before = (_has_checkpoint(checkpoints) and _recorded(checkpoints)) or settings
-    for key in {**settings, **before}:
-        if before.get(key) != settings.get(key):
-            raise MaskingError(
-                f"{str(checkpoints)!r} holds a run with another {key}; {_START_ANOTHER}, or remove "
-                f"{_SETTINGS} there to resume it all the same"
-            )
+    if not is_resumed:
+        version = reading_version or READING_VERSION
+        record = Record(reading_version=version, has_diverged=record.has_diverged)
+    elif (checkpoints / _SETTINGS).exists():
+        # A checkpoint would silently win over a new model or learning rate, and skip new rows.
+        _require_no_change(checkpoints, _changed_settings(checkpoints, settings))
+    else:
+        record.model = {}
     checkpoints.mkdir(parents=True, exist_ok=True)
+    record.write(checkpoints)
     (checkpoints / _SETTINGS).write_text(json.dumps(settings, indent=1))
-
-
-def _digests(config: Mapping[str, Any], keep: str) -> dict[str, str]:
-    """Return a digest of each setting that a resumed run must share. A value may be a secret."""
-    dataset = config[TRAIN_LOADER].get("dataset") or {}
-    keys = ("model", "tokenizer", "algorithms", "optimizer", "global_train_batch_size", "seed")
-    settings = {key: config.get(key) for key in keys}
-    settings |= {f"{TRAIN_LOADER}.dataset": dataset, "choice of --best": keep}
-    digests = {key: hashlib.sha256(repr(value).encode()) for key, value in _leaves(settings)}
-    for pattern in (name for place in places_in(dataset) for name in files_in(place)):
-        paths = [pattern] if Path(pattern).is_file() else glob.glob(pattern, recursive=True)  # noqa: PTH207
-        for path in filter(Path.is_file, map(Path, paths)):
-            with path.open("rb") as file:
-                digests[f"version of {str(path)!r}"] = hashlib.file_digest(file, "sha256")
-    return {key: digest.hexdigest()[:16] for key, digest in digests.items()}
-
-
-def _leaves(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        if key in _MAY_CHANGE or value is None:
-            continue
-        if isinstance(value, Mapping) and value:
-            yield from _leaves(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from composer_masking.audit.foundry.config import read_overrides, require_foundry
 from composer_masking.audit.foundry.precheck import require_model_exists
-from composer_masking.data.settings import DATASET_KEYS, MAX_SOURCES, read_settings
+from composer_masking.data.settings import DATASET_KEYS, MAX_LOST, MAX_SOURCES, read_settings
 from composer_masking.errors import MaskingError, counted, require_known
 from composer_masking.finetune.folder import slug
 from composer_masking.lookup import require_exists
@@ -34,7 +34,7 @@ def write_config(
     read_settings({"max_seq_len": 1, **dataset}, "--set")
 
     from composer_masking.finetune.recipe import Recipe
-    from composer_masking.finetune.survey import Machine, Model, survey_data
+    from composer_masking.finetune.survey import Machine, Model, needs_a_template, survey_data
 
     model = Model.named(model_name)
     if model.is_seq2seq:
@@ -44,6 +44,8 @@ def write_config(
     splits = not model.is_seq2seq and dataset.get("target_prompts", "none") == "none"
     dataset.setdefault("too_long", "split" if splits else "truncate")
     try:
+        if "as_chat" not in dataset and needs_a_template(model, dataset):
+            dataset["as_chat"] = True
         files, limit = survey_data(model, dataset)
     except MaskingError as error:
         if not any(
@@ -74,8 +76,6 @@ def _sources(paths: Sequence[Path]) -> Mapping[str, Any]:
 
 
 def _findings(recipe: "Recipe", paths: Sequence[Path]) -> Iterator[str]:
-    from composer_masking.finetune.recipe import MAX_LOST
-
     warnings = []
     for path, file in zip(paths, recipe.files, strict=True):
         summary, most = file.summary, recipe.dataset.get("max_lost", MAX_LOST)
@@ -87,7 +87,7 @@ def _findings(recipe: "Recipe", paths: Sequence[Path]) -> Iterator[str]:
             f"{counted(summary.needed_length, 'token')}. At max_seq_len {recipe.max_seq_len}, "
             f"{summary.lost:,} targets ({file.lost_share:.0%}) would be lost."
         )
-        if most is not None and file.lost_share > most:
+        if file.lost_share > most:
             warnings.append(
                 f"training would be refused, as {path} loses more than max_lost, {most:g}; use a "
                 "model with a longer context, shorten the rows, or raise max_lost"

@@ -9,18 +9,19 @@ from typing import Any
 
 import yaml
 
+from composer_masking.audit.foundry.models import is_logged_in
+from composer_masking.data.settings import MAX_LOST
 from composer_masking.data.summary import Summary
 from composer_masking.errors import MaskingError, counted
 from composer_masking.finetune.folder import CHECKPOINTS, OUTPUT, numbered
 from composer_masking.finetune.survey import File, Machine, Model, examples_in
 from composer_masking.plan.dataset_info import RowKind
 
-MAX_LOST = 0.2
-
 _ROWS_PER_DEVICE = 8
 _FEWEST_TO_HOLD_OUT, _MOST_HELD_OUT = 20, 500
 # For all weights, and for LoRA.
 _RATES = {"sft": (2e-5, 2e-4), "seq2seq": (3e-4, 3e-4), "dpo": (2e-6, 2e-5), "kto": (2e-6, 2e-5)}
+_TOKEN_RATE = 5e-3
 # In float32, a position's activations take about this many bytes for each layer and unit of width.
 _BYTES_PER_UNIT = 128
 
@@ -47,7 +48,11 @@ class Recipe:
         self.objective = self._choose_objective()
         longest = self.summary.needed_length
         is_given = "max_seq_len" in self.dataset
-        self.max_seq_len = self.limit if is_given else min(self.limit, 64 * math.ceil(longest / 64))
+        # Rows outside a sample may be longer, and in the flat layout a high limit costs nothing.
+        is_open = is_given or (
+            self._is_sampled and self.model.runs_flat and self.objective == "sft"
+        )
+        self.max_seq_len = self.limit if is_open else min(self.limit, 64 * math.ceil(longest / 64))
         self.fraction = self.dataset.get("validation_fraction", self._choose_fraction())
         self.batch_size = _ROWS_PER_DEVICE * max(self.machine.gpus, 1)
         self.steps = math.ceil(examples_in(self.files) * (1 - self.fraction) / self.batch_size)
@@ -57,6 +62,7 @@ class Recipe:
         self.run_name = next(folder.name for folder in folders if not folder.exists())
         # Weights, and for those that train a gradient and two moments, and any reference.
         per_parameter = 4 if self.uses_lora else 16 if self.objective == "sft" else 20
+        per_parameter += 2 * bool(self.machine.gpus)  # Autocast keeps a copy in half precision.
         self.weight_bytes = per_parameter * self.model.parameters
         self.shards = self.machine.gpus > 1 and self.weight_bytes > self.machine.memory / 2
         if self.weight_bytes > 0.8 * self.machine.memory * max(self.machine.gpus, 1):
@@ -102,10 +108,7 @@ class Recipe:
         elif longest <= self.max_seq_len:
             why = f"The longest row{' read' * self._is_sampled} needs {longest:,} tokens."
         else:
-            bound = (
-                "the model takes no more" if self.limit == self.model.context else "that is slow"
-            )
-            why = f"The longest row needs {longest:,} tokens, but {bound}."
+            why = f"The longest row needs {longest:,} tokens, but the model takes no more."
         yield _line("max_seq_len", self.max_seq_len, why)
 
     def _model(self) -> Iterator[str]:
@@ -113,12 +116,19 @@ class Recipe:
         yield f"  name: {'hf_t5' if self.model.is_seq2seq else 'hf_causal_lm'}"
         yield "  pretrained_model_name_or_path: ${variables.model}"
         yield "  trust_remote_code: false  # Transformers has this model's code."
+        if is_logged_in():
+            yield "  use_auth_token: true  # A gated model needs your token."
+        if self.model.takes_sdpa and not self.model.is_seq2seq:
+            yield "  attn_implementation: sdpa  # It needs far less memory than eager attention."
         if self.shards:
             yield "  init_device: mixed  # Only one rank loads the weights."
         if self.uses_lora:
             yield "  peft_config:  # LoRA trains few weights, so it needs little memory."
             yield from ("    peft_type: LORA", "    task_type: CAUSAL_LM")
             yield from ("    target_modules: all-linear", "    r: 16", "    lora_alpha: 32")
+            if self._stop_rows:
+                why = "A base model has yet to learn the token that ends a turn."
+                yield _line("    trainable_token_indices", self._stop_rows, why)
         yield from ("tokenizer:", "  name: ${variables.model}")
         if self.shards:
             yield "fsdp_config:  # The weights and their state would fill one GPU."
@@ -134,6 +144,7 @@ class Recipe:
                 "split": "A longer chat or text becomes several examples.",
                 "truncate": "A longer input or answer is cut.",
             }.get(str(values["too_long"])),
+            "as_chat": "The model is asked through its chat template, so it is trained that way.",
             "decoder_only_format": "The model has an encoder.",
             "validation_fraction": "These rows are never trained, and show what the model learns.",
             "max_lost": "Refuse to train if max_seq_len loses a larger share of the targets.",
@@ -162,13 +173,9 @@ class Recipe:
             yield _line("    objective", Plain(self.objective), f"The rows {rows}.")
             yield "    beta: 0.1  # A larger one stays nearer to the starting model."
             yield from self._kto_weights()
-        positions, why = self._positions, "The same gradient, computing only what it needs."
-        may_cut_rows = self.model.runs_flat and self.objective == "sft" and not self.machine.gpus
-        if may_cut_rows and self.max_seq_len > positions:
-            yield f"  skip_masked_tokens:  # {why}"
-            yield _line("    max_positions", positions, "A whole row would take too much memory.")
-        else:
-            yield f"  skip_masked_tokens: {{}}  # {why}"
+        yield "  skip_masked_tokens:  # The same gradient, computing only what it needs."
+        yield _line("    max_positions", self._max_positions, "It sets the memory of a step.")
+        yield "  gradient_clipping: {clipping_type: norm, clipping_threshold: 1.0}"
 
     def _kto_weights(self) -> Iterator[str]:
         (fewer, rare), (more, _) = sorted(
@@ -184,10 +191,14 @@ class Recipe:
     def _schedule(self) -> Iterator[str]:
         kind = "seq2seq" if self.model.is_seq2seq and self.objective == "sft" else self.objective
         what = {"sft": "fine-tuning", "seq2seq": "a seq2seq model"}.get(kind, kind.upper())
-        yield from ("optimizer:", "  name: decoupled_adamw")
+        yield from ("optimizer:", "  name: adamw")
         why = f"A usual start for {what}{' with LoRA' * self.uses_lora}."
         yield _line("  lr", _RATES[kind][self.uses_lora], why)
-        yield from ("  weight_decay: 0.0", "scheduler:", "  name: cosine_with_warmup")
+        yield "  weight_decay: 0.0  # It is scaled by the learning rate, as in PyTorch's AdamW."
+        if self._stop_rows:
+            yield "  param_groups:  # That token has to come from far behind."
+            yield f"    - {{param_str_match: trainable_tokens, lr: {_scalar(_TOKEN_RATE)}}}"
+        yield from ("scheduler:", "  name: cosine_with_warmup")
         yield from ("  t_warmup: 0.05dur", "  alpha_f: 0.1")
         why = f"An epoch is {'only ' * (self.epochs > 1)}about {counted(self.steps, 'step')}."
         yield _line("max_duration", Plain(f"{self.epochs}ep"), why)
@@ -195,7 +206,7 @@ class Recipe:
         yield _line("global_train_batch_size", self.batch_size, why)
         rows = max(1, min(self._positions // self.max_seq_len, _ROWS_PER_DEVICE))
         if not self.machine.gpus:
-            why = "It sets the memory, and not the gradient."
+            why = "max_positions takes its place."
             yield _line("device_train_microbatch_size", rows, why)
             yield "precision: fp32  # There is no GPU here."
         else:
@@ -215,7 +226,8 @@ class Recipe:
         yield "autoresume: true  # The same command goes on from the last checkpoint."
         if self.uses_lora:
             yield "load_strict_model_weights: false  # A checkpoint holds only the adapter."
-        yield from ("callbacks:", "  token_count_monitor: {}", "  model_export:")
+        yield from ("callbacks:", "  token_count_monitor: {}", "  lr_monitor: {}")
+        yield from ("  gradient_norm_monitor: {}", "  model_export:")
         yield f"    folder: {folder}"
         if self.fraction:
             yield "    keep: last  # Or best, for the lowest held-out loss."
@@ -228,11 +240,29 @@ class Recipe:
         return any(file.share_read < 1 for file in self.files)
 
     @property
+    def _stop_rows(self) -> dict[str, list[int]]:
+        """For each embedding that LoRA leaves frozen, the row of the token that ends a turn."""
+        token = self.summary.end_token
+        is_needed = self.uses_lora and self.objective == "sft"
+        return (
+            dict.fromkeys(self.model.embeddings, [token]) if is_needed and token is not None else {}
+        )
+
+    @property
+    def _max_positions(self) -> int:
+        """The positions that fit, or as many as a row needs that cannot be cut."""
+        if self.model.runs_flat and self.objective == "sft":
+            return self._positions
+        parts = (1 + self.model.is_seq2seq) * (1 + (self.objective != "sft"))
+        return max(self._positions, parts * self.max_seq_len)
+
+    @property
     def _positions(self) -> int:
         """How many positions a microbatch may hold, in half the memory that the weights leave."""
         room = max(self.machine.memory - self.weight_bytes, 0) / 2
         fitting = room / (_BYTES_PER_UNIT * self.model.units)
-        return next((size for size in (2048, 1024, 512) if size <= fitting), 256)
+        sizes = [*[16384, 8192, 4096] * bool(self.machine.gpus), 2048, 1024, 512]
+        return next((size for size in sizes if size <= fitting), 256)
 
 
 def _line(key: str, value: Any, why: str | None = None) -> str:

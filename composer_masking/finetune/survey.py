@@ -2,8 +2,11 @@
 
 import math
 import random
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -11,18 +14,29 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
+from composer_masking.audit.foundry.models import load_tokenizer
 from composer_masking.audit.foundry.validation import errors_from
 from composer_masking.data.finding import find_rows
+from composer_masking.data.rows import Text
 from composer_masking.data.settings import Settings, Source, read_settings
 from composer_masking.data.summary import Summary
 from composer_masking.data.tokenizing import RowTokenizer
 from composer_masking.errors import MaskingError
+from composer_masking.families.misreading import (
+    refusing_missing_weights,
+    require_room_for,
+    require_understood,
+)
 from composer_masking.families.records import FAMILIES, FLAT
 
 #: Of a larger file, about this many rows are tokenized.
 SAMPLED_ROWS = 10_000
-# Longer rows are split, unless that would lose more than this share of a file's targets.
-_USUAL_LENGTH, _TOLERATED_LOSS = 4096, 0.05
+# The context of a model that names none.
+_USUAL_LENGTH = 4096
+# Prompts that hold these have been written for a chat or an instruction model already.
+_MARKUP = re.compile(
+    r"<\|[^|<>\s]+\|>|\[/?INST\]|<start_of_turn>|### (Instruction|Response|Assistant)"
+)
 
 
 @dataclass(frozen=True)
@@ -48,13 +62,20 @@ class Model:
     #: Its layers times its width, by which the memory of a position grows.
     units: int
     runs_flat: bool
+    #: Whether SDPA computes what its eager attention does.
+    takes_sdpa: bool
+    #: The names of its input embedding, and of its head if that has weights of its own.
+    embeddings: list[str]
     tokenizer: Any
 
     @classmethod
     def named(cls, name: str) -> "Model":
         with errors_from(f"cannot load the model {name!r}"):
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        require_understood(config, repr(name))
+        tokenizer = load_tokenizer(
+            name, {"trust_remote_code": False}, what="the tokenizer of MODEL"
+        )
         kind, is_seq2seq = config.model_type, config.is_encoder_decoder
         is_encoder = (
             kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not config.is_decoder
@@ -69,13 +90,34 @@ class Model:
             transformers.AutoModelForSeq2SeqLM if is_seq2seq else transformers.AutoModelForCausalLM
         )
         with errors_from(f"cannot build the model {name!r}"), torch.device("meta"):
-            parameters = auto.from_config(config, trust_remote_code=False).num_parameters()
+            empty = auto.from_config(config, trust_remote_code=False)
+        require_room_for(tokenizer, config, repr(name))
+        if any(Path(name).glob("*.safetensors")):  # It only reads the names of the weights.
+            with errors_from(f"cannot load the model {name!r}"), refusing_missing_weights():
+                auto.from_pretrained(name, device_map="meta")
+        ends = empty.get_input_embeddings(), empty.get_output_embeddings()
+        ends = ends[: 1 if config.tie_word_embeddings else 2]
+        embeddings = [
+            key.rpartition(".")[2] for key, module in empty.named_modules() if module in ends
+        ]
         text = config.get_text_config()
         limits = (getattr(text, key, 0) for key in ("max_position_embeddings", "n_positions"))
         context = next(filter(None, limits), min(tokenizer.model_max_length, _USUAL_LENGTH))
         units = getattr(text, "num_hidden_layers", 32) * getattr(text, "hidden_size", 4096)
         runs_flat = kind in FAMILIES and FAMILIES[kind].trimming == FLAT
-        return cls(name, is_seq2seq, parameters, context, units, runs_flat, tokenizer)
+        takes_sdpa = empty._supports_sdpa and not getattr(text, "attn_logit_softcapping", None)
+        parameters = empty.num_parameters()
+        return cls(
+            name,
+            is_seq2seq,
+            parameters,
+            context,
+            units,
+            runs_flat,
+            takes_sdpa,
+            embeddings,
+            tokenizer,
+        )
 
 
 @dataclass
@@ -94,16 +136,36 @@ class File:
         return self.summary.targets_of(self.source).lost_share
 
 
+def needs_a_template(model: Model, dataset: Mapping[str, Any]) -> bool:
+    """Return whether some file has plain prompts, for a model that is asked through a template."""
+    if model.is_seq2seq or not (model.tokenizer.chat_template or dataset.get("chat_template")):
+        return False
+    settings = read_settings({"max_seq_len": model.context, **dataset})
+    for source in settings.sources:
+        tokenize, are_plain = RowTokenizer(model.tokenizer, settings.reading, source), []
+        for record in islice(chain.from_iterable(find_rows(source)), SAMPLED_ROWS):
+            with record.named_in_errors():
+                body, _ = tokenize.read(record)[0].bodies[0]
+            if isinstance(body, Text) and not body.is_one_text:
+                # An Alpaca row has no prompt of its own, and has just been given its headings.
+                given = str(
+                    {
+                        key.strip().lower(): text
+                        for key, text in tokenize.preprocessed(record).items()
+                    }.get("prompt", "")
+                )
+                are_plain.append(
+                    not (_MARKUP.search(given) or tokenize.chats.template.has_written(given))
+                )
+        if 2 * sum(are_plain) > len(are_plain):
+            return True
+    return False
+
+
 def survey_data(model: Model, dataset: Mapping[str, Any]) -> tuple[list[File], int]:
     """Read the files, and return them with the ``max_seq_len`` that they were read for."""
-    limit = min(model.context, _USUAL_LENGTH)
-    while True:
-        settings = read_settings({"max_seq_len": limit, **dataset})
-        files = [_survey(source, settings, model.tokenizer) for source in settings.sources]
-        is_settled = "max_seq_len" in dataset or limit == model.context
-        if is_settled or all(file.lost_share <= _TOLERATED_LOSS for file in files):
-            break
-        limit = min(2 * limit, model.context)
+    settings = read_settings({"max_seq_len": model.context, **dataset})
+    files = [_survey(source, settings, model.tokenizer) for source in settings.sources]
     for file in files:
         file.summary.require_targets(file.source, settings.reading)
     return files, settings.reading.max_seq_len

@@ -1,17 +1,32 @@
 """`composer-masking train`: check the config, complete it, and start the ranks."""
 
+import copy
 import os
-import shutil
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from traceback import print_exc
 from typing import Any
 
-from composer_masking.audit.foundry.config import TRAIN_LOADER, loaders_in, read_config
+from composer_masking.audit.foundry.config import (
+    TRAIN_LOADER,
+    loaders_in,
+    merge_config,
+    read_config,
+)
 from composer_masking.audit.foundry.precheck import precheck_before_imports
 from composer_masking.errors import MaskingError, counted, describe_error
-from composer_masking.finetune.folder import CHECKPOINTS, LOG, claim_folder, may_resume, slug
+from composer_masking.finetune.folder import (
+    CHECKPOINTS,
+    LOG,
+    Claim,
+    Record,
+    claim_folder,
+    keep_config,
+    may_resume,
+    remove_checkpoints,
+    slug,
+)
 from composer_masking.launch import run_on_ranks
 from composer_masking.lookup import beside
 from composer_masking.terminal import logging_to, make_console, printable, quietly
@@ -21,9 +36,11 @@ _EXPORTABLE = ("hf_causal_lm", "hf_t5", "mpt_causal_lm")
 
 def run_training(
     path: Path, overrides: Sequence[str], *, world_size: int | None, keeps_best: bool
-) -> bool:
-    """Train, and return whether the run has ended. If not, Ctrl-C has left a checkpoint."""
+) -> int | None:
+    """Train. If a signal has stopped the run and left a checkpoint, return its number."""
     config = read_config(path, overrides, is_training=True)
+    from omegaconf import OmegaConf
+
     with quietly(), beside(path):
         precheck_before_imports(config, "train")
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
@@ -40,22 +57,37 @@ def run_training(
             "validation_fraction=0.1, or an eval_loader"
         )
     name = config.get("run_name") or os.environ.get("RUN_NAME") or slug(path.stem)
-    with claim_folder(config, str(name), keep) as (folder, is_resumed):
-        ranks = _choose_world_size(world_size, config["global_train_batch_size"])
+    with beside(path), claim_folder(config, str(name), keep) as claim:
+        folder, ranks = (
+            claim.folder,
+            _choose_world_size(world_size, config["global_train_batch_size"]),
+        )
         log, is_ours = folder / LOG, not (export or config.get("save_folder"))
         console = make_console(stderr=True, soft_wrap=True)
         console.print(printable(f"Starting {counted(ranks, 'rank')}. The log is {log}"))
+        keep_config(folder, OmegaConf.to_yaml(merge_config(path, overrides)))
         completed = _completed(config, folder, str(name), keep)
-        if is_resumed:  # A run that was killed while it saved has left a part of a later file.
-            completed["save_overwrite"] = True
-        work = partial(_train_on_this_rank, path, completed, folder)
+        if claim.checkpoints is not None:
+            completed = _going_on(completed, Record.read(claim.checkpoints), claim.is_resumed)
+        work = partial(_train_on_this_rank, path, completed, claim)
         cure = f"lower device_train_microbatch_size, or see {log}"
-        has_ended = work() if ranks == 1 else run_on_ranks(ranks, work, if_one_dies=cure)
-        if not has_ended:
+        signal = work() if ranks == 1 else run_on_ranks(ranks, work, if_one_dies=cure)
+        if signal is not None:
             console.print(f"Stopped. {_how_to_resume(completed)}")
         elif is_ours:
-            shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)  # Only Ctrl-C saves there.
-    return has_ended
+            remove_checkpoints(folder / CHECKPOINTS)  # Only a signal saves there.
+    return signal
+
+
+def _going_on(config: dict[str, Any], record: Record, is_resumed: bool) -> dict[str, Any]:
+    """Return the config for a folder that may hold an earlier part of the run."""
+    config = copy.deepcopy(config)
+    for loader in loaders_in(config).values():
+        if loader["name"] == "masked_finetuning":
+            loader["dataset"]["reading_version"] = record.reading_version
+    # A run that was killed while it saved has left a part of a later file, and one that diverged
+    # a file that is of no use.
+    return {**config, "save_overwrite": True} if is_resumed or record.has_diverged else config
 
 
 def _with_held_out_loader(config: dict[str, Any]) -> dict[str, Any]:
@@ -68,7 +100,8 @@ def _with_held_out_loader(config: dict[str, Any]) -> dict[str, Any]:
 
 def _completed(config: dict[str, Any], folder: Path, name: str, keep: str) -> dict[str, Any]:
     """Return the config with all that this command promises, where it does not say otherwise."""
-    callbacks = {"token_count_monitor": {}, **(config.get("callbacks") or {})}
+    monitors = ("token_count_monitor", "lr_monitor", "gradient_norm_monitor")
+    callbacks: dict[str, Any] = {name: {} for name in monitors} | (config.get("callbacks") or {})
     if "model_export" in callbacks or config["model"].get("name") in _EXPORTABLE:
         export = callbacks.get("model_export") or {}
         callbacks["model_export"] = {"folder": str(folder), **export, "keep": keep}
@@ -104,12 +137,13 @@ def _choose_world_size(given: int | None, batch_size: int) -> int:
     return given or max(size for size in range(1, max(devices, 1) + 1) if batch_size % size == 0)
 
 
-def _train_on_this_rank(path: Path, config: dict[str, Any], folder: Path) -> bool:
+def _train_on_this_rank(path: Path, config: dict[str, Any], claim: Claim) -> int | None:
+    folder = claim.folder
     with logging_to(folder / LOG), beside(path):
         try:
             from composer_masking.finetune.fitting import fit
 
-            return fit(config, folder)
+            return fit(config, claim)
         except Exception as error:
             print_exc()
             if isinstance(error, MaskingError):

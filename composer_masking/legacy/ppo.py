@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from composer_masking.batches import Batch
-from composer_masking.engine.sampler import require_tokens, sample_completions
+from composer_masking.engine.sampler import NO_TOKEN, no_token_error, sample_completions
 from composer_masking.errors import MaskingError
 from composer_masking.hosts.composer.frozen import freeze_beside
 from composer_masking.hosts.composer.link import batches_discarded_by
@@ -122,9 +122,10 @@ class PPORollouts:
             raise MaskingError("a batch of prompts, or a prompt, is empty; give each one a token")
         model = self.model.language_model
         draws = torch.rand(len(prompts), self.max_new_tokens, dtype=torch.float64)
-        return require_tokens(
-            sample_completions(model.generate, model, prompts, draws.to(self._device))
-        )
+        completions = sample_completions(model.generate, model, prompts, draws.to(self._device))
+        if any(NO_TOKEN in completion for completion in completions):
+            raise no_token_error()
+        return completions
 
     def build_batch(
         self, prompts: Sequence[Tokens], completions: Sequence[Tokens]

@@ -129,11 +129,12 @@ class PPO(OnPolicy):
             module for module in layers if isinstance(module, torch.nn.Linear | torch.nn.Embedding)
         )
         self.values = ValueHead(shape_of(layer)[1], self.options.value_lr)
+        self._normalizes = self.options.normalize_rewards
 
     def assess(self, batch: Batch, run: RunContext, metrics: ObjectiveMetrics) -> Batch:
         old, mask = run.score_policy(batch), batch["loss_mask"] != 0
         assert old.values is not None
-        scale = self._reward_scale(metrics.samples) if self.options.normalize_rewards else 1.0
+        scale = self._reward_scale(metrics.samples) if self._normalizes else 1.0
         assessed = assess_samples(
             old.logprobs,
             old.values,
@@ -171,6 +172,7 @@ class PPO(OnPolicy):
         own = {
             "value_head": self.values.state_dict(),
             "rewards": (self._squares, self._num_rewards),
+            "normalizes": self._normalizes,
         }
         return {**super().state_dict(), **own}
 
@@ -178,6 +180,8 @@ class PPO(OnPolicy):
         super().load_state_dict(state)
         self.values.load_state_dict(state["value_head"])
         self._squares, self._num_rewards = state.get("rewards", (0.0, 0))
+        if "normalize_rewards" in self.options.unset:  # The value head has learnt one scale.
+            self._normalizes = state.get("normalizes", self._num_rewards > 0)
 
     def _reward_scale(self, samples: list[Sample]) -> float:
         # Not their deviation, which would leave the values large if the rewards have a large mean.

@@ -1,6 +1,6 @@
 """What the library's loader says about its batches, for the parts of a run that need to know."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple
@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 #: The batch key that says how many rows of the file each example stands for: 1, or 0 for a later
 #: example of the same row.
 NUM_SAMPLES = "num_samples"
+#: The batch key with each example's file and line.
+WHERE = "where"
 UNNAMED = "default"  # The source of a row that names none.
 WEIGHT_COLUMNS = ("weight", "loss_mask")
 
@@ -29,6 +31,8 @@ class SourceTargets(NamedTuple):
     lost: int
     #: The least ``max_seq_len`` that would keep them all.
     needed_length: int
+    #: For each length that prompts without an answer have, how many do.
+    prompt_lengths: Mapping[int, int] = {}
 
     @property
     def lost_share(self) -> float:
@@ -66,6 +70,7 @@ class DatasetInfo:
     #: The template that writes its chats, unless the tokenizer has none and no row needs one.
     chat_template: str | dict[str, str] | None = None
     targets: tuple[SourceTargets, ...] = ()
+    max_lost: float = 1.0
     holdout: Holdout = Holdout()
     #: The total weight of an epoch's desirable answers, and that of its undesirable ones.
     labels: tuple[float, float] = (0, 0)

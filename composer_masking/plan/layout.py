@@ -108,6 +108,9 @@ class Contents:
 
     batch: Any  # Its rows, in the user's own form. This is what callbacks see.
     targets: Targets
+    #: The batch that it is cut from, and for each of its rows, the number that it has there.
+    source: ExampleBatch
+    rows: tuple[int, ...]
     row_counts: tuple[Counts, ...]
     label_weights: Mapping[MeanOver, Tensor]  # As in ExampleBatch, but laid out like these labels.
     #: What the model gets in place of the batch's own inputs, if the layout rearranges them.
@@ -300,4 +303,5 @@ def rectangle(
         output_shape=tuple(weights.shape),
         offset=offset,
     )
-    return Contents(batch, targets, tuple(example.counts for example in group), label_weights)
+    rows, counts = zip(*((example.row, example.counts) for example in group), strict=True)
+    return Contents(batch, targets, source, rows, counts, label_weights)

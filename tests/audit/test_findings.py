@@ -35,7 +35,7 @@ def inspect(tiny_hub, tmp_path):
     def inspect_rows(rows, *arguments, through=report, **options):
         data = write_jsonl(tmp_path / "rows.jsonl", rows)
         settings = [f"variables.data={data}", "max_seq_len=96", "global_train_batch_size=2"]
-        settings.append("train_loader.dataset.shuffle=false")
+        settings += ["train_loader.dataset.shuffle=false", "model.allow_embedding_resizing=true"]
         return through("inspect", tiny_hub, "quickstart", *settings, *arguments, **options)
 
     return inspect_rows
@@ -162,8 +162,27 @@ def test_a_mask_in_mds_shards_that_is_dropped(tiny_hub, tmp_path):
     assert [span["weight"] for span in found["samples"][0]] == [0, 0.5, 1]
 
 
+@pytest.mark.parametrize(
+    ("rows", "settings", "expected"),
+    [
+        ([PLAIN] * 6, [], {"rows_copied": 6}),
+        ([PLAIN] * 6, [OURS], {"rows_copied": 6}),
+        ([PLAIN, chat("Hi", " ")], [OURS], {"answers_empty": 1}),
+        (
+            [{"prompt": "Sky?", "chosen": "Blue", "rejected": no} for no in ("Blue ", "Red")],
+            [OURS, "algorithms={loss_token_weighting: {}, preference_tuning: {objective: dpo}}"],
+            {"sides_equal": 1},
+        ),
+    ],
+)
+def test_faults_of_the_data_itself(inspect, rows, settings, expected):
+    assert counts(inspect(rows, *settings)) == expected
+
+
 def test_a_batch_larger_than_the_data(inspect):
-    found = inspect([PLAIN] * 39, "global_train_batch_size=256")
+    found = inspect(
+        [{**PLAIN, "prompt": f"{n}?"} for n in range(39)], "global_train_batch_size=256"
+    )
     (finding,) = found["findings"]
     assert (finding["count"], found["totals"]["targets"]) == (39, 0)
     assert "Every row is dropped" in finding["description"]
@@ -238,7 +257,10 @@ def test_sources_weights_and_the_eval_loader(tiny_hub, tmp_path):
     write_jsonl(tmp_path / "corrections.jsonl", [weighted])
     write_jsonl(tmp_path / "orders.jsonl", [{"prompt": "a", "response": "b"}] * 3)
     write_jsonl(tmp_path / "corrections_eval.jsonl", [weighted])
-    write_jsonl(tmp_path / "orders_eval.jsonl", [PLAIN, {"prompt": "a", "response": "b" * 300}])
+    write_jsonl(
+        tmp_path / "orders_eval.jsonl",
+        [{**PLAIN, "prompt": "Sea?"}, {"prompt": "a", "response": "b" * 300}],
+    )
     settings = [f"variables.data={tmp_path}", "train_loader.dataset.shuffle=false", "--strict"]
     found = report("inspect", tiny_hub, "mixture", *settings, status=1)
     assert found["sources"] == {
@@ -248,7 +270,7 @@ def test_sources_weights_and_the_eval_loader(tiny_hub, tmp_path):
     trained = [span for span in found["samples"][0] if span["kind"] == "trained"]
     assert trained == [{"kind": "trained", "tokens": 5, "text": "Blue<|im_end|>", "weight": 2}]
     (evaluated,) = found["eval_loaders"]
-    assert (counts(found), counts(evaluated)) == ({}, {"answers_cut": 1})
+    assert (counts(found), counts(evaluated)) == ({}, {"answers_cut": 1, "also_trained": 2})
     assert evaluated["findings"][0]["where"].endswith("orders_eval.jsonl, line 2")
 
 

@@ -81,7 +81,8 @@ def test_a_limit_on_batches(inspect):
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )
 def test_what_the_finetuning_loader_loses(inspect, lengths, arguments, expected):
-    assert findings(inspect(rows_of(*lengths), *arguments)) == expected
+    found = findings(inspect(rows_of(*lengths), *arguments))
+    assert found == expected | ({"rows_copied": len(lengths)} if len(lengths) > 4 else {})
 
 
 def test_what_the_text_loader_loses(tiny_hub, tmp_path):

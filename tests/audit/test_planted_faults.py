@@ -91,7 +91,7 @@ FAULTS = {
         (LabelMasker, "_hide", lambda self, labels, *_: labels),
     ),
     "example: its span": (
-        *("llama", WEIGHTED, exact(True)),
+        *("llama", WEIGHTED, TRIMS),
         changing(examples, "_needed_spans", one_token_short),
     ),
     "example: a reduction's weights": (

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from composer_masking import MaskingError
+from composer_masking.hosts.composer import saving
 from tests.support.foundry import example, train_yaml
 from tests.support.ranks import Ranks
 from tests.support.shims import fsdp_on_cpu
@@ -49,12 +50,14 @@ def test_an_adapter_on_a_tied_head_unties_it(tiny_hub, tmp_path):
 def test_generation_stops_at_the_end_of_a_trained_turn(tiny_hub, tmp_path):
     # This template's turns end with token 0, and the model's own EOS is token 1.
     template = "{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}"
-    settings = [f"tokenizer.kwargs.chat_template='{template}'"]
+    settings = [f"tokenizer.kwargs.chat_template='{template}'", LORA]
     train_yaml(
         *exporting(tiny_hub, tmp_path, *settings, "callbacks.model_export.precision=bfloat16")
     )
-    stops = transformers.GenerationConfig.from_pretrained(tmp_path / "model").eos_token_id
-    assert stops == [1, 0]
+    for part in ("model", "adapter"):
+        assert transformers.GenerationConfig.from_pretrained(tmp_path / part).eos_token_id == [1, 0]
+        assert transformers.AutoTokenizer.from_pretrained(tmp_path / part).eos_token_id == 0
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "model").eos_token_id == [1, 0]
     assert transformers.AutoConfig.from_pretrained(tmp_path / "model").torch_dtype == torch.bfloat16
 
 
@@ -66,6 +69,24 @@ def test_it_replaces_neither_a_strangers_folder_nor_the_runs_own_start(tiny_hub,
     train_yaml(*exporting(tiny_hub, tmp_path))
     with pytest.raises(MaskingError, match="which this run starts from"):
         train_yaml(*exporting(tiny_hub, tmp_path, f"variables.model={tmp_path / 'model'}"))
+
+
+def test_an_export_that_is_another_model_replaces_nothing(tiny_hub, tmp_path, monkeypatch):
+    train_yaml(*exporting(tiny_hub, tmp_path, LORA))
+    before = (tmp_path / "model/model.safetensors").read_bytes()
+    monkeypatch.setattr(saving, "_merged", lambda model: model.unload())
+    with pytest.raises(MaskingError, match="off the trained one's, so it has replaced nothing"):
+        train_yaml(*exporting(tiny_hub, tmp_path, LORA, "seed=1"))
+    assert (tmp_path / "model/model.safetensors").read_bytes() == before
+
+
+def test_a_checkpoint_of_an_adapter_holds_all_that_is_trained(tiny_hub, tmp_path):
+    more = "model.peft_config={modules_to_save: [norm], trainable_token_indices: [1]}"
+    settings = [LORA, more, f"save_folder={tmp_path}", "max_duration=1ba"]
+    trainer, _, _ = train_yaml(*example(tiny_hub, "mixture", *settings))
+    saved = torch.load(tmp_path / "latest-rank0.pt", weights_only=False)["state"]["model"]
+    trained = {name for name, each in trainer.state.model.named_parameters() if each.requires_grad}
+    assert saved.keys() == trained and sum("lora_" not in name for name in trained) > 1
 
 
 def train_sharded(version, *arguments):

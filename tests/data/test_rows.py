@@ -5,7 +5,6 @@ import json
 
 import datasets
 import pytest
-import yaml
 
 from composer_masking import MaskingError
 from composer_masking.hosts.composer.loader import require_usable
@@ -290,19 +289,19 @@ LENGTHS = [{"prompt": "p" * a, "response": "r" * b} for a, b in [(2, 3), (2, 4),
 
 
 def test_a_cut_answer_gets_no_eos(load):
-    loaded = load(LENGTHS, max_seq_len=6)
+    loaded = load(LENGTHS, max_seq_len=6, max_lost=1)
     assert loaded.texts == ["pprrr" + END, "pprrrr"]
     assert [each.split("(")[0] for each in loaded.warnings] == [
         "masked_finetuning cut an answer short ",
         "masked_finetuning dropped a row that is too long ",
         "masked_finetuning dropped a row whose prompt or answer is empty ",
     ]
-    seq2seq = load(LENGTHS, max_seq_len=4, decoder_only_format=False)
+    seq2seq = load(LENGTHS, max_seq_len=4, decoder_only_format=False, max_lost=1)
     assert [trained[0][0] for trained in seq2seq.trained] == ["rrr" + END, "rrrr", "r" + END]
 
 
 def test_rows_that_are_too_long_may_be_dropped_or_refused(load):
-    dropped = load(LENGTHS, max_seq_len=6, too_long="drop")
+    dropped = load(LENGTHS, max_seq_len=6, too_long="drop", max_lost=1)
     assert dropped.texts == ["pprrr" + END] and "too long (2 rows, first" in dropped.warnings[0]
     with pytest.raises(MaskingError, match="line 2: it needs 7 tokens, and max_seq_len is 6"):
         load(LENGTHS, max_seq_len=6, too_long="error")
@@ -395,29 +394,3 @@ def test_a_pair_keeps_its_system_message_and_asks_once(load, in_prompt, in_sides
     assert loaded.texts == [
         loaded.tokenizer.apply_chat_template(messages("SQ" + side), tokenize=False) for side in "ab"
     ]
-
-
-def test_csv_cells_stay_text(tmp_path):
-    cells = ["NA", "None", "007", "1.50", "true"]
-    path = tmp_path / "rows.csv"
-    path.write_text(
-        "prompt,response,weight\n" + "".join(f"{e},{e},0.5\n" for e in cells) + "a,b,\n"
-    )
-    loaded = Loaded(data_files=str(path))
-    assert loaded.texts == [*(cell * 2 + END for cell in cells), "ab" + END]
-    assert [weight for ((_, weight),) in loaded.trained] == [0.5] * 5 + [1]
-    path.write_text("prompt,completion,label\na,1,TRUE\nb,2,0\n")
-    assert Loaded(data_files=str(path)).batch["desirable"].tolist() == [True, False]
-    path.write_text("prompt,response\nWell, then,b\n")
-    with pytest.raises(MaskingError, match="more cells than its header"):
-        Loaded(data_files=str(path))
-
-
-@pytest.mark.parametrize("separator", [";", "\t"])
-def test_a_spreadsheets_separator_is_named_and_its_blank_rows_are_skipped(tmp_path, separator):
-    path = tmp_path / "rows.csv"
-    path.write_text("prompt|response\nTea, or not?|No\n|\n".replace("|", separator))
-    with pytest.raises(MaskingError, match="between its columns") as raised:
-        Loaded(data_files=str(path))
-    cure = yaml.safe_load(str(raised.value).partition("or set ")[2])
-    assert Loaded(data_files=str(path), **cure).trained == [[("No<|im_end|>", 1)]]

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import strategies as st
 
 from composer_masking import MaskingError
+from composer_masking.data import chats
 from tests.data.support import Loaded, chat, write_shards
 from tests.support.foundry import byte_tokenizer, example, train_yaml, write_jsonl
 
@@ -27,6 +28,28 @@ def test_each_row_is_on_one_side_whatever_its_place_and_its_copies(load):
     copies = [{**row, "id": n} for n, row in enumerate(ROWS)]
     assert [set(side) for side in sides(load, ROWS[::-1] + copies)] == [{*trained}, {*held_out}]
     assert set(sides(load, ROWS, shuffle_seed=1)[1]) != set(held_out)
+
+
+@pytest.mark.parametrize(
+    ("rows_of", "dataset"),
+    [
+        (lambda q: [{"prompt": q, "response": answer} for answer in "abc"], {}),
+        (lambda q: [chat(*[q, "a", "And?", "b", "Then?", "c"][:n]) for n in (2, 4, 6)], {}),
+        (lambda q: [chat(q, "a", system=system) for system in "ST"], {}),
+        (lambda q: [{"prompt": q, "chosen": "a", "rejected": other} for other in "bc"], {}),
+        (
+            lambda q: [{"q": q, "a": answer, "id": answer} for answer in "abc"],
+            {"preprocessing_fn": {"prompt": "q", "response": "a"}},
+        ),
+    ],
+    ids=["answers", "turns", "systems", "pairs", "mapped"],
+)
+def test_rows_with_one_first_prompt_are_on_one_side(load, rows_of, dataset):
+    rows = [row for n in range(40) for row in rows_of(f"<{n}>")]
+    trained, held_out = (
+        {re.search(r"<\d+>", text)[0] for text in side} for side in sides(load, rows, **dataset)
+    )
+    assert held_out and not trained & held_out
 
 
 def held_out_here(path):
@@ -114,11 +137,32 @@ def test_each_answer_that_fits_behind_its_question_is_trained_once_and_whole(
     turns = [("?" * asked, str(n) * said) for n, (asked, said) in enumerate(lengths)]
     rows = [chat("a", "b"), chat(*(text for turn in turns for text in turn))]
     path = write_jsonl(tmp_path_factory.mktemp("split") / "rows.jsonl", rows)
-    loaded = Loaded(BYTES, data_files=str(path), too_long="split", max_seq_len=limit)
+    loaded = Loaded(BYTES, data_files=str(path), too_long="split", max_seq_len=limit, max_lost=1)
     overhead = len("user: assistant: ") + 2
     fitting = [said + END for asked, said in turns if overhead + len(asked + said) <= limit]
     assert [run for runs in loaded.trained[1:] for run, _ in runs] == fitting
     assert bool(loaded.warnings) == (len(fitting) < len(turns))
+
+
+def test_splitting_a_long_chat_tokenizes_its_text_about_twice(load, monkeypatch):
+    row = chat(*(f"Turn {n}, which goes on for a while." for n in range(200)))
+    encode, lengths = chats.ChatTokenizer._encode, []
+
+    def counted(self, text):
+        lengths.append(len(text))
+        return encode(self, text)
+
+    monkeypatch.setattr(chats.ChatTokenizer, "_encode", counted)
+    load([row], BYTES, max_seq_len=20_000)
+    unsplit = sum(lengths)
+    assert len(load([row], BYTES, too_long="split", max_seq_len=1000).texts) > 80
+    assert sum(lengths) - unsplit < 2 * unsplit
+
+
+def test_one_answer_in_two_messages_of_different_weights_is_refused(load):
+    rest = {"role": "assistant", "content": "So it is 4.", "weight": 2}
+    with pytest.raises(MaskingError, match="weigh differently"):
+        load([{"messages": [*chat("2 + 2?", "Let me see.")["messages"], rest]}])
 
 
 def test_both_sides_of_a_split_pair_lose_the_same_turns(load):
@@ -132,9 +176,9 @@ def test_max_lost_gives_the_length_that_keeps_every_target(load, too_long):
     rows = [chat("a", "b"), *(chat("q" * (40 + n), "Nine long") for n in range(3))]
     options = {"too_long": too_long, "max_seq_len": 32}
     with pytest.raises(MaskingError, match=r"loses 30 of its 32 targets \(94%\)") as raised:
-        load(rows, BYTES, max_lost=0.2, **options)
+        load(rows, BYTES, **options)
     length = int(re.search(r"set max_seq_len to (\d+)", str(raised.value))[1])
     assert len(load(rows, BYTES, max_lost=0, **options | {"max_seq_len": length}).trained) == 4
     with pytest.raises(MaskingError, match="max_lost is 0"):
         load(rows, BYTES, max_lost=0, **options | {"max_seq_len": length - 1})
-    assert len(load(rows, BYTES, **options).trained) == 1
+    assert len(load(rows, BYTES, max_lost=1, **options).trained) == 1

@@ -275,13 +275,26 @@ def test_between_steps_the_model_the_batch_and_the_random_state_are_untouched():
     assert torch.equal(*(each(batch["input_ids"]).logits for each in (model, pristine)))
 
 
-def test_a_step_that_is_not_finite_is_named():
+def test_a_step_that_is_not_finite_is_an_error_and_leaves_no_gradient():
     model = bare("llama")
     engine = Engine(model)
     engine.forward_backward(TREE)
     model.model.norm.weight.data[0] = torch.nan
-    with pytest.warns(UserWarning, match="step 2 has NaN or infinity in its loss and its gradient"):
+    with pytest.raises(MaskingError, match="step 2 has NaN or infinity .* in every row"):
         engine.forward_backward(TREE)
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("max_positions", [None, 4])
+def test_the_row_that_is_not_finite_is_named(max_positions):
+    model = bare("llama")
+    model.get_input_embeddings().weight.data[39] = torch.nan
+    rows = [[5, 6, 7, 8], [5, 6, 9, 10], [11, 39, 12, 13], [14, 15, 16, 17]]
+    tokens = torch.tensor(rows)
+    with pytest.raises(MaskingError, match="from example 2. It has not changed the weights; mend"):
+        Engine(model, max_positions=max_positions).forward_backward(
+            {"input_ids": tokens, "labels": tokens}
+        )
 
 
 @pytest.mark.slow

@@ -1,3 +1,4 @@
+import re
 import signal
 from pathlib import Path
 
@@ -28,19 +29,24 @@ def init(model, rows, *options, name="rows.jsonl"):
 
 
 class PressesCtrlC(Callback):
-    def __init__(self, step, times=1):
-        self.step, self.times = step, times
+    def __init__(self, step, times=1, number=signal.SIGINT):
+        self.step, self.times, self.number = step, times, number
 
     def after_forward(self, state, logger):
         if state.timestamp.batch + 1 == self.step:
             self.step = None
             for _ in range(self.times):
-                signal.raise_signal(signal.SIGINT)
+                signal.raise_signal(self.number)
 
 
 def ctrl_c_in(step):
     registry.callbacks.register("test_ctrl_c", func=PressesCtrlC)
     return f"callbacks.test_ctrl_c.step={step}"
+
+
+def held_out_losses(result):
+    line = re.search(r"Held-out loss: (.*)\.\n", result.stdout)[1]
+    return [float(part.split()[0]) for part in line.split(", ")]
 
 
 def weights_in(folder):

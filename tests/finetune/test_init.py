@@ -41,7 +41,11 @@ def written():
 )
 def test_the_layout_gives_the_objective_and_llmfoundry_runs_it(tiny_hub, model, rows, algorithm):
     said = init(tiny_hub / model, rows).stderr
-    assert written()["algorithms"] == {**algorithm, "skip_masked_tokens": {}}
+    assert written()["algorithms"] == {
+        **algorithm,
+        "skip_masked_tokens": {"max_positions": 2048},
+        "gradient_clipping": {"clipping_type": "norm", "clipping_threshold": 1},
+    }
     assert f"{len(rows)} rows" in said and "0 targets (0%) would be lost" in said
     trainer, logs, _ = train_yaml("train.yaml", "max_duration=1ba", records=False)
     score = "preference/loss" if "preference_tuning" in algorithm else "LanguageCrossEntropy"
@@ -62,17 +66,17 @@ def long_model(tiny_hub):
     ("row", "length"),
     [
         (chat("q", "a" * 100), 128),
-        ({"text": "t" * 9000}, 4096),
-        (chat("q", "a" * 5000), 5056),
-        (chat("q", "a" * 9000), 9024),
+        ({"text": "t" * 9000}, 9024),
+        (chat(*["q" * 300, "a" * 50] * 20), 7424),
+        ({"text": "t" * 12_000}, 10_000),
     ],
-    ids=["short", "split", "cannot_be_split", "near_the_context"],
+    ids=["short", "a_long_text", "a_long_chat", "past_the_context"],
 )
-def test_max_seq_len_loses_nothing_that_the_model_could_hold(long_model, row, length):
+def test_rows_stay_whole_up_to_the_models_context(long_model, row, length):
     assert "0 targets (0%) would be lost" in init(long_model, [*CHATS, row]).stderr
     config = written()
     assert config["max_seq_len"] == length
-    assert ("max_positions" in config["algorithms"]["skip_masked_tokens"]) == (length > 2048)
+    assert config["algorithms"]["skip_masked_tokens"] == {"max_positions": 2048}
 
 
 def test_what_would_be_lost_is_said(tiny_hub):

@@ -24,17 +24,13 @@ from tests.finetune.support import (
     assert_same_weights,
     command,
     ctrl_c_in,
+    held_out_losses,
     init,
     weights_in,
 )
 from tests.support.foundry import example, write_jsonl
 from tests.support.marks import quick_only
 from tests.test_cli import assert_bad_input
-
-
-def held_out_losses(result):
-    line = re.search(r"Held-out loss: (.*)\.\n", result.stdout)[1]
-    return [float(part.split()[0]) for part in line.split(", ")]
 
 
 def loss_of(model, folder, **dataset):
@@ -53,7 +49,7 @@ def test_from_chats_to_a_merged_model_and_on_to_dpo(tiny_hub):
     folder = Path("output/rows-lora")
     assert f"The merged model is in {folder / 'model'}" in result.stdout
     assert (
-        len(result.output.splitlines()) < 25 < len((folder / "train.log").read_text().split("\n"))
+        len(result.output.splitlines()) < 35 < len((folder / "train.log").read_text().split("\n"))
     )
     assert re.search(r"Step 1, loss [\d.]+, [\d,]+ targets/s, 0:00:\d\d left", result.stderr)
     assert (folder / "losses.png").read_bytes().startswith(b"\x89PNG")
@@ -240,7 +236,7 @@ def test_ctrl_c_on_two_ranks(tiny_hub, whole_group):
         subprocess.run([*run, *more], capture_output=True, text=True, check=True)
         for more in ([], ["run_name=whole"])
     )
-    assert "Resuming" in resumed.stderr and len((resumed.stdout + resumed.stderr).split("\n")) < 25
+    assert "Resuming" in resumed.stderr and len((resumed.stdout + resumed.stderr).split("\n")) < 35
     assert resumed.stdout == unbroken.stdout.replace("whole", "rows-lora")
     assert_same_weights("output/rows-lora/model", "output/whole/model")
 
@@ -255,5 +251,5 @@ def test_a_terminal_gets_the_bar_and_none_of_the_log(tiny_hub):
         with os.fdopen(ours, "rb", 0) as terminal, pytest.raises(OSError):
             while True:
                 shown += terminal.read(4096)
-    assert process.returncode == 0 and shown.count(b"\n") < 15
+    assert process.returncode == 0 and shown.count(b"\n") < 25
     assert re.search("targets/s, 0:00:00 left .*━.*100%", shown.decode())

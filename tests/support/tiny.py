@@ -7,6 +7,7 @@ import importlib.util
 import peft
 import torch
 import transformers
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from composer_masking.families.records import FAMILIES, FLAT
 
@@ -62,7 +63,9 @@ _EXTRAS = {
 
 
 def tiny_transformer(model_type, *, seed=0, auto_class=None, **overrides):
-    config = transformers.AutoConfig.for_model(model_type)
+    # Not AutoConfig, to which llm-foundry's checkpointer gives an MPT of its own.
+    config_class = getattr(transformers, CONFIG_MAPPING_NAMES[model_type])
+    config = config_class()
     settings = {
         name: size
         for size, names in _SIZES.items()
@@ -78,7 +81,7 @@ def tiny_transformer(model_type, *, seed=0, auto_class=None, **overrides):
     if transformers.__version__.startswith("4."):
         config.update(settings)
     else:  # A config now works out each layer's type when it is built.
-        config = transformers.AutoConfig.for_model(model_type, **settings)
+        config = config_class(**settings)
     if auto_class is None:
         kind = (
             "Seq2Seq" if model_type in SEQ2SEQ else "Masked" if model_type in MASKED else "Causal"

@@ -1,4 +1,4 @@
-"""A run that stops being finite says so, at that step."""
+"""A step that is not finite stops the run, before the optimizer."""
 
 import math
 
@@ -7,7 +7,9 @@ import torch
 from composer import Callback
 from composer.utils import dist
 
+from composer_masking import MaskingError
 from tests.support import batches
+from tests.support.runs import flatten
 from tests.support.shims import half_precision_on_cpu
 from tests.support.training import exact, train
 
@@ -28,12 +30,23 @@ class Spoils(Callback):
                 state.loss.register_hook(lambda gradient: gradient * math.nan)
 
 
+class Weights(Callback):
+    def batch_end(self, state, logger):
+        self.model, self.after_a_step = state.model, flatten(state.model)
+
+
+def spoiled_run(what):
+    seen = Weights()
+    run = train("llama", STEPS, exact(), callbacks=[Spoils(what), seen], catch=MaskingError)
+    assert run.weights_moved
+    return run.error, flatten(seen.model), seen.after_a_step
+
+
 @pytest.mark.parametrize("what", ["loss", "gradient"])
-def test_the_first_step_that_is_not_finite_is_named_on_every_rank(on_ranks, what):
-    options = {"callbacks": [Spoils(what)], "catch": KeyError, "lr": 0.0}
-    for run in on_ranks(train, "llama", STEPS, exact(), **options):
-        assert run.warned(f"step 2 has NaN or infinity in its {what}") == 1
-        assert run.warned("has NaN or infinity") == 1
+def test_the_first_step_that_is_not_finite_stops_every_rank(on_ranks, what):
+    for error, weights, after_one_step in on_ranks(spoiled_run, what):
+        assert f"step 2 has NaN or infinity in its {what}" in str(error)
+        assert weights.equal(after_one_step)
 
 
 def test_a_step_that_an_fp16_scaler_skips_is_no_fault():
@@ -45,4 +58,4 @@ def test_a_step_that_an_fp16_scaler_skips_is_no_fault():
 
         run = train("llama", STEPS, exact(skip=True), prepare=prepare)
     assert not run.gradients[0].isfinite().all()
-    assert not run.warned("has NaN or infinity")
+    assert len(run.gradients) == len(STEPS)

@@ -186,7 +186,7 @@ def test_ppo_trains_alike_at_a_hundredfold_reward_and_across_a_resume(tiny_hub, 
     arguments = [*config(tiny_hub, tmp_path, "ppo"), "eval_loader=null", "max_duration=3ba"]
     arguments += ["optimizer={lr: 0.001, eps: 0.01}", "scheduler.t_warmup=0ba"]
     scaled = f"{KEY}={{reward: '{__name__}:hundredfold', kl_weight: 20}}"
-    normalizing = [*arguments, f"{KEY}.normalize_rewards=true"]
+    normalizing = [*arguments, f"{KEY}.normalize_rewards=null"]  # That is the default.
     plain, large = run(*normalizing), run(*normalizing, scaled)
     assert relative_error(large.gradients[-1], plain.gradients[-1]) <= 1e-4
     assert run(*arguments, scaled).gradients[0].norm() > 20 * large.gradients[0].norm()

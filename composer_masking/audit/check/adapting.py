@@ -112,7 +112,8 @@ def shorten(config: dict[str, Any], tokenizer: Any) -> list[str]:
     if width <= SHRUNK_SEQ_LEN:
         return []
     dataset["max_seq_len"] = tokenizer.model_max_length = SHRUNK_SEQ_LEN
-    dataset.pop("max_lost", None)  # It is meant for the config's own length.
+    if config[TRAIN_LOADER]["name"] == "masked_finetuning":
+        dataset["max_lost"] = 1  # It is meant for the config's own length.
     return [f"max_seq_len: {width} -> {SHRUNK_SEQ_LEN}; give it as an override to choose another"]
 
 

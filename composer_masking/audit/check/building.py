@@ -19,6 +19,7 @@ from composer_masking.audit.check.replay import fsdp_on_cpu
 from composer_masking.audit.check.report import CheckReport, CheckRequest
 from composer_masking.audit.foundry import loading
 from composer_masking.audit.foundry.config import TRAIN_LOADER, loaders_in
+from composer_masking.audit.foundry.models import loading_whole_models
 from composer_masking.audit.foundry.validation import (
     build_algorithms,
     errors_from,
@@ -29,9 +30,11 @@ from composer_masking.errors import MaskingError, describe_error
 from composer_masking.hosts.composer.adapters import adapter_for
 from composer_masking.hosts.composer.algorithms import StepAlgorithm, collect_options
 from composer_masking.hosts.composer.loader import (
+    DEFAULT_SEED,
     require_disjoint,
     require_same_format,
     require_usable,
+    with_run_seed,
 )
 from composer_masking.plan.dataset_info import FixedBatches, dataset_info_of
 
@@ -56,8 +59,9 @@ def build_and_check(request: CheckRequest, config: dict[str, Any], scratch: Path
         changes.replaced += adapting.shorten(config, tokenizer)
     rows = _rows_per_rank(request, config, changes)
     algorithms = build_algorithms(config)
-    reproducibility.seed_all(config.get("seed", 17))
-    specs = _build_loaders(request, config, tokenizer, rows, scratch, changes)
+    reproducibility.seed_all(config.get("seed", DEFAULT_SEED))
+    with with_run_seed(config.get("seed", DEFAULT_SEED)):
+        specs = _build_loaders(request, config, tokenizer, rows, scratch, changes)
     batches = _read_batches(specs[TRAIN_LOADER], request)
     fixed = _fix_batches(specs[TRAIN_LOADER], batches, request)
     model = _build_model(config, None if request.shrink else tokenizer, changes)
@@ -162,9 +166,10 @@ def _fix_batches(spec: DataSpec, source: Iterator[Any], request: CheckRequest) -
 def _build_model(config: dict[str, Any], tokenizer: Any, changes: adapting.Changes) -> Any:
     options = copy.deepcopy(config["model"])
     name, dtype = options.pop("name"), options.pop("master_weights_dtype", None)
-    reproducibility.seed_all(config.get("seed", 17))
+    reproducibility.seed_all(config.get("seed", DEFAULT_SEED))
     try:
-        model = build_composer_model(name, options, tokenizer, master_weights_dtype=dtype)
+        with loading_whole_models(config):
+            model = build_composer_model(name, options, tokenizer, master_weights_dtype=dtype)
         if changes.shrunk_type is not None:
             shrinking.prepare(model)
         return model

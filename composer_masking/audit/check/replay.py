@@ -180,7 +180,9 @@ class _Probe(Callback):
     longest_path: int = 0
 
     def after_load(self, state: State, logger: Logger) -> None:
-        TrainerLink.of(state).parity_results = {}  # Each replay is a fit.
+        link = TrainerLink.of(state)
+        link.parity_results = {}  # Each replay is a fit.
+        link.requires_finite_steps = False
 
     def before_train_batch(self, state: State, logger: Logger) -> None:
         self.batch, self.weights, self.cut = copy.deepcopy(state.batch), [], []

@@ -1,11 +1,12 @@
 """Read an llm-foundry YAML with its overrides, and find its loaders. This imports little."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from composer_masking.config import OPTIONS
 from composer_masking.data.settings import names_in
 from composer_masking.errors import MaskingError, hint, nearest, quote
 
@@ -24,6 +25,23 @@ def read_config(
     path: Path, overrides: Sequence[str], *, is_training: bool = False
 ) -> dict[str, Any]:
     """Return the YAML with its overrides and interpolations applied."""
+    merged = merge_config(path, overrides)
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    written: Any = OmegaConf.to_container(merged)
+    _require_variables_used(written, read_overrides(overrides), is_training)
+    try:
+        resolved: Any = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        missing = re.match(r"Interpolation key '(.*)' not found", str(error))
+        cure = f"; {hint(missing[1], _keys_in(written))}" if missing else ""
+        raise MaskingError(f"{_in_one_line(error)}{cure}") from error
+    return resolved
+
+
+def merge_config(path: Path, overrides: Sequence[str]) -> Any:
+    """Return the YAML with its overrides. Its interpolations, which may give secrets, stay."""
     require_foundry()
     import yaml
     from omegaconf import DictConfig, OmegaConf
@@ -40,20 +58,10 @@ def read_config(
         raise MaskingError(f"cannot read {path} as a config: {error.strerror or error}") from error
     if not isinstance(config, DictConfig):
         raise MaskingError(f"{path} holds a list; a train config maps keys to values")
-    changes = read_overrides(overrides)
     try:
-        merged = OmegaConf.merge(config, changes)
+        return OmegaConf.merge(config, read_overrides(overrides))
     except (OmegaConfBaseException, TypeError) as error:
         raise MaskingError(f"cannot apply the overrides: {_in_one_line(error)}") from error
-    written: Any = OmegaConf.to_container(merged)
-    _require_variables_used(written, changes, is_training)
-    try:
-        resolved: Any = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
-    except OmegaConfBaseException as error:
-        missing = re.match(r"Interpolation key '(.*)' not found", str(error))
-        cure = f"; {hint(missing[1], _keys_in(written))}" if missing else ""
-        raise MaskingError(f"{_in_one_line(error)}{cure}") from error
-    return resolved
 
 
 def read_overrides(overrides: Sequence[str]) -> dict[str, Any]:
@@ -111,6 +119,15 @@ def loaders_in(config: Mapping[str, Any]) -> dict[str, Any]:
         elif given is not None:
             loaders[key] = given
     return loaders
+
+
+def models_in(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield the config of the trained model and of each frozen one, by where it is."""
+    yield "model", section("model", config["model"])
+    for name, arguments in (config.get("algorithms") or {}).items():
+        for key in ("teacher", "reference"):
+            if name in OPTIONS and (arguments or {}).get(key):
+                yield f"algorithms.{name}.{key}", arguments[key]
 
 
 def section(where: str, value: Any) -> Mapping[str, Any]:

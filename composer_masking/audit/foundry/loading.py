@@ -65,9 +65,9 @@ def build_loader(
 
 
 def source_of(dataset: Mapping[str, Any]) -> Source:
-    """Return what a `finetuning` loader reads, if it is not streamed."""
+    """Return the files of a `finetuning` loader, which reads them as our version 1 does."""
     options = {key: value for key, value in dataset.items() if value is not None}
-    return Source(None, {**options, "hf_kwargs": dataset.get("hf_kwargs") or {}})
+    return Source(None, {**options, "hf_kwargs": dataset.get("hf_kwargs") or {}}, reading_version=1)
 
 
 def _json_records(loader: Mapping[str, Any]) -> Iterator[Record]:

@@ -10,7 +10,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from composer_masking.audit.foundry import schema
-from composer_masking.audit.foundry.config import files_in, loaders_in, places_in, section
+from composer_masking.audit.foundry.config import (
+    files_in,
+    loaders_in,
+    models_in,
+    places_in,
+    section,
+)
 from composer_masking.config import OPTIONS, LoaderOptions, Options, weighted_rewards
 from composer_masking.data.settings import DATASET_KEYS, is_remote, read_settings
 from composer_masking.errors import (
@@ -58,7 +64,7 @@ def precheck_config(config: Mapping[str, Any], command: Command) -> None:
     )
     for where, loader in loaders_in(config).items():
         _precheck_loader(where, section(where, loader), is_training)
-    for where, model in _models_in(config):
+    for where, model in models_in(config):
         _precheck_model(where, model, loads_weights=command != "inspect")
     _precheck_tokenizer(section("tokenizer", config["tokenizer"]), config["train_loader"])
     if is_training:
@@ -155,14 +161,6 @@ def _require_registered(where: str, registry: str, given: Mapping[str, Any]) -> 
 
 def _names_in(options: type[Options]) -> list[str]:
     return [option.name for option in fields(options)]
-
-
-def _models_in(config: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    yield "model", section("model", config["model"])
-    for name, arguments in (config.get("algorithms") or {}).items():
-        for key in ("teacher", "reference"):
-            if name in OPTIONS and (arguments or {}).get(key):
-                yield f"algorithms.{name}.{key}", arguments[key]
 
 
 def _precheck_model(where: str, model: Mapping[str, Any], *, loads_weights: bool) -> None:

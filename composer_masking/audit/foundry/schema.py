@@ -47,8 +47,8 @@ LORA_KEYS = """
 """.split()
 #: Under ``dataset``, the keys that only ``masked_finetuning`` reads, and those that it does not.
 OUR_DATASET_KEYS = """
-    chat_template chat_template_kwargs check_rows data_files holdout ignore_columns max_lost
-    pad_to_multiple_of prompts_only sources too_long validation_fraction
+    as_chat chat_template chat_template_kwargs check_rows data_files holdout ignore_columns
+    pad_to_multiple_of prompts_only reading_version sources too_long validation_fraction
 """.split()
 THEIR_DATASET_KEYS = ["batch_size", "mlm_probability"]
 #: llm-foundry takes these out before it calls the registered function.

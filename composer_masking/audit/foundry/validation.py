@@ -17,6 +17,7 @@ from llmfoundry.utils.registry_utils import import_file
 from omegaconf import OmegaConf
 
 from composer_masking.audit.foundry.config import loaders_in, section
+from composer_masking.audit.foundry.models import require_sound_models, use_the_login
 from composer_masking.audit.foundry.precheck import Command, precheck_config
 from composer_masking.audit.foundry.schema import TAKEN_OUT
 from composer_masking.data.finding import find_preprocessing
@@ -86,6 +87,8 @@ def validate(config: dict[str, Any], command: Command) -> dict[str, Any]:
             find_preprocessing(Source(None, arguments["dataset"]))
     if is_whole:
         _validate_as_train(config)
+    use_the_login(config)
+    require_sound_models(config)
     return config
 
 

@@ -6,7 +6,7 @@ import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +31,12 @@ from composer_masking.hosts.composer.algorithms import (
     collect_options,
 )
 from composer_masking.hosts.composer.loader import (
+    DEFAULT_SEED,
     require_disjoint,
     require_few_lost,
     require_same_format,
     require_usable,
+    with_run_seed,
 )
 from composer_masking.masks import MaskRule, get_token_labels
 from composer_masking.objectives.on_policy import OnPolicy
@@ -93,6 +95,7 @@ class _Inspection:
         self.tokenizer = loading.build_tokenizer(config)
         self.adapter, self.why_no_model = build_without_weights(config["model"], self.tokenizer)
         self.trained: DatasetInfo | None = None
+        self.prompts: dict[int, str] = {}  # As in the train loader's RowScan.
 
     def of(self, where: str, loader: dict[str, Any], scratch: Path) -> LoaderReport:
         config, request, is_train = self.config, self.request, where == TRAIN_LOADER
@@ -100,11 +103,12 @@ class _Inspection:
         size = config["device_train_microbatch_size"]
         if not is_train:
             rows = size = config["device_eval_batch_size"]
-        reproducibility.seed_all(config.get("seed", 17))
+        reproducibility.seed_all(seed := config.get("seed", DEFAULT_SEED))
         whole = {**loader, "drop_last": False} if "drop_last" in loader else loader
         if loader["name"] == "masked_finetuning":  # Its refusal is reported as a finding.
-            whole = {**whole, "dataset": {**loader["dataset"], "max_lost": None}}
-        spec = loading.build_loader(where, whole, self.tokenizer, rows, scratch)
+            whole = {**whole, "dataset": {**loader["dataset"], "max_lost": 1}}
+        with with_run_seed(seed):
+            spec = loading.build_loader(where, whole, self.tokenizer, rows, scratch)
         comparer = TextComparer(self.tokenizer)  # The loader may have given it a template.
         drop_last = loader.get("drop_last", loader["name"] == "text")
         epoch = Epoch(spec.dataloader, request.world_size, drop_last, comparer)
@@ -141,11 +145,13 @@ class _Inspection:
             raise MaskingError(f"{where} gave no batch; give it data")
 
         limit = None if is_complete else epoch.data_rows
-        scan = RowScan(epoch.cases, comparer, getattr(spec.dataloader, "dataset", None), limit)
+        dataset = getattr(spec.dataloader, "dataset", None)
+        scan = RowScan(epoch.cases, comparer, dataset, limit, None if is_train else self.prompts)
         notes = [
             *self._scan(scan, loader, epoch),
             *(self._notes(epoch, estimate) if is_train else []),
         ]
+        self.prompts = scan.prompts if is_train else self.prompts
         return self._report(
             where, loader, epoch, scan, estimate, is_complete, samples, titles, notes
         )
@@ -230,6 +236,7 @@ class _Inspection:
         self, epoch: Epoch, dataset_info: DatasetInfo, settings: Settings, is_train: bool
     ) -> None:
         try:
+            dataset_info = replace(dataset_info, max_lost=settings.max_lost)
             require_usable(dataset_info, self.listed, is_training=is_train)
             require_same_format(dataset_info, self.adapter.has_decoder if self.adapter else None)
             require_disjoint(self.trained, dataset_info)

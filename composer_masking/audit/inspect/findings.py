@@ -32,6 +32,22 @@ KINDS = {
         "row has an answer that is left out, as it does not fit even without the oldest turns.",
         "rows have an answer that is left out, as it does not fit even without the oldest turns.",
     ),
+    "answers_empty": (
+        "empty answers",
+        "row has an answer without any text, which teaches the model to say nothing.",
+        "rows have an answer without any text, which teaches the model to say nothing.",
+    ),
+    "sides_equal": (
+        "pairs of equal answers",
+        "pair has the same answer on both sides, and teaches nothing.",
+        "pairs have the same answer on both sides, and teach nothing.",
+    ),
+    "rows_copied": ("many copies of a row", *["rows are each one of five or more copies."] * 2),
+    "also_trained": (
+        "held-out prompts that are trained",
+        "row has a prompt that is also trained, so its loss looks better than it is.",
+        "rows have a prompt that is also trained, so their loss looks better than it is.",
+    ),
     "turns_untrained": (
         "untrained turns",
         "assistant turn is not trained, as target_responses is last.",
@@ -279,6 +295,8 @@ def _cure(kind: str, setup: Setup) -> str:
         "prompts_cut": "raise max_seq_len",
         "prompts_without_room": "raise max_seq_len, or lower max_new_tokens",
         "rows_dropped": "raise max_seq_len, or mend those rows",
+        "rows_copied": "keep one of each, and give it a weight if it should count for more",
+        "also_trained": "take those rows out of one side, or use validation_fraction",
         "turns_untrained": either("set target_responses: all", ours),
         "text_dropped": "use a tokenizer and a chat template that keep it, or take it out",
         "context_dropped": "use a chat template that writes them, or take them out",

@@ -18,7 +18,7 @@ from composer_masking.data.records import Record
 from composer_masking.data.rows import Chat, Row, Text
 from composer_masking.data.settings import Settings
 from composer_masking.data.streams import read_record
-from composer_masking.data.tokenizing import RowTokenizer, TokenRow
+from composer_masking.data.tokenizing import RowTokenizer, TokenRow, first_prompt
 from composer_masking.plan.dataset_info import RowKind
 
 _LOOKS_LIKE_WEIGHTS = re.compile(r"weight|(?<!attention_)mask|^(train|loss)\b")
@@ -27,15 +27,28 @@ _IN_ANY_TEXT = (
     "column_ignored"
 ).split()
 _THEIR_COLUMNS = {"turns", "input_ids", "labels", "prompt", "response", "completion", "messages"}
+# A few copies are usual in any data.
+_MANY_COPIES = 5
 _OUR_NOTES = {"rows_too_long": "rows_dropped", "rows_empty": "rows_dropped"}
 
 
 class RowScan:
-    """Notes what happens to each row of the data. ``limit`` bounds the rows read of a stream."""
+    """Notes what happens to each row of the data. ``limit`` bounds the rows read of a stream.
+
+    For an evaluation loader, ``trained`` has the ``prompts`` of the train loader's scan.
+    """
 
     def __init__(
-        self, cases: FindingCounts, comparer: TextComparer, dataset: Any, limit: int | None
+        self,
+        cases: FindingCounts,
+        comparer: TextComparer,
+        dataset: Any,
+        limit: int | None,
+        trained: Mapping[int, str] | None = None,
     ) -> None:
+        #: By the hash of each row's first prompt, where that was first seen.
+        self.prompts: dict[int, str] = {}
+        self._trained, self._copies = trained, Counter[int]()
         self.lengths: Counter[int] = Counter()
         self.other_columns: dict[str, None] = {}
         self._noted_columns: set[tuple[str, str]] = set()
@@ -95,6 +108,18 @@ class RowScan:
             tokenized = tasks.tokenize_formatted_example(values, self._comparer.tokenizer)
             self._note_theirs(record.where, values, tokenized, options)
 
+    def _note_repeats(self, where: str, prompt: Any, content: Any, start: str | None) -> None:
+        """Note a row that asks what a trained one does, or that is one of many copies."""
+        asked, whole = hash(repr(prompt)), hash(repr(content))
+        self.prompts.setdefault(asked, where)
+        if self._trained is not None:
+            example = f"it asks what {self._trained.get(asked)} does"
+            self._cases.add("also_trained", asked in self._trained, where=where, example=example)
+        self._copies[whole] += 1
+        count = self._copies[whole]
+        copies = count if count == _MANY_COPIES else count > _MANY_COPIES
+        self._cases.add("rows_copied", copies, where=where, example=start)
+
     def _streamed(self) -> Iterator[tuple[int, Record]]:
         indices = range(self._dataset.num_samples)[: self._limit]
         return (read_record(self._dataset, index) for index in indices)
@@ -115,10 +140,12 @@ class RowScan:
         comparer, where, is_causal = self._comparer, whole.where, reader.reading.decoder_only_format
         sequences = [example.input_ids for example in whole.examples]
         self._cases.place(where, sequences)
+        start = comparer.start_of(sequences[0]) if sequences else None
+        if sequences:
+            self._note_repeats(where, first_prompt(row), whole.examples, start)
         self.lengths.update([fitted.needed_length] if whole.examples else [])
         for kind, detail in fitted.notes:
             if kind not in ABOUT_COLUMNS:
-                start = comparer.start_of(sequences[0]) if sequences else None
                 kind = _OUR_NOTES.get(kind, kind)
                 self._cases.add(kind, where=where, example=start, cure=detail or None)
             elif (kind, detail) not in self._noted_columns:
@@ -167,6 +194,10 @@ class RowScan:
             inputs, labels = collator.stitch_turns_decoder_only(turns, prompts, responses, eos)
         else:
             inputs, labels = collator.stitch_turns_encoder_decoder(turns, eos)
+        asked = [each["content"] for each in values.get("messages", ()) if each["role"] == "user"]
+        prompt = next(iter(asked), values.get("prompt"))
+        prompt = prompt.strip() if isinstance(prompt, str) else list(turns[0]["input_ids"])
+        self._note_repeats(where, prompt, (inputs, labels), start)
         self.lengths[max(len(inputs), len(labels))] += 1
         self._cases.place(where, [inputs])
         if not tasks.is_valid_ift_example(limit, prompts, responses, is_causal, tokenized):

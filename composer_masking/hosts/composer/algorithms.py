@@ -23,6 +23,7 @@ from composer_masking.config import (
 from composer_masking.engine.host import WarnOnce
 from composer_masking.errors import MaskingError
 from composer_masking.hosts.composer.adapters import adapter_for
+from composer_masking.hosts.composer.checkpoints import save_all_trained_weights
 from composer_masking.hosts.composer.evaluation import Evaluation
 from composer_masking.hosts.composer.fit import Fit, StepOptions
 from composer_masking.hosts.composer.frozen import Teacher, name_of
@@ -210,6 +211,7 @@ def handle_event(event: Event, state: State, logger: Logger, options: StepOption
     """Answer one of the Trainer's events on behalf of all the algorithms in a run."""
     objective, reference = options.policy_objective, options.reference
     if event == Event.INIT:
+        save_all_trained_weights(state.model)
         if objective is not None:
             objective.start(state.model, adapter_for(state.model))
         if reference is not None:

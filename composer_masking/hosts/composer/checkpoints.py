@@ -1,10 +1,34 @@
-"""Let our callbacks join a run whose sharded checkpoint has no state of theirs."""
+"""Make Composer's checkpoints hold all that was trained, and load without our callbacks' state."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from composer import State
+from composer.models.huggingface import filter_state_dict_peft
+from torch import nn
 from torch.distributed.checkpoint import DefaultLoadPlanner
+
+from composer_masking.patching import patched
+
+
+def save_all_trained_weights(model: nn.Module) -> None:
+    """Have a checkpoint of an adapter hold its trainable tokens and ``modules_to_save`` too.
+
+    Composer keeps only LoRA's matrices and biases, so a resume would start the rest anew.
+    """
+    if getattr(model, "using_peft", False) and model.should_save_peft_only:
+        named = model.named_parameters(remove_duplicate=False)
+        trained = {name for name, each in named if each.requires_grad and "lora_" not in name}
+        if trained:
+            vars(model)["state_dict"] = partial(_adapter_state, model, trained)
+
+
+def _adapter_state(model: Any, trained: set[str], *args: Any, **kwargs: Any) -> dict[str, Any]:
+    with patched(model, should_save_peft_only=False):
+        whole = type(model).state_dict(model, *args, **kwargs)
+    adapter = filter_state_dict_peft(whole, model.model.active_peft_config, "default", False)
+    return {name: value for name, value in whole.items() if name in adapter or name in trained}
 
 
 def allow_missing_state(state: State, callback_name: str) -> Callable[[], None]:

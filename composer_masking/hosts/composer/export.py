@@ -1,10 +1,11 @@
 """The callback ``model_export``, which saves a folder that plain Transformers loads."""
 
-import copy
 import json
 import math
 import shutil
 import warnings
+from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,29 @@ from composer.models import HuggingFaceModel
 
 from composer_masking.config import ExportOptions
 from composer_masking.distributed import on_rank_zero
-from composer_masking.errors import MaskingError
+from composer_masking.errors import MaskingError, NotFinite
+from composer_masking.families.switches import in_mode
+from composer_masking.heads.base import find_logits
+from composer_masking.hosts.composer.adapters import adapter_for
+from composer_masking.hosts.composer.checkpoints import save_all_trained_weights
+from composer_masking.hosts.composer.host import ComposerHost
 from composer_masking.hosts.composer.link import TrainerLink
+from composer_masking.hosts.composer.previews import Preview, preview
+from composer_masking.hosts.composer.saving import (
+    PARTS,
+    losses_of,
+    move_into_place,
+    require_the_same_model,
+    write_parts,
+)
 from composer_masking.plan.dataset_info import dataset_info_of
+from composer_masking.precision import rounding_tolerance, sharded_types
 
 #: It marks a folder as ours, and says which step the model in it is from.
 RECORD = "export.json"
 #: The first of these that an evaluation gives is its score. The sign makes lower better.
 SCORES = {"preference/loss": 1, "policy/reward": -1, "LanguageCrossEntropy": 1}
-_PARTS = ("model", "adapter")
+_PROBE = "The quick brown fox jumps over the lazy dog, and then it runs 12 miles home."
 
 
 class ModelExport(ExportOptions, Callback):
@@ -33,6 +48,11 @@ class ModelExport(ExportOptions, Callback):
         self.path = Path(self.folder).expanduser()
         #: The ``step`` of this run's saved model, and its ``score`` if it was chosen by one.
         self.saved: dict[str, Any] = {}
+        #: The answers to some held-out prompts ``before`` the first step, and ``after`` that one.
+        self._previews: dict[str, list[dict[str, Any]]] = {}
+
+    def init(self, state: State, logger: Logger) -> None:
+        save_all_trained_weights(state.model)  # The run may have none of our algorithms.
 
     def after_load(self, state: State, logger: Logger) -> None:
         model: Any = TrainerLink.of(state).model
@@ -43,6 +63,12 @@ class ModelExport(ExportOptions, Callback):
         source = Path(model.model.config.name_or_path)
         self._first_step = int(state.timestamp.batch)
         self.saved = on_rank_zero(lambda: self._claim_folder(source))
+        self._previews = self.saved.pop("previews", {})
+
+    def fit_start(self, state: State, logger: Logger) -> None:
+        if state.timestamp.batch == 0:
+            self._previews = {"before": list(map(asdict, preview(state)))}
+            on_rank_zero(lambda: self._record(self.saved))
 
     def eval_start(self, state: State, logger: Logger) -> None:
         for key in SCORES:  # Composer keeps the values of earlier evaluators.
@@ -66,14 +92,30 @@ class ModelExport(ExportOptions, Callback):
         if not (is_saved or (self.keep == "best" and self.saved)):
             self._save(state)
 
-    def describe(self, steps: int) -> list[str]:
+    def compare_answers(self) -> Iterator[str]:
+        """Yield the lines that show the saved model's answers beside those before training."""
+        before, after = (
+            [Preview(**each) for each in self._previews.get(key, ())] for key in ("before", "after")
+        )
+        for at, last in enumerate(after):
+            yield f"Held-out prompt: {_shortened(last.prompt[::-1])[::-1]}"
+            for when, shown in [
+                *(("before", first) for first in before[at : at + 1]),
+                ("after", last),
+            ]:
+                stop = "stops" if shown.has_stopped else "does not stop"
+                yield f"  {when} ({stop}): {_shortened(shown.answer)}"
+
+    def describe(self, steps: int, *, is_worse: bool = False) -> list[str]:
         """Return the lines that say what has been saved after this many steps, and where."""
         if not self.saved:
             return []
         step, has_adapter = self.saved["step"], (self.path / "adapter").exists()
         which = "merged model" if has_adapter else "model"
         if "score" in self.saved:
-            which += f" of step {step:,}, the best on held-out rows,"
+            which += (
+                f" of step {step:,}, the {'least bad' if is_worse else 'best'} on held-out rows,"
+            )
         elif step != steps:
             which += f" of step {step:,}"
         lines = [f"The {which} is in {self.path / 'model'}"]
@@ -82,7 +124,7 @@ class ModelExport(ExportOptions, Callback):
     def _claim_folder(self, source: Path) -> dict[str, Any]:
         """Refuse a folder whose files would be lost, and return what this run has saved in it."""
         record = self.path / RECORD
-        for part in (self.path / name for name in _PARTS):
+        for part in (self.path / name for name in PARTS):
             is_the_source = source.resolve().is_relative_to(part.resolve())
             if is_the_source or (part.exists() and not record.exists()):
                 what = "which this run starts from" if is_the_source else "which it did not write"
@@ -90,9 +132,14 @@ class ModelExport(ExportOptions, Callback):
                     f"model_export would replace {str(part)!r}, {what}; choose another folder"
                 )
         self.path.mkdir(parents=True, exist_ok=True)
-        if not (self._first_step and record.exists() and (self.path / "model").exists()):
+        if not (self._first_step and record.exists()):
             record.write_text("{}")
-        return json.loads(record.read_text())
+        saved = json.loads(record.read_text())
+        return saved if (self.path / "model").exists() else {"previews": saved.get("previews", {})}
+
+    def _record(self, saved: dict[str, Any]) -> None:
+        previews = {"previews": self._previews} if any(self._previews.values()) else {}
+        (self.path / RECORD).write_text(json.dumps({**saved, **previews}))
 
     def _save(self, state: State, **score: float) -> None:
         # Imported late, as llm-foundry loads this module whenever it looks up any callback.
@@ -103,59 +150,59 @@ class ModelExport(ExportOptions, Callback):
         precision = "float32" if has_adapter else self.precision
         gatherer = HuggingFaceCheckpointer(self.folder, "1dur", precision=precision)
         gatherer.using_peft = has_adapter
-        self.saved = {"step": int(state.timestamp.batch), **score}
+        probe, losses, tolerance = self._probe(state)
+        answers, staging = preview(state), self.path / ".partial"
+        trained, saved = (
+            adapter_for(TrainerLink.of(state).model).transformer,
+            {"step": int(state.timestamp.batch), **score},
+        )
+        assert trained is not None
         # Building the copy draws random numbers, which must not change the run.
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
-            model, tokenizer = gatherer._get_hf_model(state)
-            on_rank_zero(lambda: self._write(model, tokenizer, state))
+            copies = list(gatherer._get_hf_model(state))
 
-    def _write(self, model: Any, tokenizer: Any, state: State) -> None:
-        from llmfoundry.utils.huggingface_hub_utils import edit_files_for_hf_compatibility
+            def write() -> None:
+                shutil.rmtree(staging, ignore_errors=True)
+                copies[0].generation_config = trained.module.generation_config
+                dataset_info, dtype = (
+                    dataset_info_of(state.train_dataloader),
+                    getattr(torch, self.precision),
+                )
+                write_parts(copies[0], copies[1], dataset_info, dtype, staging)
+                copies.clear()  # One copy at a time is enough.
+                require_the_same_model(trained, staging / "model", probe, losses, tolerance)
+                self._record({})  # If this is cut off, no step is claimed.
+                move_into_place(staging, self.path)
+                shutil.rmtree(staging)
 
-        staging = self.path / ".partial"
-        trained: Any = TrainerLink.of(state).model.model
-        shutil.rmtree(staging, ignore_errors=True)
-        if hasattr(model, "peft_config"):
-            model.save_pretrained(staging / "adapter")
-            model = _merged(model)
-        model.config.use_cache = True  # llm-foundry turns it off for training.
-        dataset_info = dataset_info_of(state.train_dataloader)
-        model.generation_config = _for_generation(
-            trained.generation_config, dataset_info.end_token if dataset_info else None
-        )
-        model.to(getattr(torch, self.precision)).save_pretrained(staging / "model")
-        if tokenizer is not None:
-            tokenizer = copy.deepcopy(tokenizer)
-            if dataset_info and dataset_info.chat_template:
-                tokenizer.chat_template = dataset_info.chat_template
-            for part in list(staging.iterdir()):
-                tokenizer.save_pretrained(part)
-        if model.config.model_type == "mpt":
-            edit_files_for_hf_compatibility(str(staging / "model"))
-        (self.path / RECORD).write_text("{}")  # If this is cut off, no step is claimed.
-        for name in _PARTS:
-            shutil.rmtree(self.path / name, ignore_errors=True)
-            if (staging / name).exists():
-                (staging / name).rename(self.path / name)
-        staging.rmdir()
-        (self.path / RECORD).write_text(json.dumps(self.saved))
+            on_rank_zero(write)
+        self.saved, self._previews["after"] = saved, list(map(asdict, answers))
+        on_rank_zero(lambda: self._record(saved))
+
+    def _probe(self, state: State) -> tuple[dict[str, torch.Tensor], torch.Tensor, float]:
+        """Return a row, the trained model's losses on it, and how far the saved one's may be."""
+        host, adapter = ComposerHost(state), adapter_for(TrainerLink.of(state).model)
+        tokenizer, model = adapter.model.tokenizer, adapter.model
+        tokens = torch.tensor([tokenizer.encode(_PROBE)[:24] if tokenizer else range(2, 12)])
+        probe = {
+            "input_ids": tokens,
+            **({"decoder_input_ids": tokens} if adapter.has_decoder else {}),
+        }
+        batch = host.to_device({**probe, "sequence_id": torch.zeros_like(tokens)})  # For MPT.
+        with host.dry_run(model), in_mode(model, training=False):
+            losses = losses_of(find_logits(adapter.forward_without_loss(batch)), probe)
+        if not all(
+            is_finite for (is_finite,) in host.ranks.gather([bool(losses.isfinite().all())])
+        ):
+            raise NotFinite(
+                f"after step {int(state.timestamp.batch):,} the model gives NaN or infinity, so it "
+                "has not been saved; go on from an earlier checkpoint, with a lower learning rate"
+            )
+        types = [each.dtype for each in model.parameters() if each.is_floating_point()]
+        types += [getattr(torch, self.precision), host.autocast_dtype or torch.float32]
+        return probe, losses, rounding_tolerance([*types, *sharded_types(model)], host.device)
 
 
-def _merged(model: Any) -> Any:
-    # Unlike the default, a safe merge leaves alone the tensors that the trained model shares.
-    merged = model.merge_and_unload(safe_merge=True)
-    inputs, outputs = merged.get_input_embeddings().weight, merged.get_output_embeddings().weight
-    if not inputs.equal(outputs):  # An adapter on one of them has parted them.
-        merged.config.tie_word_embeddings = False
-    return merged
-
-
-def _for_generation(config: Any, end_token: int | None) -> Any:
-    """Return the generation config, with a cache, and stopping at the end of a trained turn."""
-    config = copy.deepcopy(config)
-    config.use_cache = True
-    stops = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-    if end_token is not None and end_token not in stops:
-        config.eos_token_id = [*(stop for stop in stops if stop is not None), end_token]
-        config._from_model_config = False
-    return config
+def _shortened(text: str, most: int = 200) -> str:
+    words = " ".join(text.split())
+    return words if len(words) <= most else f"{words[:most]}..."

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import composer
 from composer import DataSpec, Evaluator, Event, Logger, State, Trainer
+from composer.callbacks import CheckpointSaver
 from composer.core import TrainerMode
 from composer.distributed.shared_utils import generate_oom_hook
 from composer.trainer import trainer as trainer_module
@@ -181,6 +182,10 @@ class TrainerLink:
         self.evaluation: Any = None
         #: What `check` cuts a step by, where that is not the run's own budget.
         self.budget: Budget | None = None
+        #: `check` turns this off, and names such a step in its report.
+        self.requires_finite_steps = True
+        #: Called when a step's gradient is whole, before any algorithm clips it.
+        self.before_clipping: Callable[[State], None] | None = None
         #: As in Host. `check` sets it, as its models stay the same from fit to fit.
         self.parity_results: dict[Any, dict[str, str | None]] | None = None
 
@@ -250,6 +255,13 @@ class TrainerLink:
         fit, self.fit = self.fit, None
         if fit is not None:
             fit.close()
+
+
+def hold_back_rotation(saver: CheckpointSaver, state: State) -> Callable[[], None]:
+    """Keep a saver from removing its older checkpoints. Return the function that removes them."""
+    rotate = partial(saver._rotate_checkpoints, state.fsdp_sharded_state_dict_enabled)
+    vars(saver)["_rotate_checkpoints"] = lambda **_: None
+    return rotate if saver.num_checkpoints_to_keep >= 0 else lambda: None
 
 
 def running_trainer(state: State | None = None) -> Trainer | None:

@@ -7,7 +7,11 @@ import inspect
 import math
 import traceback
 import warnings
-from collections.abc import Callable, Mapping
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,6 +40,7 @@ from composer_masking.hosts.composer.link import TrainerLink, running_trainer
 from composer_masking.hosts.composer.outputs import log_groups_by_name
 from composer_masking.lookup import beside
 from composer_masking.metrics import LossPerSource
+from composer_masking.objectives.on_policy import OnPolicy
 from composer_masking.plan.dataset_info import (
     NUM_SAMPLES,
     UNNAMED,
@@ -46,6 +51,8 @@ from composer_masking.plan.dataset_info import (
 )
 from composer_masking.plan.rows import take_rows
 
+DEFAULT_SEED = 17  # llm-foundry's.
+_run_seed = ContextVar("run_seed", default=DEFAULT_SEED)
 _LINES_TO_ADD = {
     RowKind.PAIRS: "preference_tuning: {objective: dpo}",
     RowKind.LABELLED: "preference_tuning: {objective: kto}",
@@ -67,18 +74,31 @@ def build_masked_finetuning_loader(
 ) -> DataSpec:
     """Build the loader from the arguments of llm-foundry's ``finetuning``. All ranks must call.
 
-    Its batches have ``input_ids``, ``attention_mask``, ``labels``, ``loss_mask`` and ``source_id``.
+    Its batches have ``input_ids``, ``attention_mask``, ``labels``, ``loss_mask``, ``source_id``
+    and ``where``.
     """
-    with beside(_yaml_of_llmfoundry_train()):
+    # llm-foundry passes on the loader's own values alone.
+    path, seed = _foundrys("train_from_yaml", "yaml_path"), _foundrys("train", "seed")
+    with beside(path and Path(path)), with_run_seed(_run_seed.get() if seed is None else seed):
         return _build(tokenizer, device_batch_size, LoaderOptions(*args, **kwargs))
 
 
-def _yaml_of_llmfoundry_train() -> Path | None:
-    # llm-foundry passes on the config's values alone, and keeps its path nowhere.
+@contextmanager
+def with_run_seed(seed: int) -> Iterator[None]:
+    """Have the loaders that are built meanwhile order their rows as a run of this seed does."""
+    token = _run_seed.set(seed)
+    try:
+        yield
+    finally:
+        _run_seed.reset(token)
+
+
+def _foundrys(function: str, variable: str) -> Any:
+    """Return a variable of one of llm-foundry's functions for training, if that is running."""
     for frame, _ in traceback.walk_stack(None):
         is_foundrys = frame.f_globals.get("__name__") == "llmfoundry.command_utils.train"
-        if is_foundrys and frame.f_code.co_name == "train_from_yaml":
-            return Path(frame.f_locals["yaml_path"])
+        if is_foundrys and frame.f_code.co_name == function:
+            return frame.f_locals[variable]
     return None
 
 
@@ -147,14 +167,17 @@ def _open(settings: Settings, tokenizer: Any, batch_size: int, drop_last: bool) 
     from composer_masking.data.prepared import Mixture, OnceEach
     from composer_masking.data.streams import Streams
 
+    seed = settings.shuffle_seed
+    if seed is None and settings.reading.reading_version > 1 and _run_seed.get() != DEFAULT_SEED:
+        # Not the run's seed itself: an epoch's is one more than the last one's.
+        seed = zlib.crc32(str(_run_seed.get()).encode()) // 2
     if settings.is_streamed:
-        return Streams(settings, tokenizer, batch_size), None
+        return Streams(replace(settings, shuffle_seed=seed), tokenizer, batch_size), None
     rows = Mixture(settings, tokenizer)
     shards, shard = (
         number // settings.replication for number in (dist.get_world_size(), dist.get_global_rank())
     )
-    seed = settings.shuffle_seed or 0
-    return rows, OnceEach(rows, shards, shard, settings.shuffle, seed, drop_last)
+    return rows, OnceEach(rows, shards, shard, settings.shuffle, seed or 0, drop_last)
 
 
 def _require_rows(settings: Settings, rows: Any) -> None:
@@ -174,7 +197,7 @@ def _require_rows(settings: Settings, rows: Any) -> None:
 def require_few_lost(dataset_info: DatasetInfo, settings: Settings) -> None:
     """Refuse a source that loses more of its targets than ``max_lost`` allows."""
     for targets in dataset_info.targets:
-        if settings.max_lost is not None and targets.lost_share > settings.max_lost:
+        if targets.lost_share > settings.max_lost:
             splitting = "" if settings.reading.too_long == "split" else " set too_long: split,"
             raise MaskingError(
                 f"{targets.label} loses {targets.lost:,} of its {targets.kept + targets.lost:,} "
@@ -220,6 +243,7 @@ def _describe(
             for source, part in zip(settings.sources, rows.summaries, strict=True)
             if not source.is_switched_off
         ),
+        max_lost=settings.max_lost,
         holdout=Holdout(reading.validation_fraction, reading.validation_seed, settings.holdout),
         labels=_weigh_labels(settings, rows.summaries),
     )
@@ -293,6 +317,8 @@ def require_usable(
                 f"{where} has {kind.value}, which a plain fine-tune cannot use; give it a response "
                 f"and no label, or add this under algorithms:\n  {_LINES_TO_ADD[kind]}"
             )
+    if isinstance(objective, OnPolicy):
+        _require_room(dataset_info, objective.options.max_new_tokens)
     if is_training and options is None and dataset_info.first_weight:
         raise _needs_weighting(dataset_info.first_weight)
     is_per_sequence = options is not None and options.weighting.reduction == "sequence_mean"
@@ -302,6 +328,22 @@ def require_usable(
             "every example the same weight; use token_mean or sequence_sum",
             stacklevel=2,
         )
+
+
+def _require_room(dataset_info: DatasetInfo, max_new_tokens: int) -> None:
+    """Refuse a source with more prompts than ``max_lost`` allows that nothing is sampled for."""
+    # A causal prompt's length counts its first sampled token.
+    further = 0 if dataset_info.has_decoder else max_new_tokens - 1
+    for source in dataset_info.targets:
+        counts, limit = source.prompt_lengths, dataset_info.max_seq_len
+        lost = sum(count for length, count in counts.items() if length + further > limit)
+        if lost > dataset_info.max_lost * (total := sum(counts.values())):
+            raise MaskingError(
+                f"{source.label} loses {lost:,} of its {counted(total, 'prompt')} at max_seq_len "
+                f"{limit} with max_new_tokens {max_new_tokens}, and max_lost is "
+                f"{dataset_info.max_lost:g}; set max_seq_len to {max(counts) + further} to keep "
+                "them all, or raise max_lost"
+            )
 
 
 def require_disjoint(trained: DatasetInfo | None, other: DatasetInfo) -> None:

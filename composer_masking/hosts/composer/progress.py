@@ -6,9 +6,10 @@ import time
 from datetime import timedelta
 
 from composer import State, TimeUnit
+from composer.utils import dist
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from composer_masking.terminal import is_logging, make_console
+from composer_masking.terminal import is_logging, make_console, printable
 
 _LINES = 10
 
@@ -51,6 +52,12 @@ class ProgressBar:
     def close(self) -> None:
         if self._console.is_interactive:
             self._bar.stop()
+
+
+def say(text: str, *, stderr: bool = True, style: str | None = None) -> None:
+    """Print on the first rank, and past any log."""
+    if dist.get_global_rank() == 0:
+        make_console(stderr=stderr, soft_wrap=True).print(printable(text, keep="\n"), style=style)
 
 
 def share_done(state: State) -> float:

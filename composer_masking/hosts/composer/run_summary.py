@@ -149,6 +149,9 @@ class RunSummary(SummaryOptions, LoggerDestination):
             yield from _describe_lost_targets(state)
         exports = [each for each in state.callbacks if isinstance(each, ModelExport)]
         saved_steps = [export.saved.get("step") for export in exports]
+        for export in exports:
+            yield from export.compare_answers()
+        is_worse = False
         for name, curve in self.history.held_out():
             shown = {curve[0][0], curve[-1][0], *saved_steps}
             words = {steps: "after", 0: "before"}
@@ -158,8 +161,17 @@ class RunSummary(SummaryOptions, LoggerDestination):
                 if step in shown
             ]
             yield f"{name}: {', '.join(values)}."
+            scores = dict(curve)
+            kept = next((scores[step] for step in saved_steps if step in scores), curve[-1][1])
+            sign = -1 if name.startswith("Held-out reward") else 1
+            if 0 in scores and not sign * kept <= sign * scores[0]:
+                is_worse = True
+                yield (
+                    f"The model got worse: its h{name[1:]} went from {scores[0]:.3f} to "
+                    f"{kept:.3f}. Try a lower learning rate, or fewer epochs."
+                )
         for export in exports:
-            yield from export.describe(steps)
+            yield from export.describe(steps, is_worse=is_worse)
 
     def _describe_work(self, steps: int) -> str:
         tokens, targets, padding, positions, again = (self.history.tokens[key] for key in _SUMMED)

@@ -242,7 +242,10 @@ def finalize_step(fit: Fit, plan: Plan, deferred: DeferredErrors) -> None:
         )
     for message in warnings:
         fit.host.warn(message)
-    fit.step.warn_if_not_finite(outcome, int(fit.state.timestamp.batch) + 1)
+    if fit.link.requires_finite_steps:
+        fit.step.require_finite(outcome, int(fit.state.timestamp.batch) + 1)
+    if fit.link.before_clipping is not None:
+        fit.link.before_clipping(fit.state)
 
 
 def _dry_run_loss(fit: Fit, batch: Any, weights: Tensor | None) -> Any:

@@ -12,7 +12,8 @@ from tqdm import tqdm
 
 from composer_masking.batches import Batch
 from composer_masking.config import SkipOptions
-from composer_masking.distributed import from_every_rank
+from composer_masking.distributed import Ranks, from_every_rank
+from composer_masking.engine.finiteness import require_finite
 from composer_masking.errors import MaskingError, counted, require_known
 from composer_masking.hosts.transformers.refusals import moved_seam, require_reproducible
 from composer_masking.hosts.transformers.same_step import SameStep
@@ -62,6 +63,7 @@ class Attachment:
     def reset(self) -> None:
         self._step: TrainerStep | None = None
         self._is_compared = self._is_handed_back = False
+        self._own_loss: Tensor | float = 0.0  # Of a step that was handed back, so far.
         #: The step's batches that the loop has yet to give to `training_step`, and the others.
         self._coming: list[Batch] = []
         self._given: list[Batch] = []
@@ -101,7 +103,12 @@ class Attachment:
         batches, is_last = self._given, not self._coming or trainer.accelerator.sync_gradients
         self._given = [] if is_last else batches
         if self._is_handed_back:
-            return self._own["training_step"](model, inputs, num_items_in_batch)
+            loss = self._own["training_step"](model, inputs, num_items_in_batch)
+            self._own_loss = loss + (self._own_loss if len(batches) > 1 else 0)
+            if is_last:
+                ranks, number = Ranks.world(loss.device), trainer.state.global_step + 1
+                require_finite(model, self._own_loss, trainer.accelerator.scaler, ranks, number)
+            return loss
         if not is_last:
             return torch.zeros((), device=trainer.args.device)
 

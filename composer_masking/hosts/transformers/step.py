@@ -78,6 +78,7 @@ class TrainerStep(Engine):
     def run(self, batches: list[Batch], num_items: Any) -> StepResult:
         """Add the gradient that ``training_step`` would for each batch, and TRL's metrics."""
         trainer = self.trainer
+        self._num_steps = trainer.state.global_step
         with self._as_the_trainer_would():
             rows, scale, num_labels = self._weighted(batches, num_items)
             result = self.forward_backward(rows, scale=scale, with_metrics=is_sft(trainer))

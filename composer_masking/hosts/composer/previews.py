@@ -1,0 +1,73 @@
+"""What the model answers to a few held-out prompts, and whether it stops."""
+
+from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
+from operator import not_
+from typing import Any
+
+import torch
+from composer import State
+from torch.utils.data import IterableDataset
+
+from composer_masking.config import SkipOptions
+from composer_masking.engine.sampler import Sampler
+from composer_masking.heads.base import LossSpec
+from composer_masking.hosts.composer.adapters import adapter_for
+from composer_masking.hosts.composer.host import ComposerHost
+from composer_masking.hosts.composer.link import TrainerLink
+from composer_masking.plan.dataset_info import DatasetInfo, dataset_info_of
+
+_PROMPTS, _ROWS_TO_CHOOSE_FROM = 3, 64
+# An answer may be twice as long as the row's own, within these bounds.
+_FEWEST_TOKENS, _MOST_TOKENS = 64, 256
+# At this temperature, the likeliest token is all but certain.
+_GREEDY = 1e-4
+
+
+@dataclass
+class Preview:
+    prompt: str
+    answer: str
+    has_stopped: bool
+
+
+def preview(state: State) -> list[Preview]:
+    """Answer some prompts of the first evaluation loader, if that is ours. All ranks must call."""
+    loader: Any = state.evaluators[0].dataloader.dataloader if state.evaluators else None
+    dataset_info, adapter = dataset_info_of(loader), adapter_for(TrainerLink.of(state).model)
+    if dataset_info is None or adapter.has_own_loss or isinstance(loader.dataset, IterableDataset):
+        return []
+    rows = (loader.dataset[at] for at in range(min(len(loader.dataset), _ROWS_TO_CHOOSE_FROM)))
+    examples = (example for row in rows for example in row["examples"][:1])
+    lengths = dict(filter(None, (_prompt_of(example, dataset_info) for example in examples)))
+    # The shortest answers show soonest whether the model stops.
+    prompts = sorted(lengths, key=lambda prompt: (lengths[prompt], len(prompt)))[:_PROMPTS]
+    if not prompts:
+        return []
+    assert adapter.transformer is not None
+    context = getattr(adapter.transformer.config, "max_position_embeddings", None) or 2**30
+    length = min(max(2 * lengths[prompts[-1]], _FEWEST_TOKENS), _MOST_TOKENS)
+    length = max(min(length, context - max(map(len, prompts))), 1)
+    tokenizer = dataset_info.tokenizer
+    stops = {each for each in (tokenizer.eos_token_id, dataset_info.end_token) if each is not None}
+    host, spec = ComposerHost(state, is_quiet=True), LossSpec(temperature=_GREEDY)
+    draws = torch.full((len(prompts), length), 0.5, dtype=torch.float64)
+    answers = Sampler(host, adapter, SkipOptions(), spec, None)([*map(list, prompts)], draws, stops)
+    decode = partial(tokenizer.decode, skip_special_tokens=True)
+    return [
+        Preview(decode(prompt), decode(answer), has_stopped=answer[-1] in stops)
+        for prompt, answer in zip(prompts, answers, strict=True)
+    ]
+
+
+def _prompt_of(
+    example: dict[str, list[int]], dataset_info: DatasetInfo
+) -> tuple[tuple[int, ...], int] | None:
+    """Return what comes before an example's first answer, and that answer's length."""
+    tokens, weights = example["input_ids"], example["weights"]
+    if dataset_info.has_decoder:
+        return tuple(tokens), len(weights)
+    start = len(list(takewhile(not_, weights)))
+    length = len(list(takewhile(bool, weights[start:])))
+    return (tuple(tokens[:start]), length) if start > 1 else None  # Plain text has no prompt.
