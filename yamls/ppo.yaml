@@ -5,7 +5,6 @@ algorithms:
     reward: yamls.rewards:count_commas
     max_new_tokens: 10
     steps_per_rollout: 2
-    normalize_rewards: true  # It then learns alike whatever the scale of the reward.
   skip_masked_tokens: {}
 callbacks:
   token_count_monitor: {}

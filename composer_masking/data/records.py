@@ -9,9 +9,11 @@ import glob
 import itertools
 import json
 import re
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from tempfile import NamedTemporaryFile
 from typing import Any, NamedTuple
 
 import duckdb
@@ -35,6 +37,7 @@ _READ_CSV = """
         comment = '', max_line_size = 33554432
     )
 """
+_MOST_TITLE_LINES = 16
 _DISK = fsspec.filesystem("file")
 _TOO_LARGE = f"is over the limit of {MAX_ROW_CHARACTERS:,} characters; split it, or remove it"
 _TOO_DEEP = f"is nested deeper than the limit of {MAX_NESTING} levels; flatten it, or remove it"
@@ -144,28 +147,39 @@ class CsvFile:
                 yield Record(where, require_sound(where, values), is_from_csv=True)
 
     def _rows(self) -> Iterator[dict[str, str]]:
+        lines = self._cells()
+        top = list(itertools.islice(lines, _MOST_TITLE_LINES))
         # A title has one cell, which a spreadsheet pads to the table's width.
-        is_header = (sum(map(bool, cells)) > 1 for cells in itertools.islice(self._cells(), 16))
-        lines = itertools.islice(
-            self._cells(), next(itertools.compress(itertools.count(), is_header), 0), None
-        )
-        names = [name or f"column {at + 1}" for at, name in enumerate(next(lines, ()))]
+        start = next((at for at, cells in enumerate(top) if sum(map(bool, cells)) > 1), 0)
+        header, *top = top[start:] or [()]
+        names = [name or f"column {at + 1}" for at, name in enumerate(header)]
         if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
             raise MaskingError(f"{self.name} has the column {quote(twice)} twice; keep one")
-        for cells in lines:
-            yield {name: cell for name, cell in zip(names, cells, strict=True) if cell}
+        for cells in itertools.chain(top, lines):
+            # Who types a space after the header's commas does so in the rows too.
+            yield {
+                name: cell.removeprefix(" ") if name.startswith(" ") else cell
+                for name, cell in zip(names, cells, strict=True)
+                if cell
+            }
 
     def _cells(self) -> Iterator[tuple[str | None, ...]]:
-        with duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
+        with (
+            _DISK.open(self.path, "r", encoding="utf-8-sig", compression="infer") as text,
+            NamedTemporaryFile("w", encoding="utf-8") as copy,
+            duckdb.connect(config={"autoinstall_known_extensions": False}) as database,
+        ):
             try:
-                rows = database.execute(_READ_CSV, [glob.escape(self.path)])
+                shutil.copyfileobj(text, copy)  # DuckDB takes only one kind of line end.
+                copy.flush()
+                rows = database.execute(_READ_CSV, [glob.escape(copy.name)])
                 yield from itertools.chain.from_iterable(iter(lambda: rows.fetchmany(512), []))
-            except duckdb.Error as error:
-                cause = quote(str(error).partition("\n")[0].partition(": ")[2])
+            except UnicodeDecodeError:
+                raise MaskingError(f"{self.name} is not UTF-8; save it as CSV in UTF-8") from None
+            except duckdb.Error:
                 raise MaskingError(
-                    f"{self.name} cannot be read as CSV ({cause}); save it as CSV in UTF-8 with "
-                    f"one kind of line end, close every quote, and {SAME_CELLS}"
+                    f"{self.name} is no table of one width; close every quote, and {SAME_CELLS}"
                 ) from None
 
 

@@ -21,7 +21,8 @@ _ROWS_PER_DEVICE = 8
 _FEWEST_TO_HOLD_OUT, _MOST_HELD_OUT = 20, 500
 # For all weights, and for LoRA.
 _RATES = {"sft": (2e-5, 2e-4), "seq2seq": (3e-4, 3e-4), "dpo": (2e-6, 2e-5), "kto": (2e-6, 2e-5)}
-_TOKEN_RATE = 5e-3
+# A step moves a token's logit by about its rate times the model's width.
+_TOKEN_RATE_TIMES_WIDTH = 3
 # In float32, a position's activations take about this many bytes for each layer and unit of width.
 _BYTES_PER_UNIT = 128
 
@@ -127,7 +128,7 @@ class Recipe:
             yield from ("    peft_type: LORA", "    task_type: CAUSAL_LM")
             yield from ("    target_modules: all-linear", "    r: 16", "    lora_alpha: 32")
             if self._stop_rows:
-                why = "A base model has yet to learn the token that ends a turn."
+                why = "The token that ends a turn."
                 yield _line("    trainable_token_indices", self._stop_rows, why)
         yield from ("tokenizer:", "  name: ${variables.model}")
         if self.shards:
@@ -195,9 +196,10 @@ class Recipe:
         why = f"A usual start for {what}{' with LoRA' * self.uses_lora}."
         yield _line("  lr", _RATES[kind][self.uses_lora], why)
         yield "  weight_decay: 0.0  # It is scaled by the learning rate, as in PyTorch's AdamW."
-        if self._stop_rows:
-            yield "  param_groups:  # That token has to come from far behind."
-            yield f"    - {{param_str_match: trainable_tokens, lr: {_scalar(_TOKEN_RATE)}}}"
+        if self._stop_rows and self.summary.end_token not in self.model.stop_tokens:
+            rate = float(f"{_TOKEN_RATE_TIMES_WIDTH / self.model.width:.1g}")
+            yield "  param_groups:  # The model has never stopped at it, so it must learn fast."
+            yield f"    - {{param_str_match: trainable_tokens, lr: {_scalar(rate)}}}"
         yield from ("scheduler:", "  name: cosine_with_warmup")
         yield from ("  t_warmup: 0.05dur", "  alpha_f: 0.1")
         why = f"An epoch is {'only ' * (self.epochs > 1)}about {counted(self.steps, 'step')}."
@@ -260,7 +262,7 @@ class Recipe:
     def _positions(self) -> int:
         """How many positions a microbatch may hold, in half the memory that the weights leave."""
         room = max(self.machine.memory - self.weight_bytes, 0) / 2
-        fitting = room / (_BYTES_PER_UNIT * self.model.units)
+        fitting = room / (_BYTES_PER_UNIT * self.model.layers * self.model.width)
         sizes = [*[16384, 8192, 4096] * bool(self.machine.gpus), 2048, 1024, 512]
         return next((size for size in sizes if size <= fitting), 256)
 

@@ -59,13 +59,15 @@ class Model:
     is_seq2seq: bool
     parameters: int
     context: int
-    #: Its layers times its width, by which the memory of a position grows.
-    units: int
+    layers: int
+    width: int
     runs_flat: bool
     #: Whether SDPA computes what its eager attention does.
     takes_sdpa: bool
     #: The names of its input embedding, and of its head if that has weights of its own.
     embeddings: list[str]
+    #: The tokens at which its generation stops.
+    stop_tokens: set[int]
     tokenizer: Any
 
     @classmethod
@@ -95,29 +97,35 @@ class Model:
         if any(Path(name).glob("*.safetensors")):  # It only reads the names of the weights.
             with errors_from(f"cannot load the model {name!r}"), refusing_missing_weights():
                 auto.from_pretrained(name, device_map="meta")
-        ends = empty.get_input_embeddings(), empty.get_output_embeddings()
-        ends = ends[: 1 if config.tie_word_embeddings else 2]
-        embeddings = [
-            key.rpartition(".")[2] for key, module in empty.named_modules() if module in ends
-        ]
         text = config.get_text_config()
         limits = (getattr(text, key, 0) for key in ("max_position_embeddings", "n_positions"))
-        context = next(filter(None, limits), min(tokenizer.model_max_length, _USUAL_LENGTH))
-        units = getattr(text, "num_hidden_layers", 32) * getattr(text, "hidden_size", 4096)
-        runs_flat = kind in FAMILIES and FAMILIES[kind].trimming == FLAT
-        takes_sdpa = empty._supports_sdpa and not getattr(text, "attn_logit_softcapping", None)
-        parameters = empty.num_parameters()
         return cls(
             name,
             is_seq2seq,
-            parameters,
-            context,
-            units,
-            runs_flat,
-            takes_sdpa,
-            embeddings,
-            tokenizer,
+            parameters=empty.num_parameters(),
+            context=next(filter(None, limits), min(tokenizer.model_max_length, _USUAL_LENGTH)),
+            layers=getattr(text, "num_hidden_layers", 32),
+            width=getattr(text, "hidden_size", 4096),
+            runs_flat=kind in FAMILIES and FAMILIES[kind].trimming == FLAT,
+            takes_sdpa=empty._supports_sdpa and not getattr(text, "attn_logit_softcapping", None),
+            embeddings=_embeddings_of(empty),
+            stop_tokens={tokenizer.eos_token_id, *_stop_tokens_of(name)},
+            tokenizer=tokenizer,
         )
+
+
+def _embeddings_of(model: Any) -> list[str]:
+    untied = [] if model.config.tie_word_embeddings else [model.get_output_embeddings()]
+    layers = [model.get_input_embeddings(), *untied]
+    return [key.rpartition(".")[2] for key, module in model.named_modules() if module in layers]
+
+
+def _stop_tokens_of(name: str) -> list[int]:
+    try:
+        stops = transformers.GenerationConfig.from_pretrained(name).eos_token_id
+    except OSError:  # It has no such file.
+        return []
+    return stops if isinstance(stops, list) else [stops]
 
 
 @dataclass
@@ -147,16 +155,13 @@ def needs_a_template(model: Model, dataset: Mapping[str, Any]) -> bool:
             with record.named_in_errors():
                 body, _ = tokenize.read(record)[0].bodies[0]
             if isinstance(body, Text) and not body.is_one_text:
-                # An Alpaca row has no prompt of its own, and has just been given its headings.
-                given = str(
-                    {
-                        key.strip().lower(): text
-                        for key, text in tokenize.preprocessed(record).items()
-                    }.get("prompt", "")
+                # Not the row's own prompt, as an Alpaca row has just been given its headings.
+                columns = tokenize.preprocessed(record).items()
+                given = "".join(
+                    str(text) for key, text in columns if key.strip().lower() == "prompt"
                 )
-                are_plain.append(
-                    not (_MARKUP.search(given) or tokenize.chats.template.has_written(given))
-                )
+                is_written = _MARKUP.search(given) or tokenize.chats.template.has_written(given)
+                are_plain.append(not is_written)
         if 2 * sum(are_plain) > len(are_plain):
             return True
     return False

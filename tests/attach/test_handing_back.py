@@ -163,3 +163,18 @@ def test_qlora():
     ours, stock = (fit("sft", each, model=loaded.qlora(), max_steps=2) for each in ({}, None))
     assert ours.logs[-1]["train_loss"] == pytest.approx(stock.logs[-1]["train_loss"], rel=1e-3)
     assert said_by(ours)[0].startswith(EVERY_STAGE)
+
+
+@pytest.mark.parametrize("model", ["llama", "persimmon"], ids=["our_step", "handed_back"])
+def test_a_step_that_is_not_finite_stops_the_trainer(tmp_path, model):
+    class Spoils(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            model.lm_head.weight.data[0] = torch.inf
+            self.weights = model.get_input_embeddings().weight.clone()
+
+    trainer = make_trainer("plain", str(tmp_path), model=model)
+    trainer.add_callback(spoils := Spoils())
+    attach(trainer)
+    with pytest.raises(MaskingError, match="step 2 has NaN or infinity in its loss"):
+        trainer.train()
+    assert trainer.model.get_input_embeddings().weight.equal(spoils.weights)

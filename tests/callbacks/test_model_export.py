@@ -95,7 +95,16 @@ def train_sharded(version, *arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("overrides", [[], [LORA, "model.peft_config.lora_dropout=0"]])
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        [],
+        [
+            LORA,
+            "model.peft_config={lora_dropout: 0, trainable_token_indices: {embed_tokens: [1], lm_head: [1]}}",
+        ],
+    ],
+)
 def test_a_sharded_model_is_gathered(tiny_hub, tmp_path, overrides):
     overrides = [*overrides, "optimizer.eps=0.1", "train_loader.dataset.shuffle=false"]
     train_yaml(*exporting(tiny_hub, tmp_path / "one", *overrides))

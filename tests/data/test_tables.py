@@ -24,13 +24,25 @@ def table(tmp_path):
         "\ufeff" + CLEAN,
         CLEAN.replace("prompt,response", " Prompt, Response "),
         CLEAN + ",\n,\n\n",
+        CLEAN.replace("\n", "\r\n", 3),
+        CLEAN.replace(",", ", ").replace(",  ", ", "),
         '\ufeffMy questions\r\nPrompt;Response\r\nTea?;Yes, please\r\nSay it;"""Hi""\nand bye"\r\n'
         "Café?;Oui\r\n",
         'Table 1;\n;\nPrompt;Response\nTea?;Yes, please\nSay it;"""Hi""\nand bye"\nCafé?;Oui',
         'prompt\tresponse\nTea?\tYes, please\nSay it\t"""Hi""\nand bye"\nCafé?\tOui\n',
         'prompt,response,\nTea?,"Yes, please",\nSay it,"""Hi""\nand bye",\nCafé?,Oui,\n',
     ],
-    ids=["bom", "capitals", "blank_rows", "title", "padded_title", "tabs", "an_empty_column"],
+    ids=[
+        "bom",
+        "capitals",
+        "blank_rows",
+        "line_ends",
+        "spaces",
+        "title",
+        "padded_title",
+        "tabs",
+        "an_empty_column",
+    ],
 )
 def test_it_gives_the_rows_of_a_clean_one(table, text):
     loaded = table(text)

@@ -76,7 +76,11 @@ def test_a_state_of_format_version_1_still_opens(tiny_hub, tmp_path):
     stored = torch.load(io.BytesIO(released["state"]))
     torch.save(checkpoint, tmp_path / "released.pt")
 
-    result = run(*arguments, f"load_path={tmp_path}/released.pt", "max_duration=2ba")
+    resuming = [*arguments, f"load_path={tmp_path}/released.pt", "max_duration=2ba"]
+    result = run(*resuming)
+    # It was started when rewards were not normalised by default.
+    by_default = run(*resuming, f"{key_of('ppo')}.normalize_rewards=null")
+    assert by_default.gradients[0].equal(result.gradients[0])
     ((earlier,),) = stored["earlier_rollouts"]
     targets = (each["loss_mask"].count_nonzero() for each in (earlier, *result.batches[0]))
     assert result.logs["tokens/step/loss_generating"] == [sum(targets)]
