@@ -14,6 +14,7 @@ from tests.support.shims import fsdp_on_cpu
 from tests.support.tiny import tiny_transformer
 
 LORA = "model.peft_config={peft_type: lora, task_type: CAUSAL_LM, lora_dropout: 0.5}"
+STOP_TOKEN = "model.peft_config.trainable_token_indices={embed_tokens: [1], lm_head: [1]}"
 TOKENS = torch.arange(12)[None]
 
 
@@ -95,16 +96,7 @@ def train_sharded(version, *arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "overrides",
-    [
-        [],
-        [
-            LORA,
-            "model.peft_config={lora_dropout: 0, trainable_token_indices: {embed_tokens: [1], lm_head: [1]}}",
-        ],
-    ],
-)
+@pytest.mark.parametrize("overrides", [[], [LORA, "model.peft_config.lora_dropout=0", STOP_TOKEN]])
 def test_a_sharded_model_is_gathered(tiny_hub, tmp_path, overrides):
     overrides = [*overrides, "optimizer.eps=0.1", "train_loader.dataset.shuffle=false"]
     train_yaml(*exporting(tiny_hub, tmp_path / "one", *overrides))
