@@ -8,7 +8,7 @@ BIN := .venv/bin
 # A second environment has TRL and the newest PyTorch, and no Composer.
 TRL_BIN := .venv-trl/bin
 TRL_TESTS := tests/attach tests/test_attention.py \
-	$(foreach name,families loaded_models sampler start_up unknowns,tests/engine/test_$(name).py)
+	$(foreach name,families loaded_models loops sampler start_up unknowns verbs,tests/engine/test_$(name).py)
 NEWEST_TRL := 1.20.0
 
 export HF_UPDATE_DOWNLOAD_COUNTS := 0

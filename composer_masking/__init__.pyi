@@ -19,11 +19,6 @@ from .hosts.composer.monitor import (
     TokenCountMonitor as TokenCountMonitor,
 )
 from .hosts.transformers.attachment import attach as attach
-from .legacy.kto import KTOModel as KTOModel
-from .legacy.kto import KTOReference as KTOReference
-from .legacy.ppo import PPOModel as PPOModel
-from .legacy.ppo import PPORollouts as PPORollouts
-from .legacy.scoring import score_labels as score_labels
 from .masks import build_loss_mask as build_loss_mask
 from .metrics import GroupedMean as GroupedMean
 from .metrics import LossPerSource as LossPerSource

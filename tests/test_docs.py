@@ -10,17 +10,20 @@ import yaml
 from composer import Trainer
 from llmfoundry.data.dataloader import build_dataloader
 from llmfoundry.utils.builders import build_algorithm, build_callback, build_logger
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from composer_masking.cli import app
 from tests.support import batches, models
-from tests.support.foundry import ROOT, byte_tokenizer, example, train_yaml, write_jsonl
+from tests.support.foundry import ROOT, example, train_yaml, write_jsonl
 from tests.support.reference import language_model_reference
+from tests.support.templates import byte_tokenizer
+from tests.support.tiny import tiny_transformer
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-TUTORIAL, POST_TRAINING, ENGINE = (
-    ROOT / f"docs/{name}.md" for name in ("tutorial", "post_training", "engine")
+# Each of these has a test of its own. That of the last is in tests/engine.
+TUTORIAL, POST_TRAINING, ENGINE, LOOPS = (
+    ROOT / f"docs/{name}.md" for name in ("tutorial", "post_training", "engine", "loops")
 )
 
 
@@ -32,7 +35,7 @@ def snippets(language):
     return [
         pytest.param(code, id=page.name)
         for page in PAGES
-        if page not in (TUTORIAL, POST_TRAINING, ENGINE)
+        if page not in (TUTORIAL, POST_TRAINING, ENGINE, LOOPS)
         for code in blocks(page, language)
         if not re.search(r"attach\(|_exact\(trainer", code)  # tests/attach runs those, beside TRL.
     ]
@@ -135,3 +138,13 @@ def test_the_engines_loop_has_the_losses_of_make_train(tiny_hub, tmp_path, monke
     before = names["model"].lm_head.weight.clone()
     exec(in_float16, names)
     assert not names["model"].lm_head.weight.equal(before)
+
+
+@pytest.mark.parametrize("name", ["kto", "ppo"])
+def test_the_changelog_gets_the_weights_out_of_an_old_checkpoint(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(ROOT / f"tests/fixtures/{name}-model-checkpoint.pt", "latest-rank0.pt")
+    tiny_transformer("gpt2", seed=1).save_pretrained("base")
+    exec(*blocks(ROOT / "CHANGELOG.md", "python"), {})
+    saved, trained = AutoModelForCausalLM.from_pretrained("trained"), tiny_transformer("gpt2")
+    assert all(a.equal(b) for a, b in zip(saved.parameters(), trained.parameters(), strict=True))

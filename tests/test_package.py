@@ -32,7 +32,6 @@ LAYERS = [
     {"engine"},
     {"data"},
     {"hosts"},
-    {"legacy"},
     {"audit"},
     {"finetune"},
     {"testing", "cli", "__main__", "__init__"},

@@ -7,8 +7,7 @@ import torch
 from composer.algorithms import SAM, GradientClipping
 from llmfoundry.tp import ffn_tp_strategy
 
-from composer_masking import Distillation, KTOReference
-from tests.legacy.test_kto import MIXES, make_case
+from composer_masking import Distillation
 from tests.support import batches, models, reference, tiny
 from tests.support.marks import quick_only
 from tests.support.objectives import distillation_reference
@@ -86,17 +85,10 @@ def test_two_ranks(two_ranks, setup, model, batch):
 
 
 @pytest.mark.parametrize("setup", ["fsdp1", "fsdp2"])
-def test_sharded_distillation_and_kto(two_ranks, setup):
+def test_sharded_distillation(two_ranks, setup):
     teacher, batch = tiny.tiny_transformer("gpt2"), BATCHES["empty_rank"]
     runs = two_ranks.run(train_under, setup, "mpt", batch, [Distillation(teacher), *exact(True)])
     assert_exact(runs, distillation_reference("mpt", teacher, batch, temperature=1.0, alpha=0.5))
-
-    model, frozen, batch, _ = make_case("llama", MIXES["unbalanced"])
-    batch["labels"][5:] = -100
-    *_, (kto, _, _) = make_case("llama", MIXES["unbalanced"][:5])
-    assert_exact(
-        two_ranks.run(train_under, setup, model, batch, [KTOReference(frozen), *exact(True)]), kto
-    )
 
 
 @pytest.mark.slow

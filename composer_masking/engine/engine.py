@@ -1,39 +1,52 @@
-"""The Engine: the exact gradient of one optimizer step, in a plain PyTorch loop."""
+"""The Engine: log-probabilities, the exact gradient of a step, and samples, in a plain loop."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from composer_masking.batches import Batch
-from composer_masking.config import SkipOptions, WeightingOptions
+from composer_masking.config import IGNORE_INDEX, DistillationOptions, SkipOptions, WeightingOptions
 from composer_masking.counting import Counts
+from composer_masking.engine.group_loss import GroupLoss, LossFunction
 from composer_masking.engine.inputs import (
     MAPPING,
     LoopAdapter,
     StepRows,
     as_the_engine_runs_it,
     mappings_in,
+    read_prompts,
     read_step,
 )
 from composer_masking.engine.pytorch import PyTorchHost
+from composer_masking.engine.runner import ModelRunner
+from composer_masking.engine.sampler import Sampler
+from composer_masking.engine.slots import LabelSlots, slots_of
 from composer_masking.engine.step import StepRunner
-from composer_masking.errors import MaskingError, NotFinite, require_known
+from composer_masking.errors import MaskingError, require_known, require_positive
 from composer_masking.families.adapter import Adapter
-from composer_masking.families.switches import in_mode
+from composer_masking.families.switches import freeze_beside, has_dropout, in_mode, without_dropout
 from composer_masking.families.transformer import Transformer
 from composer_masking.heads.base import HeadOutput, LossSpec, Predictions
-from composer_masking.loss import TOTAL, add_up, equals_cross_entropy
+from composer_masking.loss import ROUTER, TOTAL, add_up, equals_cross_entropy
+from composer_masking.objectives.distillation import DistillationObjective
 from composer_masking.plan.costs import Budget
 from composer_masking.plan.examples import ExampleBatch, with_padding
 from composer_masking.plan.plan import Plan
+from composer_masking.plan.rows import collate_completions
 
 _SKIPPING = {option.name for option in fields(SkipOptions)}
 # The other two describe a ComposerModel's own loss and batches.
 _WEIGHTING = {option.name for option in fields(WeightingOptions)} - {"terms", "target_key"}
+_DISTILLING = {option.name for option in fields(DistillationOptions)}
+_WITHOUT_DROPOUT = (
+    "a step in which some group does not fit a microbatch runs without dropout, as that group runs "
+    "twice and must give the same results; raise max_positions, or call disable_dropout(model)"
+)
 
 
 @dataclass(frozen=True)
@@ -53,11 +66,11 @@ class StepResult:
 
 
 class Engine:
-    """Compute the gradient of a whole step's cross-entropy, running only what it needs.
+    """Score, train and sample a language model, running only the positions that are needed.
 
-    Each method takes this rank's rows of one step: a mapping of tensors with ``input_ids``,
-    ``labels`` and optionally ``attention_mask`` and ``loss_mask``, or a list of such mappings. All
-    ranks must make the same calls. For mixed precision, make them under ``torch.autocast``.
+    A batch is this rank's examples of one step: a mapping of tensors with ``input_ids``, ``labels``
+    and optionally ``attention_mask`` and ``loss_mask``, or a list of such mappings. All ranks must
+    make the same calls. For mixed precision, make them under ``torch.autocast``.
 
     Args:
         model: A Hugging Face causal or seq2seq model, on its device. It may have LoRA adapters and
@@ -65,8 +78,9 @@ class Engine:
         max_positions: The most positions in one microbatch, which may be fewer than a row has. By
             default it is the size of the largest mapping on any rank, padding included.
         scaler: A ``GradScaler``. The gradient is then scaled, as after ``scaler.scale(loss)``.
-        options: Those of ``SkipMaskedTokens``, and those of ``LossTokenWeighting`` apart from
-            ``terms`` and ``target_key``.
+        teacher: A model to distil from, on the same device. It is frozen.
+        options: Those of ``SkipMaskedTokens``, those of ``LossTokenWeighting`` apart from ``terms``
+            and ``target_key``, and with a teacher those of ``Distillation``.
 
     >>> from transformers import GPT2Config, GPT2LMHeadModel
     >>> model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=9))
@@ -82,9 +96,19 @@ class Engine:
         *,
         max_positions: int | None = None,
         scaler: torch.amp.GradScaler | None = None,
+        teacher: nn.Module | None = None,
         **options: Any,
     ) -> None:
-        require_known("Engine", options, {"scaler", *_SKIPPING, *_WEIGHTING})
+        distilling = set() if teacher is None else _DISTILLING
+        require_known(
+            "Engine", options, {"scaler", "teacher", *_SKIPPING, *_WEIGHTING, *distilling}
+        )
+        self._distillation: DistillationOptions | None = None
+        if teacher is not None:
+            require_language_model(teacher)
+            given = {key: options.pop(key) for key in distilling & options.keys()}
+            self._distillation = DistillationOptions(teacher, **given)
+            freeze_beside(model, teacher, "teacher")
         switches = {key: options.pop(key) for key in _SKIPPING & options.keys()}
         self._skipping = SkipOptions(max_positions=max_positions, **switches)
         self._weighting = WeightingOptions(**options)
@@ -92,43 +116,69 @@ class Engine:
         self.model, self.max_positions = model, max_positions
         self._host = PyTorchHost(model, scaler)
         self._steps: dict[tuple[bool, torch.dtype | None], StepRunner] = {}
+        self._samplers: dict[tuple[float, torch.dtype | None], Sampler] = {}
         self._num_steps = 0
 
+    def logprobs(self, batch: Batch | Sequence[Batch], *, temperature: float = 1.0) -> Any:
+        """Return each target's log-probability in evaluation mode, without gradients.
+
+        The result is shaped like ``labels``, on their device, and 0 where there is no target. A
+        list of mappings gives a list of results.
+        """
+        spec = _logprobs_at(temperature)
+        with self._running(is_trained=False) as step:
+            slots, _ = self._host.ranks.together(lambda: LabelSlots(mappings_in(batch)))
+            while (scores := self._score(step, slots, spec)) is None:
+                pass
+        values, _ = scores
+        pairs = zip(
+            slots.like_the_labels(values),
+            [batch] if isinstance(batch, Mapping) else batch,
+            strict=True,
+        )
+        results = [result.to(mapping["labels"].device) for result, mapping in pairs]
+        return results[0] if isinstance(batch, Mapping) else results
+
     def forward_backward(
-        self, batch: Batch | Sequence[Batch], *, scale: float = 1.0, with_metrics: bool = False
+        self,
+        batch: Batch | Sequence[Batch],
+        *,
+        loss: LossFunction | None = None,
+        temperature: float = 1.0,
+        scale: float = 1.0,
+        with_metrics: bool = False,
     ) -> StepResult:
-        """Add the gradient of ``scale`` × the mean loss over all ranks' targets to ``.grad``."""
-        host, local_loss = self._host, torch.zeros((), device=self._host.device)
-        has_another_loss: Tensor | bool = False
-        with self._running(is_trained=True) as step, torch.enable_grad():
+        """Add the gradient of ``scale`` × the mean loss over all ranks to ``.grad``.
+
+        The loss is the targets' cross-entropy, or else ``loss(logprobs, batch)``. That function
+        gets whole groups of examples with all their columns, and ``logprobs`` at ``temperature``,
+        shaped like their labels. It returns one loss for each label, or one for each group. A group
+        is one example, unless a ``group`` column gives one integer to several of a mapping.
+        """
+        host, spec = self._host, _logprobs_at(temperature)
+        self._require_one_loss(loss, temperature)
+        with self._running(is_trained=True) as step, torch.enable_grad(), ExitStack() as stack:
             had_gradient = any(parameter.grad is not None for parameter in self.model.parameters())
-            plan, num_mappings = self._plan(step, batch, numbers_mappings=with_metrics)
-            totals = torch.zeros(num_mappings, 3, device=host.device)
+            groups, scored = None, 0
+            if loss is None:
+                plan, num_mappings = self._plan(step, batch, numbers_mappings=with_metrics)
+            else:
+                groups, plan, num_mappings, scored = self._plan_groups(
+                    step, batch, loss, spec, with_metrics
+                )
+            if scored and has_dropout(host.module):
+                host.warn(_WITHOUT_DROPOUT)
+                stack.enter_context(without_dropout(host.module))
+            totals = torch.zeros(num_mappings, 3, device=host.device) if with_metrics else None
             step.start_pass(plan, 1 if self.max_positions else num_mappings)
-            checks_the_loss = step.adapter.has_a_foreign_loss
-            for index, microbatch in enumerate(plan.microbatches):
-                step.prepare(plan, index)
-                run = step.model_pass(microbatch)
-                rows = host.to_device(microbatch.batch)
-                with host.gradient_sync(is_last=index == plan.num_microbatches - 1):
-                    spec = step.loss_spec(rows, microbatch, plan)
-                    with host.autocast(), run.forward():
-                        outputs = self.model(**run.keywords(rows, with_labels=checks_the_loss))
-                        predictions = run.read(outputs, replace(spec, wants_entropies=with_metrics))
-                        terms = run.terms(outputs, predictions, spec)
-                    if checks_the_loss and microbatch.targets:
-                        has_another_loss |= _has_another_loss(step.adapter, outputs, predictions)
-                    if with_metrics:
-                        _add_metrics(totals, predictions, rows[MAPPING])
-                    # The ranks' gradients will be averaged, and their parts should be summed.
-                    factor = scale * host.ranks.size
-                    loss = add_up(terms, plan, outputs, scale=factor, live=run.live)[TOTAL]
-                    del outputs, predictions, terms  # The logits need not outlive the forward pass.
-                    with run.backward():
-                        host.backward(loss)
-                local_loss = local_loss + loss.detach()
-            flags = [step.skipped_too_much(), had_gradient, bool(has_another_loss)]
-            outcome = step.finalize(local_loss, flags)
+            # The ranks' gradients will be averaged, and their parts should be summed.
+            factor = scale * host.ranks.size
+            local_loss, has_another_loss = self._accumulate(
+                step, plan, factor, groups, spec, totals
+            )
+            flags = [step.skipped_too_much(), had_gradient, has_another_loss]
+            with self._clearing_the_gradient_on_error():
+                outcome = step.finalize(local_loss, flags, groups.error if groups else None)
 
         must_retry, had_gradient, has_another_loss = map(any, outcome.numbers)
         if has_another_loss:
@@ -137,16 +187,54 @@ class Engine:
             raise _not_cross_entropy(step.adapter)
         if must_retry:
             self._discard_gradient(had_gradient)
-            return self.forward_backward(batch, scale=scale, with_metrics=with_metrics)
+            return self.forward_backward(
+                batch, loss=loss, temperature=temperature, scale=scale, with_metrics=with_metrics
+            )
         self._num_steps += 1
-        try:
+        with self._clearing_the_gradient_on_error():
             step.require_finite(outcome, self._num_steps)
-        except NotFinite:
-            self.model.zero_grad(set_to_none=True)  # A loop that goes on must not step with it.
-            host.reshard()
-            raise
-        metrics = _means(host.ranks.sum(totals)) if with_metrics else []
-        return StepResult(outcome.loss, plan.token_counts, step.planner.stages.in_use, metrics)
+        counts = {**plan.token_counts, "no_grad_positions": plan.kept_positions + scored}
+        metrics = [] if totals is None else _means(host.ranks.sum(totals))
+        return StepResult(outcome.loss, counts, step.planner.stages.in_use, metrics)
+
+    def sample(
+        self,
+        prompts: Sequence[Sequence[int]],
+        n: int = 1,
+        max_new_tokens: int = 64,
+        temperature: float = 1.0,
+        seed: int | None = None,
+        *,
+        stop_tokens: Collection[int] = (),
+    ) -> dict[str, Tensor]:
+        """Draw ``n`` completions of each prompt, and return them as a batch to train on.
+
+        A completion ends with the model's EOS or one of ``stop_tokens``. Its draws depend on the
+        seed, its own number, and its prompt's place among those of all ranks. Without a seed, one
+        is taken from the first rank's random state.
+
+        Returns:
+            ``input_ids``, ``attention_mask``, ``labels`` with the prompts masked, their
+            ``logprobs`` at this temperature, and whether each completion has ``finished``.
+        """
+        host, spec = self._host, _logprobs_at(temperature)
+        with self._running(is_trained=False) as step:
+            transformer = step.adapter.transformer
+            assert transformer is not None
+            asked, draws = read_prompts(prompts, n, max_new_tokens, seed, step.adapter, host.ranks)
+            if (key := (temperature, host.autocast_dtype)) not in self._samplers:
+                self._samplers[key] = Sampler(
+                    host, step.adapter, self._skipping, spec, self.max_positions
+                )
+            stops = {*stop_tokens, *transformer.stop_tokens}
+            completions = self._samplers[key](asked, draws, stops)
+        batch = collate_completions(asked, completions, is_encoder_decoder=transformer.has_decoder)
+        batch["labels"][batch["labels"] == IGNORE_INDEX] = self._weighting.ignore_index
+        return {
+            **batch,
+            "logprobs": self.logprobs(batch, temperature=temperature),
+            "finished": torch.tensor([completion[-1] in stops for completion in completions]),
+        }
 
     def evaluate(self, batch: Batch | Sequence[Batch]) -> StepResult:
         """Return the mean cross-entropy in evaluation mode, without touching any gradient."""
@@ -170,6 +258,96 @@ class Engine:
         with self._running(is_trained=True) as step:
             return self._plan(step, batch)[0]
 
+    def _accumulate(
+        self,
+        step: StepRunner,
+        plan: Plan,
+        factor: float,
+        groups: GroupLoss | None,
+        logprobs: LossSpec,
+        totals: Tensor | None,
+    ) -> tuple[Tensor, bool]:
+        """Run each microbatch forward and backward, and add any metrics to ``totals``.
+
+        Return this rank's loss, and whether the model's own was seen to be no cross-entropy.
+        """
+        host, local_loss = self._host, torch.zeros((), device=self._host.device)
+        checks_the_loss = groups is None and step.adapter.has_a_foreign_loss
+        has_another_loss: Tensor | bool = False
+        for index, microbatch in enumerate(plan.microbatches):
+            step.prepare(plan, index)
+            run, rows = step.model_pass(microbatch), host.to_device(microbatch.batch)
+            with host.gradient_sync(is_last=index == plan.num_microbatches - 1):
+                spec = step.loss_spec(rows, microbatch, plan) if groups is None else logprobs
+                spec = replace(spec, wants_entropies=totals is not None)
+                with host.autocast(), run.forward():
+                    outputs = self.model(**run.keywords(rows, with_labels=checks_the_loss))
+                    predictions = run.read(outputs, spec)
+                    terms = run.terms(predictions, spec) if groups is None else []
+                if groups is not None:
+                    terms.append(groups.term(predictions.logprobs(spec).values, microbatch))
+                terms += run.router_terms(outputs)
+                if checks_the_loss and microbatch.targets:
+                    has_another_loss |= _has_another_loss(step.adapter, outputs, predictions)
+                if totals is not None:
+                    _add_metrics(totals, predictions, rows[MAPPING])
+                parts = add_up(terms, plan, outputs, scale=factor, live=run.live)
+                del outputs, predictions, terms  # The logits need not outlive the forward pass.
+                with run.backward():
+                    host.backward(parts[TOTAL])
+            # A group's term has the gradient of its loss, but not the value.
+            local_loss = local_loss + (
+                parts[TOTAL].detach() if groups is None else parts.get(ROUTER, 0)
+            )
+        return local_loss + (factor * groups.value if groups else 0), bool(has_another_loss)
+
+    def _plan_groups(
+        self, step: StepRunner, batch: Any, loss: LossFunction, spec: LossSpec, with_metrics: bool
+    ) -> tuple[GroupLoss, Plan, int, int]:
+        """Plan a step of the user's loss, and differentiate that for the groups that are split.
+
+        The last two results are the most mappings of any rank, and the positions run for that.
+        """
+        ranks = self._host.ranks
+        groups, counts = ranks.together(
+            lambda: GroupLoss(loss, LabelSlots(mappings_in(batch)), self._host),
+            lambda made: [made.num_groups],
+            1,
+        )
+        plan, num_mappings = self._plan(
+            step, groups.marked(), numbers_mappings=with_metrics, reads_logprobs=True
+        )
+        is_split = groups.read_plan(plan, int(sum(count for (count,) in counts)))
+        logprobs, scored = torch.zeros(len(is_split)), 0
+        if any(has_some for (has_some,) in ranks.gather([bool(is_split.any())])):
+            if (scores := self._score(step, groups.slots, spec, only=is_split)) is None:
+                return self._plan_groups(step, batch, loss, spec, with_metrics)
+            logprobs, scored = scores
+        groups.start(is_split.nonzero()[:, 0], logprobs[is_split])
+        return groups, plan, num_mappings, scored
+
+    def _score(
+        self, step: StepRunner, slots: LabelSlots, spec: LossSpec, only: Tensor | None = None
+    ) -> tuple[Tensor, int] | None:
+        """Return each slot's log-probability, and how many positions all ranks have run.
+
+        Return None if the pass has shown that the model allows less skipping than was planned.
+        """
+        host, places, values = self._host, [torch.zeros(0).long()], [torch.zeros(0)]
+        plan, _ = self._plan(step, slots.numbered(only), reads_logprobs=True)
+        with torch.no_grad(), in_mode(host.module, training=False), host.autocast():
+            for microbatch, predictions in step.planner.predict(step.runner, plan, spec):
+                places.append(slots_of(microbatch))
+                values.append(predictions.logprobs(spec).values.cpu())
+                del predictions  # Or its logits would stay while the next ones are made.
+        host.reshard()
+        if any(must_retry for (must_retry,) in host.ranks.gather([step.skipped_too_much()])):
+            return None
+        found = torch.cat(values)
+        return found.new_zeros(len(slots)).index_put(
+            (torch.cat(places),), found
+        ), plan.body_positions
+
     @contextmanager
     def _running(self, *, is_trained: bool) -> Iterator[StepRunner]:
         """Lend the model to a StepRunner. Its start-up check is made once for each precision."""
@@ -180,8 +358,14 @@ class Engine:
         if key not in self._steps:
             with torch.inference_mode(False):
                 adapter = LoopAdapter(host.module)
+                teacher = self._teacher_of(adapter) if is_trained else None
                 self._steps[key] = StepRunner(
-                    host, adapter, self._weighting, self._skipping, is_trained=is_trained
+                    host,
+                    adapter,
+                    self._weighting,
+                    self._skipping,
+                    is_trained=is_trained,
+                    teacher=teacher,
                 )
         step = self._steps[key]
         try:
@@ -191,18 +375,56 @@ class Engine:
             yield step
         finally:
             step.end_pass()
-            step.runner.hooks.close()
+            step.stop_watching_hooks()
             host.reshard()
 
+    def _teacher_of(self, student: Adapter) -> tuple[ModelRunner, DistillationObjective] | None:
+        if (options := self._distillation) is None:
+            return None
+        teacher = LoopAdapter(options.teacher)
+        is_sharded = any(isinstance(module, FSDPModule) for module in teacher.model.modules())
+        runner = ModelRunner(
+            self._host, teacher, self._skipping, role="teacher", is_sharded=is_sharded
+        )
+        return runner, DistillationObjective(options, student, teacher)
+
+    def _require_one_loss(self, loss: LossFunction | None, temperature: float) -> None:
+        if loss is not None and self._distillation is not None:
+            raise MaskingError(
+                "loss would take the place of the teacher's term; use an Engine without a teacher"
+            )
+        if loss is None and temperature != 1:
+            raise MaskingError(
+                "temperature is for the logprobs of a loss function; give loss=, or leave it out"
+            )
+
+    @contextmanager
+    def _clearing_the_gradient_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self.model.zero_grad(set_to_none=True)  # A loop that goes on must not step with it.
+            self._host.reshard()
+            raise
+
     def _plan(
-        self, step: StepRunner, batch: Any, *, numbers_mappings: bool = False
+        self,
+        step: StepRunner,
+        batch: Any,
+        *,
+        numbers_mappings: bool = False,
+        reads_logprobs: bool = False,
     ) -> tuple[Plan, int]:
-        """Return the plan, and the most mappings that any rank has."""
+        """Return the plan, and the most mappings that any rank has.
+
+        If the caller ``reads_logprobs``, rows stay on their rank, and the model's own loss is moot.
+        """
         planner = step.planner
         planner.measure(lambda: as_the_engine_runs_it(mappings_in(batch)[0], step.adapter))
 
         def read_mappings() -> StepRows:
-            if step.adapter.measured and step.adapter.measured.differs_from_cross_entropy:
+            measured = step.adapter.measured
+            if measured and measured.differs_from_cross_entropy and not reads_logprobs:
                 raise _not_cross_entropy(step.adapter)
             return read_step(batch, planner, numbers_mappings=numbers_mappings)
 
@@ -211,7 +433,10 @@ class Engine:
 
         own, numbers = self._host.ranks.together(read_mappings, describe, 2)
         largest, num_mappings = (int(max(column)) for column in zip(*numbers, strict=True))
-        budget = Budget(None, self.max_positions or largest, self.max_positions is not None)
+        is_strict = self.max_positions is not None
+        budget = Budget(
+            None, self.max_positions or largest, is_strict, splits_groups=reads_logprobs
+        )
 
         def read(rows: Any) -> list[ExampleBatch]:
             if rows is not own:  # They have come from other ranks, which count them.
@@ -220,7 +445,7 @@ class Engine:
                 return list(map(planner.read, own.pieces))
             return [with_padding(planner.read(own.pieces[0]), Counts.total(own.counts).padding)]
 
-        return step.plan(own, budget, read), num_mappings
+        return step.plan(own, budget, read, may_move=not reads_logprobs), num_mappings
 
     def _discard_gradient(self, had_gradient: bool) -> None:
         if had_gradient:
@@ -230,6 +455,10 @@ class Engine:
                 "which will now skip less"
             )
         self.model.zero_grad(set_to_none=True)
+
+
+def _logprobs_at(temperature: float) -> LossSpec:
+    return LossSpec(own_coefficient=None, temperature=require_positive("temperature", temperature))
 
 
 @torch.no_grad()

@@ -39,6 +39,8 @@ class Host(ABC):
     cuts_batches = False
     #: What the number of positions in a microbatch must be a multiple of.
     positions_multiple = 1
+    #: What this host's users call the most completions that are sampled at once.
+    sampling_option = "sampling_batch_size"
     #: The results of start-up checks, which serve each precision that a model runs in.
     parity_results: dict[Any, dict[str, str | None]]
 

@@ -1,10 +1,12 @@
 """Check the rows that a plain loop gives the Engine, and make one batch of them if it can."""
 
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import compress
+from itertools import chain, compress
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,9 +15,11 @@ from torch.utils._pytree import tree_map_only
 from composer_masking.batches import Batch
 from composer_masking.config import IGNORE_INDEX
 from composer_masking.counting import Counts
+from composer_masking.distributed import Ranks
 from composer_masking.engine.planner import Planner
+from composer_masking.engine.slots import SLOT
 from composer_masking.engine.stages import KNOWN_INPUTS
-from composer_masking.errors import MaskingError
+from composer_masking.errors import MaskingError, quote, require_count
 from composer_masking.families.adapter import Adapter, HuggingFaceAdapter
 from composer_masking.families.modifications import is_known_hook
 from composer_masking.masks import as_weights, get_token_labels
@@ -26,13 +30,14 @@ from composer_masking.plan.documents import (
     unpack,
     without_restated_documents,
 )
-from composer_masking.plan.examples import ExampleBatch
+from composer_masking.plan.examples import STAYS_WITH, ExampleBatch
 from composer_masking.plan.rows import RowBlock, form_of, join, tensors_in
 
 #: The column that says which of its rank's mappings a row came in.
 MAPPING = "mapping_number"
 # The engine reads these itself, or adds them. "row" is the start-up check's.
-_ENGINE_KEYS = {"loss_mask", "sequence_id", "shift_labels", "row", MAPPING, LOGIT_ROWS}
+_ADDED_KEYS = {MAPPING, SLOT, STAYS_WITH}
+_ENGINE_KEYS = {"loss_mask", "sequence_id", "shift_labels", "row", LOGIT_ROWS, *_ADDED_KEYS}
 _WHOLE_NUMBERS = {"input_ids", "labels", "attention_mask", "decoder_attention_mask"}
 
 
@@ -113,6 +118,53 @@ def read_step(batch: Any, planner: Planner, *, numbers_mappings: bool) -> StepRo
     return StepRows([join(blocks, planner.weighting.ignore_index)], counts)
 
 
+def read_prompts(
+    prompts: Any, n: int, max_new_tokens: int, seed: int | None, adapter: Adapter, ranks: Ranks
+) -> tuple[list[list[int]], Tensor]:
+    """Return each prompt ``n`` times, and uniform draws for each of those. All ranks must call."""
+
+    def read() -> tuple[list[list[int]], int]:
+        require_count("n", n)
+        checked = _checked_prompts(
+            prompts, require_count("max_new_tokens", max_new_tokens), adapter
+        )
+        return checked, int(torch.randint(2**48, ())) if seed is None else require_count(
+            "seed", seed, 0
+        )
+
+    (checked, own_seed), numbers = ranks.together(read, lambda made: [len(made[0]), made[1]], 2)
+    first = int(sum(count for count, _ in numbers[: ranks.rank]))
+    chosen = int(numbers[0][1]) if seed is None else own_seed
+    draws = [
+        np.random.default_rng([chosen, first + place, number]).random(max_new_tokens)
+        for place in range(len(checked))
+        for number in range(n)
+    ]
+    return [prompt for prompt in checked for _ in range(n)], torch.from_numpy(np.stack(draws))
+
+
+def _checked_prompts(prompts: Any, max_new_tokens: int, adapter: Adapter) -> list[list[int]]:
+    try:
+        checked = [list(map(operator.index, prompt)) for prompt in prompts]
+    except TypeError:
+        checked = []
+    if not (checked and all(checked)):
+        raise MaskingError(
+            f"prompts is {quote(prompts)}; give one or more lists of token ids, none of them empty"
+        )
+    adapter.require_tokens({"input_ids": torch.tensor([*chain.from_iterable(checked)])})
+    assert adapter.transformer is not None
+    longest, limit = max(map(len, checked)), adapter.transformer.max_position
+    # The last token is drawn, and never run.
+    needed = max(longest, max_new_tokens) if adapter.has_decoder else longest + max_new_tokens - 1
+    if limit is not None and needed > limit:
+        raise MaskingError(
+            f"a prompt and its completion may need {needed:,} positions, but {adapter.name} has "
+            f"only {limit:,}; lower max_new_tokens, or shorten the prompt"
+        )
+    return checked
+
+
 def as_the_engine_runs_it(mapping: Batch, adapter: Adapter) -> dict[str, Any]:
     """Return the mapping without the keys that only repeat its positions, for a flat model type."""
     is_flat = adapter.layout_without_padding is not None
@@ -141,10 +193,8 @@ def _in_one_form(
     has_weights = any(mapping.get("loss_mask") is not None for mapping in mappings)
     blocks: list[RowBlock] = []
     for mapping, source in zip(mappings, sources, strict=True):
-        labels, read = (
-            mapping["labels"],
-            {*KNOWN_INPUTS, *adapter.reaching_the_model(mapping), MAPPING},
-        )
+        labels = mapping["labels"]
+        read = {*KNOWN_INPUTS, *adapter.reaching_the_model(mapping), *_ADDED_KEYS}
         rows = {key: value for key, value in mapping.items() if key in read and value is not None}
         rows |= {key: rows[key].long() for key in _WHOLE_NUMBERS & rows.keys()}
         rows.setdefault("attention_mask", torch.ones(len(labels), source.widths[0]).long())

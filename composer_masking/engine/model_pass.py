@@ -85,13 +85,17 @@ class ModelPass:
             self.live = [find_logits(outputs)[0, 0, :1].sum()]
         return self.head.read(outputs, self.microbatch, spec)
 
-    def terms(self, outputs: Any, predictions: HeadOutput, spec: LossSpec) -> list[Term]:
-        """Return the cross-entropy of the targets, any teacher's loss and any router's."""
+    def terms(self, predictions: HeadOutput, spec: LossSpec) -> list[Term]:
+        """Return the cross-entropy of the targets, and any teacher's loss."""
         own = replace(predictions.cross_entropy_term(), coefficient=spec.own_coefficient)
-        terms = [own, *predictions.teacher_terms(spec)]
-        if (router_loss := self.adapter.router_loss(outputs)) is not None:
-            terms.append(Term(ROUTER, router_loss, self.microbatch.counts.tokens, Unit.TOKENS))
-        return terms
+        return [own, *predictions.teacher_terms(spec)]
+
+    def router_terms(self, outputs: Any) -> list[Term]:
+        """Return the load-balancing loss of a mixture of experts, if it has one."""
+        loss = self.adapter.router_loss(outputs)
+        return (
+            [] if loss is None else [Term(ROUTER, loss, self.microbatch.counts.tokens, Unit.TOKENS)]
+        )
 
     def predict(self, batch: Any, spec: LossSpec) -> HeadOutput:
         """Run the model without its own loss, and read its predictions."""

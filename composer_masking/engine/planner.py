@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -19,7 +20,7 @@ from composer_masking.families.transformer import MeasuredLoss
 from composer_masking.heads.base import HeadOutput, LossSpec
 from composer_masking.masks import get_labels
 from composer_masking.plan.costs import Budget
-from composer_masking.plan.examples import ExampleBatch, read_examples
+from composer_masking.plan.examples import ExampleBatch, read_examples, with_groups_released
 from composer_masking.plan.excerpt import excerpt_of
 from composer_masking.plan.layout import Microbatch
 from composer_masking.plan.plan import Plan, RankStats, make_plan
@@ -143,6 +144,9 @@ class Planner:
 
         def plan_for(sources: list[ExampleBatch], num_microbatches: int | None = None) -> Plan:
             choice = choose(sources)
+            if budget.splits_groups:
+                too_large = partial(choice.layout.too_large, budget=budget)
+                sources = [with_groups_released(each, too_large(each)) for each in sources]
             for source in sources:
                 for adapter in (self.adapter, *self._frozen):
                     adapter.require_positions(source, choice.layout)

@@ -14,6 +14,7 @@ from composer_masking.engine.host import Host
 from composer_masking.engine.planner import Planner
 from composer_masking.engine.runner import ModelRunner
 from composer_masking.engine.sampler import Sampler
+from composer_masking.engine.slots import LabelSlots, slots_of
 from composer_masking.families.switches import adapters_off, in_mode
 from composer_masking.heads.base import HeadOutput, HiddenStates, LossSpec
 from composer_masking.loss import Term
@@ -27,8 +28,6 @@ from composer_masking.objectives.base import (
 from composer_masking.objectives.vocabulary import REFERENCE_ROLES, require_same_kind
 from composer_masking.plan.costs import Budget
 from composer_masking.plan.layout import Microbatch
-
-_SLOT = "label_slot"
 
 
 class PolicyRunner:
@@ -125,7 +124,7 @@ class PolicyRunner:
     ) -> PolicyOutputs:
         """Run a model without gradients. Rows stay on their rank, which needs the results."""
         planner, shape = self._planner, batch["labels"].shape
-        batch = {**batch, _SLOT: torch.arange(shape.numel()).view(shape)}
+        (batch,) = LabelSlots([batch]).numbered()
         planner.measure(lambda: batch)
         if self._reference is not None:
             require_same_kind(planner.adapter, self._reference.adapter, REFERENCE_ROLES)
@@ -141,7 +140,7 @@ class PolicyRunner:
                     scored = microbatch.weights != 0
                     for result, column in zip(results, vars(found).values(), strict=True):
                         if column is not None:
-                            result[microbatch.batch[_SLOT][scored]] = column.cpu()[scored].float()
+                            result[slots_of(microbatch)] = column.cpu()[scored].float()
                     del predictions  # Its logits would stay while the next ones are made.
         finally:
             self.forget()

@@ -19,6 +19,8 @@ from composer_masking.errors import MaskingError
 class PyTorchHost(Host):
     """Finds a model's ranks and device from its wrappers, and calls backward and syncs for it."""
 
+    sampling_option = "max_positions"
+
     def __init__(self, model: nn.Module, scaler: Any) -> None:
         self.model, self._scaler, self.warn = model, scaler, WarnOnce()
         self.parity_results = {}
@@ -70,6 +72,13 @@ class PyTorchHost(Host):
     def backward(self, loss: Tensor) -> None:
         with torch.autocast(self.device.type, enabled=False):
             (loss if self.scaler is None else self.scaler.scale(loss)).backward()
+
+    @contextmanager
+    def root_gathered(self, model: nn.Module) -> Iterator[None]:
+        if isinstance(model, FSDPModule):  # PEFT's `generate` goes round the root's forward.
+            model._get_fsdp_state()._lazy_init()
+            model.unshard()
+        yield
 
     def reshard(self) -> None:
         """Free the weights that FSDP2 keeps gathered after a forward pass. They would go stale."""

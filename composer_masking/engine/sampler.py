@@ -47,15 +47,20 @@ class Sampler:
             tokenizer and max(tokenizer.get_vocab().values()) + 1
         )
         self._batch_size, self._positions = batch_size, skipping.max_positions or _PROMPT_POSITIONS
+        self._is_right: dict[type[Decoder], bool] = {}
 
     def __call__(self, prompts: list[list[int]], draws: Tensor, stops: set[int]) -> list[list[int]]:
         """``draws`` is uniform in [0, 1), of shape (prompts, most tokens)."""
+        vars(self).pop("decoder", None)  # The model may have been changed since the last call.
         with self._sampling():
             completions = self._sample(prompts, draws.to(self._host.device), stops)
         # Only now, as the other ranks may be waiting in a pass until here.
         has_failed = any(NO_TOKEN in completion for completion in completions)
         if any(there for (there,) in self._host.ranks.gather([has_failed])):
-            raise no_token_error()
+            raise NotFinite(
+                "the model's logits hold NaN or infinity, so no token can be drawn; resume from an "
+                "earlier checkpoint with a lower learning rate or a wider precision"
+            )
         return completions
 
     def _sample(self, prompts: list[list[int]], draws: Tensor, stops: set[int]) -> list[list[int]]:
@@ -82,13 +87,15 @@ class Sampler:
     def decoder(self) -> type[Decoder] | None:
         """The fastest decoder that gives the model's own logits on its device, if any does."""
         for decoder in self._candidates():
-            with with_narrow_windows(self._adapter.model, _PROBE_WINDOW):
-                agrees = self._agrees(decoder)
-            if all(agrees_there for (agrees_there,) in self._host.ranks.gather([agrees])):
+            if decoder not in self._is_right:
+                with with_narrow_windows(self._adapter.model, _PROBE_WINDOW):
+                    ranks = self._host.ranks.gather([self._agrees(decoder)])
+                self._is_right[decoder] = all(agrees for (agrees,) in ranks)
+            if self._is_right[decoder]:
                 return decoder
             self._host.warn(
-                f"policy_optimization: sampling does without its {decoder.__name__}, whose logits "
-                "differ from the model's own. That costs only speed."
+                f"sampling does without its {decoder.__name__}, whose logits differ from the "
+                "model's own. That costs only speed."
             )
         return None
 
@@ -148,8 +155,8 @@ class Sampler:
         self._positions = min(self._positions, max(self._positions // 2, 64))
         torch.cuda.empty_cache()
         self._host.warn(
-            "policy_optimization: sampling ran out of memory, and goes on with fewer completions "
-            f"at a time; set sampling_batch_size to {self._batch_size} or less to spare the retry",
+            f"sampling ran out of memory, and goes on with {self._batch_size} completions at a "
+            f"time; set {self._host.sampling_option} to that or less to spare the retry",
             topic="sampling memory",
         )
 
@@ -201,13 +208,6 @@ class Sampler:
         return completions[: len(prompts)]
 
 
-def no_token_error() -> NotFinite:
-    return NotFinite(
-        "the model's logits hold NaN or infinity, so no token can be drawn; resume from an "
-        "earlier checkpoint with a lower learning rate or a wider precision"
-    )
-
-
 def draw_tokens(logits: Tensor, draws: Tensor, temperature: float) -> Tensor:
     """Return each row's token at which the cumulative probability passes its draw.
 
@@ -232,14 +232,13 @@ def sample_completions(
     """Sample through ``generate``, with ``draws`` in [0, 1) of shape (prompts, most tokens).
 
     A completion then depends on its own draws alone, and not on what it is sampled beside. It ends
-    with its first EOS or other stop token.
+    with its first stop token.
     """
     from transformers import GenerationConfig, LogitsProcessorList
 
     is_causal = not transformer.config.is_encoder_decoder
     defaults, side = transformer.generation_config, "left" if is_causal else "right"
-    own = torch.tensor([] if defaults.eos_token_id is None else defaults.eos_token_id).flatten()
-    stops = sorted({*stop_tokens, *own.long().tolist()})
+    stops = sorted(stop_tokens)
     input_ids = pad_rows(prompts, 0, side=side).to(draws.device)
     attention = pad_rows([[1] * len(prompt) for prompt in prompts], 0, side=side)
     start = input_ids.shape[1] if is_causal else 1

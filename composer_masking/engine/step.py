@@ -66,7 +66,15 @@ class StepRunner:
         #: The teacher's results for each kept microbatch, by its depth, until that is trained on.
         self._teacher_results: dict[int, ScoredLogits] = {}
 
-    def plan(self, batch: Any, budget: Budget, read: Reader, *, may_skip: bool = True) -> Plan:
+    def plan(
+        self,
+        batch: Any,
+        budget: Budget,
+        read: Reader,
+        *,
+        may_skip: bool = True,
+        may_move: bool = True,
+    ) -> Plan:
         """Mask, count, balance and cut this rank's batch, once the models have been measured."""
         if self._teacher is not None:
             require_same_kind(self.adapter, self._teacher[0].adapter, TEACHER_ROLES)
@@ -76,7 +84,7 @@ class StepRunner:
             self._warn_about_documents(sources[0])
             return sources
 
-        plan = self.planner.plan(batch, budget, read_and_warn, may_skip=may_skip)
+        plan = self.planner.plan(batch, budget, read_and_warn, may_skip=may_skip, may_move=may_move)
         self._plan_in_place = partial(self.planner.plan, batch, budget, read, may_move=False)
         if reason := self.adapter.dependence_on_width(max(rank.width for rank in plan.ranks)):
             self.host.warn(
@@ -133,6 +141,10 @@ class StepRunner:
     def watch_hooks(self) -> None:
         for runner in self._runners if self.runner.skips else ():
             runner.hooks.watch_new_hooks()
+
+    def stop_watching_hooks(self) -> None:
+        for runner in self._runners:
+            runner.hooks.close()
 
     def rescan(self) -> None:
         for runner in self._runners if self.runner.skips else ():

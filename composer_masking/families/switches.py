@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from composer_masking.distributed import local_part
+from composer_masking.errors import MaskingError
 from composer_masking.patching import inherits, patched
 
 _NOISE_SETTING = re.compile("dropout|pdrop|layerdrop|drop_prob|drop_rate|drop_p$|jitter")
@@ -30,6 +31,10 @@ def disable_dropout(model: nn.Module) -> None:
     """
     for settings, name in _rates(model):
         settings[name] = 0.0
+
+
+def has_dropout(model: nn.Module) -> bool:
+    return model.training and any(settings[name] for settings, name in _rates(model))
 
 
 @contextmanager
@@ -84,6 +89,17 @@ def with_narrow_windows(model: nn.Module, most: int) -> Iterator[None]:
                 if type(window) is int and window > most:
                     stack.enter_context(patched(owner, sliding_window=most))
         yield
+
+
+def freeze_beside(model: nn.Module, frozen: nn.Module, role: str) -> None:
+    """Freeze a teacher or a reference, unless that would also freeze part of ``model``."""
+    trained = set(map(id, model.parameters()))
+    if any(id(parameter) in trained for parameter in frozen.parameters()):
+        raise MaskingError(
+            f"the {role} shares parameters with the trained model, and freezing it would freeze "
+            "them; pass a copy, such as copy.deepcopy(model)"
+        )
+    frozen.requires_grad_(False).eval()
 
 
 @contextmanager

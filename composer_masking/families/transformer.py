@@ -212,6 +212,12 @@ class Transformer:
         )
 
     @property
+    def stop_tokens(self) -> set[int]:
+        """The tokens at which the model's own ``generate`` stops."""
+        stops = self.module.generation_config.eos_token_id
+        return {*stops} if isinstance(stops, list | tuple) else {stops} - {None}
+
+    @property
     def max_position(self) -> int | None:
         """How many positions it has an embedding for, if it looks them up in a table."""
         if not self.family.has_position_table:

@@ -155,7 +155,6 @@ def _seed(batch: Batch, row: int, place: int, run: RunContext) -> list[int]:
 
 def _stop_tokens(run: RunContext) -> set[int]:
     assert run.adapter.transformer is not None
-    dataset_info, own = run.loader.dataset_info, run.adapter.transformer.module.generation_config
-    listed = own.eos_token_id if isinstance(own.eos_token_id, list | tuple) else [own.eos_token_id]
-    stops = [*listed, dataset_info.tokenizer.eos_token_id, dataset_info.end_token]
-    return {stop for stop in stops if stop is not None}
+    dataset_info = run.loader.dataset_info
+    of_the_data = {dataset_info.tokenizer.eos_token_id, dataset_info.end_token}
+    return run.adapter.transformer.stop_tokens | {stop for stop in of_the_data if stop is not None}

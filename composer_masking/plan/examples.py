@@ -1,6 +1,6 @@
 """Apply the mask rule to a batch, and say what each of its examples holds and needs."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -94,6 +94,8 @@ class Example:
     is_needed: bool
     #: The later examples that must run in its microbatch, as the other half of a pair must.
     pair_members: tuple["Example", ...] = ()
+    #: Whether all its targets, and those of these members, must be in one microbatch.
+    stays_whole: bool = False
 
 
 @dataclass(frozen=True)
@@ -129,11 +131,6 @@ class ExampleBatch:
         """The examples that a cut deals out: all but the later members of a pair."""
         following = {member.row for example in self.examples for member in example.pair_members}
         return [example for example in self.examples if example.row not in following]
-
-    @property
-    def has_whole_answers(self) -> bool:
-        """Whether the loss needs all targets of an example, and of its pair, in one microbatch."""
-        return isinstance(self.batch, Mapping) and STAYS_WITH in self.batch
 
     @property
     def has_row_labels(self) -> bool:
@@ -234,8 +231,19 @@ def _bind(examples: list[Example], marks: Tensor | None) -> tuple[Example, ...]:
         if example.is_needed:
             bundles.setdefault(mark, []).append(example)
     for group_head, *pair_members in bundles.values():
-        examples[group_head.row] = replace(group_head, pair_members=tuple(pair_members))
+        examples[group_head.row] = replace(
+            group_head, pair_members=tuple(pair_members), stays_whole=True
+        )
     return tuple(examples)
+
+
+def with_groups_released(source: ExampleBatch, heads: Collection[int]) -> ExampleBatch:
+    """Return the examples, with no rule against splitting the groups that these rows begin."""
+    examples = [
+        replace(example, pair_members=(), stays_whole=False) if example.row in heads else example
+        for example in source.examples
+    ]
+    return replace(source, examples=tuple(examples))
 
 
 def with_padding(source: ExampleBatch, padding: float) -> ExampleBatch:

@@ -104,6 +104,14 @@ class Flat(Layout):
             pieces = smaller
         return [_group(paths, piece) for piece in pieces]
 
+    def too_large(self, source: ExampleBatch, budget: Budget) -> set[int]:
+        paths, tree = self._tree(source)
+        return {
+            path.example.row
+            for path, keepable in zip(paths, tree.keepable, strict=True)
+            if path.length - keepable > budget.positions_of(source)
+        }
+
     def spread(
         self, source: ExampleBatch, budget: Budget, cut: list[Group], num_microbatches: int
     ) -> list[Group]:
@@ -190,7 +198,7 @@ class Flat(Layout):
             if not self.keeps_keys:
                 return 0
             common = len(path.codes) if path.example.pair_members else path.length
-            return min(common, first_target(path)) if source.has_whole_answers else common
+            return min(common, first_target(path)) if path.example.stays_whole else common
 
         paths = self.paths(source)
         if self.keeps_keys:

@@ -217,6 +217,15 @@ class Layout(ABC):
     def cheapest_group(self, source: ExampleBatch, budget: Budget) -> Group:
         """Return the least that the model can run, to make a filler."""
 
+    def too_large(self, source: ExampleBatch, budget: Budget) -> set[int]:
+        """Return the first row of each group that does not fit a microbatch while it is whole."""
+        return {
+            head.row
+            for head in source.group_heads
+            if self.outline(source, with_pair_members([head])).body_positions
+            > budget.positions_of(source)
+        }
+
     def spread(
         self, source: ExampleBatch, budget: Budget, cut: list[Group], num_microbatches: int
     ) -> list[Group]:
@@ -252,7 +261,9 @@ class Padded(Layout):
             for example in source.group_heads
             if example.is_needed or not source.has_row_labels
         ]
-        size = budget.rows_of(source)
+        # A microbatch size counts a pair as one, and positions count each of its rows.
+        rows = 1 + max(len(example.pair_members) for example in source.examples)
+        size = max(budget.rows_of(source) // (rows if budget.positions else 1), 1)
         starts = range(0, len(examples), size)
         return [with_pair_members(examples[start : start + size]) for start in starts]
 

@@ -291,7 +291,7 @@ def make_plan(
 
 def _too_long(needed: int, budget: Budget, source: ExampleBatch, *, is_flat: bool) -> MaskingError:
     cause = "only the flat layout can cut inside an example, and only with keep_keys"
-    if is_flat and source.has_whole_answers:
+    if is_flat and any(example.stays_whole for example in source.examples):
         cause = "DPO and KTO need a row's answers in one microbatch"
     return MaskingError(
         f"an example needs {needed:,} positions, but max_positions is {budget.positions:,}; raise "

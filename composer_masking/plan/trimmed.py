@@ -110,8 +110,11 @@ class Trimmed(Layout):
             # each side from above, and is exact for the sorted one.
             sides = zip(*(widths[example.row] for example in order[::-1]), strict=True)
             bounds = list(zip(*(accumulate(column, max) for column in sides), strict=True))[::-1]
+            # A microbatch size counts a pair as one, and positions count each of its rows.
+            rows = (1 + len(each.pair_members) * bool(budget.positions) for each in order[::-1])
+            most_rows = list(accumulate(rows, max))[::-1]
             cut = cheapest_cut(
-                list(map(sum, bounds)),
+                [count * sum(bound) for count, bound in zip(most_rows, bounds, strict=True)],
                 max_groups,
                 budget.positions_of(source),
                 row_costs=list(map(self._row_cost, bounds)),

@@ -8,10 +8,10 @@ from composer import Callback
 
 from composer_masking import Distillation, MaskingError, SkipMaskedTokens
 from tests.support import batches, models, reference, tiny, zoo
-from tests.support.foundry import byte_tokenizer
 from tests.support.marks import quick_only
 from tests.support.objectives import distillation_reference
 from tests.support.runs import TOLERANCE, assert_exact, assert_refused
+from tests.support.templates import byte_tokenizer
 from tests.support.training import exact, make_trainer, train
 
 SETTINGS = {"temperature": 2.0, "alpha": 0.3}

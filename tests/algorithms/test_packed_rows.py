@@ -2,8 +2,7 @@
 
 import pytest
 
-from composer_masking import KTOReference, MaskingError
-from tests.legacy.test_kto import MIXES, make_case
+from composer_masking import MaskingError
 from tests.support import batches, models
 from tests.support.marks import quick_only
 from tests.support.reference import language_model_reference
@@ -63,6 +62,3 @@ def test_what_cannot_be_unpacked_is_refused():
     batch = {**batches.seq2seq(), "sequence_id": batches.packed()["sequence_id"]}
     run = train("t5", batch, exact(isolate_documents=True), catch=MaskingError)
     assert_refused([run], "isolate_documents needs one label for each input position")
-    model, frozen, batch, _ = make_case("gpt2", MIXES["unbalanced"])
-    with pytest.raises(MaskingError, match="isolate_documents"):
-        train(model, batch, [KTOReference(frozen), *exact(isolate_documents=True)])

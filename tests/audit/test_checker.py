@@ -9,7 +9,6 @@ from llmfoundry.data.utils import get_tokens_per_batch_func
 
 from composer_masking import (
     Distillation,
-    KTOReference,
     LossTokenWeighting,
     MaskingError,
     get_num_tokens_in_batch,
@@ -17,7 +16,6 @@ from composer_masking import (
 )
 from composer_masking.testing import assert_microbatch_invariant
 from tests.algorithms.test_terms import TERMS, ManyTerms, terms_batch
-from tests.legacy import test_kto, test_ppo
 from tests.support import batches, models, tiny
 from tests.support.cases import CASES, expected_for
 from tests.support.marks import quick_only, slow_on_two_ranks
@@ -68,18 +66,12 @@ def test_right_set_ups_pass(name):
 def objective(name):
     if name == "terms":
         return ManyTerms("sum"), terms_batch([1, 2]), exact(True, terms=TERMS)
-    if name == "distillation":
-        teacher = Distillation(tiny.tiny_transformer("gpt2"), temperature=2.0, alpha=0.3)
-        return "llama", batches.causal(), [teacher, GradientClipping("norm", 1e-3), *exact(True)]
-    if name == "ppo":
-        model = test_ppo.make_model("t5")
-        return model, test_ppo.stale_batch(model), exact(True, reduction="sequence_mean")
-    model, frozen, batch, _ = test_kto.make_case("gpt2", test_kto.MIXES["unbalanced"])
-    return model, batch, [KTOReference(frozen), *exact(True)]
+    teacher = Distillation(tiny.tiny_transformer("gpt2"), temperature=2.0, alpha=0.3)
+    return "llama", batches.causal(), [teacher, GradientClipping("norm", 1e-3), *exact(True)]
 
 
 @slow_on_two_ranks
-@pytest.mark.parametrize("name", ["terms", "distillation", "ppo", "kto"])
+@pytest.mark.parametrize("name", ["terms", "distillation"])
 def test_every_objective_passes(on_ranks, name):
     assert all(report.passed for report in on_ranks(check, *objective(name)))
 
@@ -230,8 +222,3 @@ def test_an_undeclared_mean_over_rows_is_not_taken_for_one_over_targets():
     assert check(mean_over_rows, batch).passed
     assert check(mean_over_rows, batch, exact(terms={"loss": "sequences"})).passed
     assert "FAIL" in failure(mean_over_rows, batch, exact())
-
-
-def test_kto_passes_while_the_policy_still_equals_its_reference():
-    model, _, batch, _ = test_kto.make_case("gpt2", test_kto.MIXES["unbalanced"])
-    assert check(model, batch, [KTOReference(tiny.tiny_transformer("gpt2")), *exact()]).passed

@@ -8,7 +8,7 @@ import transformers
 
 from composer_masking.audit.check import building
 from tests.audit.support import report, run
-from tests.support.foundry import byte_tokenizer
+from tests.support.templates import byte_tokenizer
 from tests.support.zoo import KINDS
 from tests.test_cli import assert_bad_input
 

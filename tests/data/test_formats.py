@@ -5,7 +5,8 @@ import yaml
 
 from composer_masking import MaskingError
 from tests.data.support import Loaded, chat
-from tests.support.foundry import byte_tokenizer, write_jsonl
+from tests.support.foundry import write_jsonl
+from tests.support.templates import byte_tokenizer
 
 END = "<|im_end|>"
 PAIR = [[(f"Yes.{END}", 1)], [(f"No.{END}", 1)]]

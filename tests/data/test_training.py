@@ -11,10 +11,11 @@ from composer.utils import dist
 from composer_masking import MaskingError
 from tests.data.support import Loaded, chat, write_shards
 from tests.support import reference, shims
-from tests.support.foundry import NO_SKIPPING, byte_tokenizer, example, train_yaml, write_jsonl
+from tests.support.foundry import NO_SKIPPING, example, train_yaml, write_jsonl
 from tests.support.marks import quick_only
 from tests.support.reference import relative_error
 from tests.support.runs import TOLERANCE
+from tests.support.templates import byte_tokenizer
 
 END = "<|im_end|>"
 FROZEN = ["optimizer.lr=0.0", "max_duration=1ba"]

@@ -29,7 +29,8 @@ from tests.finetune.support import (
     init,
     weights_in,
 )
-from tests.support.foundry import CHAT_TEMPLATE, ROOT, example, train_yaml, write_jsonl
+from tests.support.foundry import ROOT, example, train_yaml, write_jsonl
+from tests.support.templates import CHAT_TEMPLATE
 from tests.support.tiny import tiny_transformer
 from tests.test_cli import assert_bad_input
 

@@ -7,40 +7,15 @@ import time
 from pathlib import Path
 from unittest import mock
 
-import tokenizers
-import transformers
 from llmfoundry import registry
 from llmfoundry.command_utils import train_from_yaml
 
+from tests.support.templates import byte_tokenizer
 from tests.support.tiny import tiny_transformer
 from tests.support.training import Logs, Probe
 
 ROOT = Path(__file__).parents[2]
 NO_SKIPPING = "algorithms.skip_masked_tokens={trim_padding: false, sparse_logits: false}"
-CHAT_TEMPLATE = (
-    "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
-    "{% if add_generation_prompt %}assistant: {% endif %}"
-)
-
-
-def byte_tokenizer(pad_token):
-    """One token per byte, so that a test can count tokens without it."""
-    alphabet = [
-        "<|endoftext|>",
-        "<|im_end|>",
-        *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()),
-    ]
-    core = tokenizers.Tokenizer(tokenizers.models.BPE({t: i for i, t in enumerate(alphabet)}, []))
-    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = tokenizers.decoders.ByteLevel()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core,
-        eos_token="<|im_end|>",
-        pad_token=pad_token,
-        additional_special_tokens=["<|endoftext|>"],
-        chat_template=CHAT_TEMPLATE,
-        model_input_names=["input_ids", "attention_mask"],
-    )
 
 
 def save_tiny_models(folder):

@@ -61,71 +61,9 @@ def score_alone(transformer, prompt, completion, temperature=1.0):
     return logprobs[range(len(completion)), completion], states[-1][0, -len(completion) :]
 
 
-def ppo_reference(model, prompts, completions, batch, reduction="token_mean"):
-    model, policy, value = reference.in_float64(model), [], []
-    for row, pair in enumerate(zip(prompts, completions, strict=True)):
-        logprobs, states = score_alone(model.language_model, *pair)
-        old_logprobs, advantages, old_values, returns = (
-            batch[key][row][batch["labels"][row] != -100].double()
-            for key in ("old_logprobs", "advantages", "old_values", "returns")
-        )
-        ratio, values = (logprobs - old_logprobs).exp(), model.value_head(states)[:, 0]
-        policy.append(torch.max(-advantages * ratio, -advantages * ratio.clamp(0.8, 1.2)))
-        clipped = old_values + (values - old_values).clamp(-0.2, 0.2)
-        value.append(0.1 * 0.5 * torch.max((values - returns) ** 2, (clipped - returns) ** 2))
-
-    def reduce(rows):
-        if reduction == "token_mean":
-            return torch.cat(rows).mean()
-        return sum(row.mean() for row in rows) / len(rows)
-
-    return reference.differentiate(model, {"policy": reduce(policy), "value": reduce(value)})
-
-
-def kto_reference(model, frozen, prompts, completions, desirable):
-    """Returns the gradient and loss, the baseline, and each row's reward."""
-    model, frozen = reference.in_float64(model), reference.in_float64(frozen)
-
-    def log_ratio(*pair):
-        ours, theirs = (
-            score_alone(each, *pair)[0].sum() for each in (model.language_model, frozen)
-        )
-        return ours - theirs.detach()
-
-    mismatched = list(map(log_ratio, prompts, completions[1:] + completions[:1]))
-    baseline = max(0.0, float(sum(mismatched)) / len(prompts)) if len(prompts) > 1 else 0.0
-    ratios = list(map(log_ratio, prompts, completions))
-    losses = [
-        1 - torch.sigmoid(0.1 * (ratio - baseline))
-        if is_desirable
-        else 1.5 * (1 - torch.sigmoid(0.1 * (baseline - ratio)))
-        for ratio, is_desirable in zip(ratios, desirable, strict=True)
-    ]
-    expected = reference.differentiate(model, {"total": sum(losses) / len(losses)})
-    return expected, baseline, [0.1 * float(ratio) for ratio in ratios]
-
-
 def _rows(lengths, seed):
     generator = torch.Generator().manual_seed(seed)
     return [torch.randint(2, 40, (length,), generator=generator).tolist() for length in lengths]
 
 
 PROMPTS = _rows([3, 12, 1, 7, 2, 15, 5, 4], seed=0)
-COMPLETIONS = _rows([9, 2, 1, 14, 3, 11, 6, 1], seed=1)
-
-
-def pad_on_the_left(batch):
-    """Move each row's padding to its front, on both sides of a seq2seq batch."""
-    is_seq2seq = batch["input_ids"].shape != batch["labels"].shape
-    decoder = batch["labels"] != -100 if is_seq2seq else batch["attention_mask"]
-    moved = {}
-    for key, value in {
-        **batch,
-        **({"decoder_attention_mask": decoder} if is_seq2seq else {}),
-    }.items():
-        real = batch["attention_mask"] if key in ("input_ids", "attention_mask") else decoder
-        pairs = zip(value, (real == 0).sum(1).tolist(), strict=True)
-        moved[key] = (
-            torch.stack([row.roll(pads) for row, pads in pairs]) if value.ndim == 2 else value
-        )
-    return moved

@@ -3,8 +3,7 @@
 import json
 
 import tokenizers
-
-from tests.support.foundry import byte_tokenizer
+import transformers
 
 _ASK = "{% if add_generation_prompt %}"
 _CHATML_TURN = "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{{ '\\n' }}"
@@ -156,3 +155,29 @@ def with_merges(tokenizer, *merges, adds_a_space=False):
     state["pre_tokenizer"]["add_prefix_space"] = adds_a_space
     tokenizer._tokenizer = tokenizers.Tokenizer.from_str(json.dumps(state))
     return tokenizer
+
+
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+
+
+def byte_tokenizer(pad_token):
+    """One token per byte, so that a test can count tokens without it."""
+    alphabet = [
+        "<|endoftext|>",
+        "<|im_end|>",
+        *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()),
+    ]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({t: i for i, t in enumerate(alphabet)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        eos_token="<|im_end|>",
+        pad_token=pad_token,
+        additional_special_tokens=["<|endoftext|>"],
+        chat_template=CHAT_TEMPLATE,
+        model_input_names=["input_ids", "attention_mask"],
+    )

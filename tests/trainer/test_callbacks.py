@@ -4,8 +4,7 @@ import pytest
 import torch
 from composer import Callback
 
-from composer_masking import KTOReference, MaskingError
-from tests.legacy.test_kto import MIXES, make_case
+from composer_masking import MaskingError
 from tests.support import batches, models
 from tests.support.cases import expected_for
 from tests.support.reference import language_model_reference, list_targets
@@ -47,13 +46,6 @@ def test_a_batch_edited_at_before_train_batch_is_trained_as_edited(on_ranks, edi
 def test_the_monitor_alone_counts_the_edited_batch():
     run = train("llama", batches.causal(), callbacks=[Edits(edit_in_place)])
     assert run.last("tokens/step/loss_generating") == 22 + 7 + 2 + 6
-
-
-def test_an_edit_after_ktos_reference_has_scored_the_batch_is_refused(on_ranks):
-    model, frozen, batch, _ = make_case("gpt2", MIXES["unbalanced"])
-    options = {"callbacks": [Edits(edit_in_place)], "catch": MaskingError}
-    runs = on_ranks(train, model, batch, [KTOReference(frozen), *exact()], **options)
-    assert_refused(runs, "after KTO's reference had scored them")
 
 
 class AddsWeights(Callback):

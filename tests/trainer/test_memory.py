@@ -10,16 +10,16 @@ from composer import Callback
 from composer.utils import dist
 from llmfoundry.callbacks import ScheduledGarbageCollector
 
-from composer_masking import Distillation, KTOReference
+from composer_masking import Distillation
 from tests.data.support import Loaded
-from tests.legacy.test_kto import MIXES, make_case
 from tests.support import batches, models, tiny
 from tests.support.cases import WEIGHTED
-from tests.support.foundry import byte_tokenizer, write_jsonl
+from tests.support.foundry import write_jsonl
 from tests.support.objectives import distillation_reference
 from tests.support.reference import language_model_reference
 from tests.support.runs import assert_exact
 from tests.support.shims import Automatic, RunsOutOfMemory, fsdp_config, fsdp_on_cpu
+from tests.support.templates import byte_tokenizer
 from tests.support.training import Logs, exact, make_trainer, train
 
 SHORT, LONG = batches.causal([8] * 8), batches.causal([32] * 8)
@@ -145,16 +145,6 @@ def test_a_teacher_runs_inside_the_retry(on_ranks):
     teacher.transformer.ln_f.register_forward_hook(fits_two_rows)
     options = {"callbacks": [Automatic()], "microbatch_size": 4}
     runs = on_ranks(train, "llama", WEIGHTED, [Distillation(teacher)], **options)
-    assert_exact(runs, expected)
-    assert runs[0].last("trainer/device_train_microbatch_size") == 2
-
-
-@pytest.mark.parametrize("algorithms", [[], exact()], ids=["stock", "weighted"])
-def test_ktos_reference_runs_inside_the_retry(on_ranks, algorithms):
-    model, frozen, batch, (expected, *_) = make_case("gpt2", MIXES["unbalanced"])
-    frozen.transformer.ln_f.register_forward_hook(fits_two_rows)
-    options = {"callbacks": [Automatic()], "microbatch_size": 4}
-    runs = on_ranks(train, model, batch, [KTOReference(frozen), *algorithms], **options)
     assert_exact(runs, expected)
     assert runs[0].last("trainer/device_train_microbatch_size") == 2
 

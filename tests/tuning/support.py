@@ -15,9 +15,10 @@ from torch.distributed.tensor import DTensor
 
 from composer_masking.hosts.composer.algorithms import collect_options, step_algorithms
 from tests.support import reference, shims
-from tests.support.foundry import byte_tokenizer, example, train_yaml, write_jsonl
+from tests.support.foundry import example, train_yaml, write_jsonl
 from tests.support.objectives import score_alone
 from tests.support.runs import flatten
+from tests.support.templates import byte_tokenizer
 
 KEYS = {"dpo": "preference_tuning", "kto": "preference_tuning"}
 PAIRS = [

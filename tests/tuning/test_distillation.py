@@ -6,10 +6,11 @@ import torch
 from composer_masking import MaskingError, distillation_loss
 from composer_masking.objectives.vocabulary import compare_vocabularies
 from tests.support import models, tiny
-from tests.support.foundry import NO_SKIPPING, byte_tokenizer, example
+from tests.support.foundry import NO_SKIPPING, example
 from tests.support.objectives import distillation_reference
 from tests.support.reference import relative_error
 from tests.support.runs import TOLERANCE
+from tests.support.templates import byte_tokenizer
 from tests.tuning.support import run
 from tests.tuning.test_exact import EVERY, MAX_POSITIONS
 

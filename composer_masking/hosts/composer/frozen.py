@@ -15,6 +15,7 @@ from composer_masking.engine.host import Host
 from composer_masking.engine.runner import ModelRunner
 from composer_masking.errors import MaskingError, describe_error
 from composer_masking.families.adapter import Adapter
+from composer_masking.families.switches import freeze_beside
 from composer_masking.hosts.composer.adapters import adapter_for
 from composer_masking.patching import patched
 
@@ -63,17 +64,6 @@ def name_of(model: ModelOrConfig) -> str:
     if isinstance(model, Mapping):
         return model.get("pretrained_model_name_or_path", model["name"])
     return type(model).__name__
-
-
-def freeze_beside(model: nn.Module, frozen: nn.Module, role: str) -> None:
-    """Freeze a teacher or a reference, unless that would also freeze part of ``model``."""
-    trained = set(map(id, model.parameters()))
-    if any(id(parameter) in trained for parameter in frozen.parameters()):
-        raise MaskingError(
-            f"the {role} shares parameters with the trained model, and freezing it would freeze "
-            "them; pass a copy, such as copy.deepcopy(model)"
-        )
-    frozen.requires_grad_(False).eval()
 
 
 def _shard(model: Any, role: str, state: State) -> None:

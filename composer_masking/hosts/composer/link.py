@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 import composer
 from composer import DataSpec, Evaluator, Event, Logger, State, Trainer
 from composer.callbacks import CheckpointSaver
-from composer.core import TrainerMode
 from composer.distributed.shared_utils import generate_oom_hook
 from composer.trainer import trainer as trainer_module
 from composer.utils import load_checkpoint, maybe_create_object_store_from_uri, parse_uri
@@ -304,17 +303,6 @@ def _trainer_frames() -> Iterator[FrameType]:
         is_a_method = frame.f_code.co_varnames[:1] == ("self",)
         if is_a_method and frame.f_globals is vars(trainer_module):
             yield frame
-
-
-def batches_discarded_by(reader: FrameType) -> int:
-    """Return how many first batches a loader's reader throws away, to resume where a run was."""
-    if reader.f_code is Trainer._spin_dataloaders_to_cur_epoch.__code__:
-        return 1
-    if reader.f_code is not Trainer._iter_dataloader.__code__:
-        return 0
-    trainer, mode = reader.f_locals["self"], reader.f_locals["trainer_mode"]
-    spins = trainer.spin_dataloaders and "train" not in trainer.state.dataset_resumption
-    return int(trainer.state.timestamp.batch_in_epoch) if spins and mode == TrainerMode.TRAIN else 0
 
 
 def _find_trainer(state: State) -> Trainer:

@@ -51,6 +51,7 @@ def preview(state: State) -> list[Preview]:
     length = max(min(length, context - max(map(len, prompts))), 1)
     tokenizer = dataset_info.tokenizer
     stops = {each for each in (tokenizer.eos_token_id, dataset_info.end_token) if each is not None}
+    stops |= adapter.transformer.stop_tokens
     host, spec = ComposerHost(state, is_quiet=True), LossSpec(temperature=_GREEDY)
     draws = torch.full((len(prompts), length), 0.5, dtype=torch.float64)
     answers = Sampler(host, adapter, SkipOptions(), spec, None)([*map(list, prompts)], draws, stops)

@@ -1,1 +1,0 @@
-"""Classes that the YAML keys have superseded. They keep working, and gain no features."""
