@@ -8,6 +8,7 @@ BIN := .venv/bin
 # A second environment has TRL and the newest PyTorch, and no Composer.
 TRL_BIN := .venv-trl/bin
 TRL_TESTS := tests/attach tests/test_attention.py \
+	$(foreach name,formats tables templates,tests/data/test_$(name).py) \
 	$(foreach name,families loaded_models loops sampler start_up unknowns verbs,tests/engine/test_$(name).py)
 NEWEST_TRL := 1.20.0
 
@@ -29,7 +30,7 @@ install: .venv/installed
 .venv-trl/installed: core/pyproject.toml constraints-trl.txt | install
 	test -x $(TRL_BIN)/python || $(BIN)/uv venv --quiet --python $(BIN)/python .venv-trl
 	$(BIN)/uv pip install --quiet --python $(TRL_BIN)/python --constraint constraints-trl.txt \
-		--editable core trl peft bitsandbytes liger-kernel hypothesis pytest pytest-timeout pytest-xdist
+		--editable 'core[data]' trl peft bitsandbytes liger-kernel hypothesis pytest pytest-timeout pytest-xdist
 	$(BIN)/uv pip install --quiet --python $(TRL_BIN)/python --target .venv-trl/newest --no-deps \
 		trl==$(NEWEST_TRL)
 	touch $@

@@ -24,6 +24,7 @@ from composer_masking.errors import (
 )
 
 IGNORE_INDEX = -100
+DEFAULT_SEED = 17  # llm-foundry's.
 REDUCTIONS = ("token_mean", "sequence_mean", "sequence_sum")
 DIVERGENCES = ("forward_kl", "reverse_kl", "jensen_shannon")
 _DTYPES = ("float32", "bfloat16", "float16")

@@ -14,6 +14,7 @@ Result = TypeVar("Result")
 
 _TO_INSTALL = {
     "composer": "composer-masking in place of composer-masking-core",
+    "streaming": "mosaicml-streaming",
     "llmfoundry": "composer-masking with its 'foundry' extra",
 }
 # What Transformers, TRL, axolotl and LLaMA-Factory call our keys.

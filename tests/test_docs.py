@@ -14,8 +14,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from composer_masking.cli import app
+from tests.data.support import write_jsonl
 from tests.support import batches, models
-from tests.support.foundry import ROOT, example, train_yaml, write_jsonl
+from tests.support.foundry import ROOT, example, train_yaml
 from tests.support.reference import language_model_reference
 from tests.support.templates import byte_tokenizer
 from tests.support.tiny import tiny_transformer

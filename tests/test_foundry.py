@@ -9,8 +9,9 @@ import pytest
 import transformers
 from torch.distributed.elastic.utils.distributed import get_free_port
 
+from tests.data.support import write_jsonl
 from tests.support import reference
-from tests.support.foundry import example, train_yaml, write_jsonl
+from tests.support.foundry import example, train_yaml
 from tests.support.objectives import distillation_reference
 from tests.support.reference import relative_error
 from tests.support.runs import TOLERANCE

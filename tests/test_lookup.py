@@ -8,7 +8,8 @@ import pytest
 from typer.testing import CliRunner
 
 from composer_masking.cli import app
-from tests.support.foundry import example, train_yaml, write_jsonl
+from tests.data.support import write_jsonl
+from tests.support.foundry import example, train_yaml
 
 TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}<|im_end|>{% endfor %}"

@@ -15,7 +15,8 @@ import typer
 import composer_masking
 from composer_masking.cli import app
 from composer_masking.hosts.composer.link import TRAINER_NAMES
-from tests.support.foundry import ROOT, example, write_jsonl
+from tests.data.support import write_jsonl
+from tests.support.foundry import ROOT, example
 
 SOURCES = sorted(
     (ROOT / "composer_masking").rglob("*.py")
@@ -36,6 +37,8 @@ LAYERS = [
     {"finetune"},
     {"testing", "cli", "__main__", "__init__"},
 ]
+# Remote stores, llm-foundry's registered preprocessors and MDS shards, which are imported late.
+EXTRAS_OF_THE_LOADER = {f"composer_masking.data.{n}" for n in ("downloading", "finding", "streams")}
 
 
 def public_surface():
@@ -109,7 +112,7 @@ def test_imports_point_one_way(name):
         if package == "composer_masking":
             assert layer_of(inner[0]) <= layer_of(part)
         elif package in ("composer", "llmfoundry", "streaming"):
-            assert layer_of(part) > layer_of("engine")
+            assert layer_of(part) > layer_of("data") or name in EXTRAS_OF_THE_LOADER
 
 
 def test_no_import_cycle_even_inside_a_folder():

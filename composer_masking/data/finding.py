@@ -5,22 +5,26 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import datasets
-from composer.utils import dist, get_file
 from datasets.fingerprint import Hasher
 from datasets.packaged_modules.csv.csv import Csv
 from datasets.packaged_modules.json.json import Json
-from filelock import FileLock
 
 from composer_masking.data.records import SAME_CELLS, CsvFile, JsonFile, Stretch, Table
-from composer_masking.data.settings import Source, is_remote, names_in
+from composer_masking.data.settings import FILE_TYPES, Source, is_remote, names_in
 from composer_masking.distributed import from_every_rank
-from composer_masking.errors import MaskingError, describe_error, hint, quote
+from composer_masking.errors import (
+    MaskingError,
+    describe_error,
+    hint,
+    naming_what_to_install,
+    quote,
+)
 from composer_masking.lookup import import_function
 from composer_masking.terminal import printable
 
@@ -42,7 +46,10 @@ def find_rows(source: Source) -> list[Stretch]:
     if files:
         options["data_files"] = _escaped(options["data_files"])
     if is_remote(name):
-        path, address = _download(name, split, cache_folder(source))
+        with naming_what_to_install("a source in a remote store"):
+            from composer_masking.data.downloading import download
+
+        path, address = download(name, split, cache_folder(source))
         addresses[path], name, split = address, _builder_for([path]), split.replace("-", "_")
         options["data_files"] = {split: glob.escape(path)}
     stretches: list[Stretch] = []
@@ -132,52 +139,13 @@ def _open(
 
 
 def _require_safe(shown: str, files: Iterable[Path]) -> None:
-    from llmfoundry.data.finetuning.tasks import HUGGINGFACE_FOLDER_EXTENSIONS, SUPPORTED_EXTENSIONS
-
-    allowed = SUPPORTED_EXTENSIONS + HUGGINGFACE_FOLDER_EXTENSIONS
+    allowed = (*FILE_TYPES, ".lock", ".metadata")  # The hub's client leaves the last two.
     for file in files:
         if file.suffix not in allowed and file.name != ".gitignore":
             raise MaskingError(
                 f"{shown} holds {file.name!r}, and safe_load allows only "
-                f"{', '.join(SUPPORTED_EXTENSIONS)}; remove the file, or set safe_load: false"
+                f"{', '.join(FILE_TYPES)}; remove the file, or set safe_load: false"
             )
-
-
-def _download(address: str, split: str, cache: Path) -> tuple[str, str]:
-    """Return the split's local file and its address. llm-foundry's download hangs if it fails."""
-    from llmfoundry.data.finetuning.tasks import SUPPORTED_EXTENSIONS
-
-    folder = cache / "downloads" / Hasher.hash([address, split, dist.get_node_rank()])
-    lock, is_leader = FileLock(folder.with_suffix(".lock")), dist.get_local_rank() == 0
-
-    def fetch() -> tuple[str, str]:
-        folder.mkdir(exist_ok=True)
-        for extension in SUPPORTED_EXTENSIONS:
-            name, remote = f"rows{extension}", f"{address.rstrip('/')}/{split}{extension}"
-            try:
-                with suppress(FileNotFoundError):
-                    get_file(remote, str(folder / name), overwrite=True, progress_bar=False)
-                    return name, remote
-            except Exception as error:
-                raise MaskingError(f"cannot download {remote}: {describe_error(error)}") from error
-        raise MaskingError(
-            f"{address} has no file for the split {split!r}; name it {split} and one of "
-            f"{', '.join(SUPPORTED_EXTENSIONS)}"
-        )
-
-    def fetch_or_wait() -> tuple[str, str] | None:
-        # The others wait on the lock, as a collective would time out on a large file.
-        with held if is_leader else lock:
-            return fetch() if is_leader or not dist.is_initialized() else None
-
-    def take_the_lock() -> None:
-        if is_leader:
-            held.enter_context(lock)
-
-    with ExitStack() as held:
-        from_every_rank(take_the_lock)
-        name, remote = next(filter(None, from_every_rank(fetch_or_wait)))
-    return str(folder / name), remote
 
 
 def _digest(path: str) -> str:
@@ -231,12 +199,17 @@ def find_preprocessing(source: Source) -> Callable[[dict[str, Any]], Any] | None
         return Renaming(given, keeps_the_rest=source.reading_version > 1)
     if given is None and "hf_name" not in source.options:
         return None
+    registered = _registered_in_llm_foundry(str(given or source.options.get("hf_name")))
+    return registered or (None if given is None else import_function("preprocessing_fn", given))
+
+
+def _registered_in_llm_foundry(name: str) -> Callable[[dict[str, Any]], Any] | None:
+    """Return llm-foundry's function for one of a few of the hub's data sets, if it is installed."""
+    if find_spec("llmfoundry") is None:
+        return None
     from llmfoundry.data.finetuning.tasks import dataset_constructor
 
-    # llm-foundry has functions of its own, under the names of a few of the hub's data sets.
-    name = str(given or source.options.get("hf_name"))
-    registered = dataset_constructor.get_preprocessing_fn_from_str(None, name)
-    return registered or (None if given is None else import_function("preprocessing_fn", given))
+    return dataset_constructor.get_preprocessing_fn_from_str(None, name)
 
 
 @dataclass(frozen=True)

@@ -159,10 +159,8 @@ def _build(tokenize: RowTokenizer, stretches: Sequence[Stretch], folder: Path) -
 
 
 def _write(tokenize: RowTokenizer, stretches: Sequence[Stretch], folder: Path) -> Summary:
-    from llmfoundry.data.finetuning.tasks import _get_num_processes
-
     num_rows = sum(stretch.stop - stretch.start for stretch in stretches)
-    processes = min(_get_num_processes(), math.ceil(num_rows / _ROWS_WORTH_A_PROCESS))
+    processes = min(_most_processes(), math.ceil(num_rows / _ROWS_WORTH_A_PROCESS))
     parts = [
         part for stretch in stretches for part in stretch.split(math.ceil(num_rows / processes))
     ]
@@ -175,6 +173,12 @@ def _write(tokenize: RowTokenizer, stretches: Sequence[Stretch], folder: Path) -
         with ProcessPoolExecutor(processes, context, _end_with_the_parent) as pool:
             summaries = list(pool.map(_write_part, *arguments))
     return Summary.of(summaries)
+
+
+def _most_processes() -> int:
+    # As in llm-foundry, eight cores are left to the ranks, and MAX_NUM_PROC sets a limit.
+    spare = (os.cpu_count() or 1) - 8
+    return max(min(spare, int(os.environ.get("MAX_NUM_PROC", spare))), 1)
 
 
 def _end_with_the_parent() -> None:

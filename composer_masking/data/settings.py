@@ -25,6 +25,8 @@ MAX_SOURCES = 256
 MAX_WEIGHT = 1e9
 MAX_LOST = 0.2
 READING_VERSION = 2
+#: What `safe_load` allows, and a remote split may be.
+FILE_TYPES = (".csv", ".json", ".jsonl", ".parquet")
 
 _FILE_KEYS = ("data_files", "hf_name", "hf_kwargs", "split", "preprocessing_fn", "safe_load")
 _DOWNLOAD_KEYS = ("download_retry", "download_timeout", "validate_hash", "keep_zip")

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from composer.utils import dist
 from streaming import Stream, StreamingDataset
+from streaming.base.distributed import get_rank, get_world_size
 
 from composer_masking.data.records import Record, require_sound
 from composer_masking.data.settings import Settings, is_remote
@@ -62,7 +62,7 @@ class Streams(StreamingDataset):
         return self.tokenizers[stream](record)
 
     def _summarise(self, stream: int) -> Summary:
-        rank, world_size = dist.get_global_rank(), dist.get_world_size()
+        rank, world_size = get_rank(), get_world_size()
         first, count = self.sample_offset_per_stream[stream], self.samples_per_stream[stream]
         count = count if self.is_checked else min(count, _SAMPLED_ROWS)
 

@@ -17,6 +17,14 @@ from composer_masking.lookup import read_template
 #: Stands in for a text, to show where a template puts it. No filter changes letters and digits.
 MARK = "zq7mark"
 ANOTHER_TEMPLATE = "use another template, as the dataset's chat_template"
+# It writes what llm-foundry does for a tokenizer without a template.
+_CHATML = (
+    "{% for turn in messages %}"
+    "<|im_start|>{{ turn.role + '\\n' + turn.content + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{{ '<|im_start|>assistant\\n' if add_generation_prompt }}"
+)
+_DATE = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _EOS_AT_THE_END = "{% if messages[-1]['role'] == 'assistant' %}{{ eos_token }}{% endif %}"
 
 
@@ -45,20 +53,21 @@ class Template:
 
     def __init__(self, tokenizer: Any, arguments: Mapping[str, Any]) -> None:
         self._tokenizer = tokenizer
-        self._now = datetime.now()  # Or midnight could fall between two renderings of one chat.
-        self._arguments = {"date_string": self._now.strftime("%d %b %Y"), **arguments}
+        now = datetime.now()  # Or midnight could fall between two renderings of one chat.
+        self._arguments = {"date_string": now.strftime("%d %b %Y"), **arguments}
         self._endings: dict[tuple[bool, bool], Ending] = {}
         given = arguments.get("chat_template") or tokenizer.chat_template
         self.is_borrowed = given is None
         if self.is_borrowed:
-            from llmfoundry.data.finetuning.tasks import _DEFAULT_CHAT_TEMPLATE
-
             ending = "" if "<|im_end|>" in tokenizer.get_added_vocab() else _EOS_AT_THE_END
-            given = _DEFAULT_CHAT_TEMPLATE + ending
+            given = _CHATML + ending
         if isinstance(given, str):
             # It may name one of the tokenizer's, or a file. Later changes to those do not count.
             given = read_template("chat_template", tokenizer.get_chat_template(given))
-            self._arguments["chat_template"] = given
+            # Transformers 5 passes a template no function of ours, so the dates are written in.
+            self._arguments["chat_template"] = _DATE.sub(
+                lambda call: json.dumps(now.strftime(call[2])), given
+            )
         #: The template, or the tokenizer's templates by their names.
         self.source: str | dict[str, str] = given
 
@@ -207,7 +216,6 @@ class Template:
             tools=tools,
             tokenize=False,
             add_generation_prompt=as_prompt,
-            strftime_now=self._now.strftime,
             **self._arguments,
         )
 

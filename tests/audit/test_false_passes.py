@@ -12,8 +12,8 @@ from composer_masking.audit.check import revealing_rows
 from composer_masking.masks import MaskRule
 from tests.audit.support import report, run
 from tests.audit.test_checker import check, failure
+from tests.data.support import write_jsonl
 from tests.support import batches, models, tiny
-from tests.support.foundry import write_jsonl
 from tests.support.training import exact
 
 BY_ROWS = ["algorithms=null", "accumulate_train_batch_on_tokens=false"]

@@ -13,7 +13,8 @@ from composer_masking.audit.inspect.findings import KINDS
 from composer_masking.audit.inspect.rows import _OUR_NOTES
 from composer_masking.data.notes import ABOUT_COLUMNS, WARNINGS
 from tests.audit.support import report, run
-from tests.support.foundry import ROOT, example, train_yaml, write_jsonl
+from tests.data.support import write_jsonl
+from tests.support.foundry import ROOT, example, train_yaml
 from tests.support.marks import quick_only
 from tests.support.templates import CHAT_TEMPLATE, chat_tokenizer
 

@@ -1,7 +1,8 @@
 import pytest
 
 from tests.audit.support import report, run
-from tests.support.foundry import example, train_yaml, write_jsonl
+from tests.data.support import write_jsonl
+from tests.support.foundry import example, train_yaml
 
 
 def rows_of(*lengths):

@@ -3,8 +3,7 @@
 import pytest
 
 from tests.audit.support import report, run
-from tests.data.support import chat
-from tests.support.foundry import write_jsonl
+from tests.data.support import chat, write_jsonl
 from tests.test_cli import assert_bad_input
 
 HELD_OUT = [

@@ -1,7 +1,6 @@
 import pytest
 
-from tests.data.support import Loaded
-from tests.support.foundry import write_jsonl
+from tests.data.support import Loaded, write_jsonl
 
 
 @pytest.fixture

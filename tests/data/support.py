@@ -1,10 +1,12 @@
 import itertools
+import json
 import warnings
 
-from streaming import MDSWriter
-
-from composer_masking import build_masked_finetuning_loader
+import composer_masking
+from composer_masking.config import LoaderOptions
+from composer_masking.data.loader import build_loader
 from tests.support.templates import chat_tokenizer
+from tests.support.tiny import HAS_COMPOSER
 
 
 class Loaded:
@@ -13,10 +15,14 @@ class Loaded:
         dataset = {"max_seq_len": 2048, "shuffle": False, **dataset}
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            self.spec = build_masked_finetuning_loader(
-                self.tokenizer, batch_size, dataset, pin_memory=False, **(loader or {})
-            )
-            self.batches = list(self.spec.dataloader)
+            options = {"dataset": dataset, "pin_memory": False, **(loader or {})}
+            if HAS_COMPOSER:  # It also finds this process's rank.
+                build = composer_masking.build_masked_finetuning_loader
+                self.spec = build(self.tokenizer, batch_size, **options)
+                self.loader = self.spec.dataloader
+            else:
+                self.loader = build_loader(self.tokenizer, batch_size, LoaderOptions(**options))
+            self.batches = list(self.loader)
         self.batch = self.batches[0]
         self.warnings = [str(each.message) for each in caught if "masked_" in str(each.message)]
 
@@ -62,7 +68,14 @@ def chat(*texts, **columns):
     return {"messages": messages, **columns}
 
 
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
 def write_shards(folder, rows, **columns):
+    from streaming import MDSWriter
+
     with MDSWriter(out=str(folder), columns=columns) as writer:
         for row in rows:
             writer.write(row)

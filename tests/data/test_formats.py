@@ -4,8 +4,7 @@ import pytest
 import yaml
 
 from composer_masking import MaskingError
-from tests.data.support import Loaded, chat
-from tests.support.foundry import write_jsonl
+from tests.data.support import Loaded, chat, write_jsonl
 from tests.support.templates import byte_tokenizer
 
 END = "<|im_end|>"

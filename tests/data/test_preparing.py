@@ -16,8 +16,7 @@ from composer.utils import dist
 from composer_masking import MaskingError
 from composer_masking.data import prepared
 from composer_masking.data.streams import Streams
-from tests.data.support import Loaded, write_shards
-from tests.support.foundry import write_jsonl
+from tests.data.support import Loaded, write_jsonl, write_shards
 
 ROWS = [{"prompt": "p", "response": letter} for letter in "abcdefghij"]
 
@@ -42,7 +41,7 @@ def builds(monkeypatch):
 @pytest.fixture
 def two_processes(monkeypatch):
     monkeypatch.setattr(prepared, "_ROWS_WORTH_A_PROCESS", 1)
-    monkeypatch.setattr("llmfoundry.data.finetuning.tasks._get_num_processes", lambda: 2)
+    monkeypatch.setattr("composer_masking.data.prepared._most_processes", lambda: 2)
 
 
 def test_the_cache_follows_whatever_preprocessing_depends_on(cached, builds, tmp_path, monkeypatch):

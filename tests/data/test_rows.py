@@ -8,8 +8,7 @@ import pytest
 
 from composer_masking import MaskingError
 from composer_masking.hosts.composer.loader import require_usable
-from tests.data.support import Loaded, chat
-from tests.support.foundry import write_jsonl
+from tests.data.support import Loaded, chat, write_jsonl
 from tests.support.templates import chat_tokenizer, with_merges
 
 END = "<|im_end|>"
@@ -124,7 +123,7 @@ def test_files_as_people_save_them(load, content):
     loaded = load(content)
     assert loaded.trained == TRAINED
     assert (loaded.texts[1][:3], loaded.warnings) == ("a\u2028b", [])
-    assert loaded.spec.dataloader.dataset_info.source_names == ("default", "dates")
+    assert loaded.loader.dataset_info.source_names == ("default", "dates")
 
 
 def upper_case(row):
@@ -173,7 +172,7 @@ def test_a_changed_file_is_read_again(load):
 
 def test_several_processes_keep_the_order(load, monkeypatch):
     monkeypatch.setattr("composer_masking.data.prepared._ROWS_WORTH_A_PROCESS", 1)
-    monkeypatch.setattr("llmfoundry.data.finetuning.tasks._get_num_processes", lambda: 2)
+    monkeypatch.setattr("composer_masking.data.prepared._most_processes", lambda: 2)
     assert load(ROWS).trained == TRAINED
     with pytest.raises(MaskingError, match="line 4: weight is -1"):
         load([*ROWS, {**PLAIN, "weight": -1}])
@@ -339,7 +338,7 @@ def test_a_label_judges_the_last_answer_in_any_layout(load, row):
     loaded = load([row])
     assert (loaded.trained, loaded.batch["desirable"].tolist()) == ([[("d" + END, 1)]], [False])
     with pytest.raises(MaskingError, match="with a label, which a plain fine-tune cannot use"):
-        require_usable(loaded.spec.dataloader.dataset_info, None, is_training=True)
+        require_usable(loaded.loader.dataset_info, None, is_training=True)
 
 
 ALPACA = "S\n\n### Instruction:\na\n\n### Response:\nb\n\n### Instruction:\nc\n\n### Response:\n"

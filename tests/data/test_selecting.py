@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from composer_masking import MaskingError
 from composer_masking.data import chats
-from tests.data.support import Loaded, chat, write_shards
-from tests.support.foundry import example, train_yaml, write_jsonl
+from tests.data.support import Loaded, chat, write_jsonl, write_shards
+from tests.support.foundry import example, train_yaml
 from tests.support.templates import byte_tokenizer
 
 END = "<|im_end|>"

@@ -21,7 +21,9 @@ def calling(*calls, content=None):
 def inference_prompts(tokenizer, row, **arguments):
     messages = row["messages"]
     return [
-        tokenizer.apply_chat_template(messages[:at], add_generation_prompt=True, **arguments)
+        tokenizer.apply_chat_template(
+            messages[:at], add_generation_prompt=True, return_dict=False, **arguments
+        )
         for at, message in enumerate(messages)
         if message["role"] == "assistant"
     ]
@@ -52,7 +54,7 @@ def test_each_answer_is_trained_through_its_end_token(load, template, form):
     loaded = load([SKY], template)
     assert loaded.trained == [[(form.format("Blue"), 1), (form.format("Green"), 0.5)]]
     assert loaded.batch["input_ids"].tolist() == [
-        loaded.tokenizer.apply_chat_template(SKY["messages"])
+        loaded.tokenizer.apply_chat_template(SKY["messages"], return_dict=False)
     ]
     assert not loaded.warnings
 
@@ -78,7 +80,7 @@ def test_each_turn_sees_the_history_that_it_would_at_inference(load):
         [("B<|im_end|>", 1), ("<think>c</think>C<|im_end|>", 1)],
     ]
     assert "assistant\nA<|im_end|>" in loaded.texts[1]
-    assert loaded.spec.get_num_samples_in_batch(loaded.batch) == 1
+    assert loaded.batch["num_samples"].sum() == 1
 
 
 def test_a_system_prompt_that_only_the_prompt_holds_is_kept(load):
@@ -139,6 +141,11 @@ def test_openai_and_sharegpt_give_the_same_tokens(load):
     assert not loaded.warnings
 
 
+# Transformers 5 drops a null content, and gives reasoning under each of its names.
+on_transformers_4 = pytest.mark.skipif(transformers.__version__ >= "5", reason="see above")
+
+
+@on_transformers_4
 def test_a_template_that_wants_null_beside_a_call(load):
     loaded = load([chat("Area?", calling(CALL))], "calls_beside_null")
     assert loaded.trained == [[(json.dumps(CALL) + "<|eot|>", 1)]]
@@ -264,7 +271,9 @@ def test_reasoning_that_the_prompt_rules_out_is_reported_with_a_cure_that_works(
     ("template", "cure"),
     [
         ("reasons_on_request", "set chat_template_kwargs: {deep_thinking: true}"),
-        ("writes_only_filled_reasoning", "under the key thinking"),
+        pytest.param(
+            "writes_only_filled_reasoning", "under the key thinking", marks=on_transformers_4
+        ),
     ],
 )
 def test_dropped_reasoning_is_refused_with_the_cure_for_that_template(load, template, cure):

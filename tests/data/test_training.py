@@ -9,9 +9,9 @@ import transformers
 from composer.utils import dist
 
 from composer_masking import MaskingError
-from tests.data.support import Loaded, chat, write_shards
+from tests.data.support import Loaded, chat, write_jsonl, write_shards
 from tests.support import reference, shims
-from tests.support.foundry import NO_SKIPPING, example, train_yaml, write_jsonl
+from tests.support.foundry import NO_SKIPPING, example, train_yaml
 from tests.support.marks import quick_only
 from tests.support.reference import relative_error
 from tests.support.runs import TOLERANCE

@@ -8,8 +8,7 @@ from llmfoundry import registry
 from typer.testing import CliRunner
 
 from composer_masking.cli import app
-from tests.data.support import chat
-from tests.support.foundry import write_jsonl
+from tests.data.support import chat, write_jsonl
 
 CHATS = [chat(f"{n} + 1?", f"It is {n + 1}.") for n in range(48)]
 PAIRS = [{"prompt": f"{n} + 1?", "chosen": f"{n + 1}", "rejected": "No."} for n in range(48)]

@@ -9,9 +9,9 @@ import transformers
 from composer_masking.audit.foundry.config import read_config
 from composer_masking.audit.foundry.validation import validate
 from composer_masking.finetune import survey
-from tests.data.support import chat
+from tests.data.support import chat, write_jsonl
 from tests.finetune.support import CHATS, PAIRS, command, init
-from tests.support.foundry import train_yaml, write_jsonl
+from tests.support.foundry import train_yaml
 from tests.test_cli import assert_bad_input
 
 LABELLED = [{"prompt": f"{n}?", "response": "Yes.", "label": n % 4 > 0} for n in range(48)]

@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 from composer_masking import MaskingError
 from composer_masking.audit.foundry.config import read_config
 from composer_masking.audit.foundry.validation import validate
-from tests.data.support import chat
+from tests.data.support import chat, write_jsonl
 from tests.finetune.support import (
     CHATS,
     assert_same_weights,
@@ -29,7 +29,7 @@ from tests.finetune.support import (
     init,
     weights_in,
 )
-from tests.support.foundry import ROOT, example, train_yaml, write_jsonl
+from tests.support.foundry import ROOT, example, train_yaml
 from tests.support.templates import CHAT_TEMPLATE
 from tests.support.tiny import tiny_transformer
 from tests.test_cli import assert_bad_input

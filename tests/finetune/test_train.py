@@ -17,7 +17,7 @@ import transformers
 from filelock import FileLock
 
 from composer_masking.finetune import train
-from tests.data.support import Loaded
+from tests.data.support import Loaded, write_jsonl
 from tests.finetune.support import (
     CHATS,
     PAIRS,
@@ -28,7 +28,7 @@ from tests.finetune.support import (
     init,
     weights_in,
 )
-from tests.support.foundry import example, write_jsonl
+from tests.support.foundry import example
 from tests.support.marks import quick_only
 from tests.test_cli import assert_bad_input
 

@@ -1,6 +1,5 @@
 """Tiny saved models and data, so that real llm-foundry configs run without a hub."""
 
-import json
 import runpy
 import sys
 import time
@@ -53,11 +52,6 @@ def example(hub, name, *overrides):
         loaders = ["train_loader", *["eval_loader"] * (name in ("dpo", "own_loss"))]
         settings += [f"{loader}.dataset.max_lost=0.5" for loader in loaders]
     return [str(ROOT / "yamls" / f"{name}.yaml"), *settings, *overrides]
-
-
-def write_jsonl(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
-    return path
 
 
 class Recorder(Probe):

@@ -1,6 +1,7 @@
 """Real gloo ranks that stay up between tests, as importing the stack takes longer than a test."""
 
 import multiprocessing
+import os
 import pickle
 import time
 import traceback
@@ -64,6 +65,7 @@ class Ranks:
 
 
 def _serve(rank, size, port, pipe):
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # pytest cannot capture it. Errors are sent back.
     become_local_rank(rank, size, port)
     if HAS_COMPOSER:
         from composer.utils import dist

@@ -11,10 +11,9 @@ from composer.utils import dist
 from llmfoundry.callbacks import ScheduledGarbageCollector
 
 from composer_masking import Distillation
-from tests.data.support import Loaded
+from tests.data.support import Loaded, write_jsonl
 from tests.support import batches, models, tiny
 from tests.support.cases import WEIGHTED
-from tests.support.foundry import write_jsonl
 from tests.support.objectives import distillation_reference
 from tests.support.reference import language_model_reference
 from tests.support.runs import assert_exact

@@ -14,8 +14,9 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
 from composer_masking.hosts.composer.algorithms import collect_options, step_algorithms
+from tests.data.support import write_jsonl
 from tests.support import reference, shims
-from tests.support.foundry import example, train_yaml, write_jsonl
+from tests.support.foundry import example, train_yaml
 from tests.support.objectives import score_alone
 from tests.support.runs import flatten
 from tests.support.templates import byte_tokenizer

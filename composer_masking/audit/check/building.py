@@ -26,11 +26,11 @@ from composer_masking.audit.foundry.validation import (
     validate,
     validate_schedule,
 )
+from composer_masking.config import DEFAULT_SEED
 from composer_masking.errors import MaskingError, describe_error
 from composer_masking.hosts.composer.adapters import adapter_for
 from composer_masking.hosts.composer.algorithms import StepAlgorithm, collect_options
 from composer_masking.hosts.composer.loader import (
-    DEFAULT_SEED,
     require_disjoint,
     require_same_format,
     require_usable,

@@ -22,7 +22,8 @@ from composer_masking.audit.inspect.findings import KINDS, InspectReport, Loader
 from composer_masking.audit.inspect.rows import RowScan
 from composer_masking.audit.inspect.spans import Span, spans_of
 from composer_masking.batches import by_name
-from composer_masking.config import WeightingOptions
+from composer_masking.config import DEFAULT_SEED, WeightingOptions
+from composer_masking.data.loader import require_few_lost
 from composer_masking.data.settings import Settings, read_settings
 from composer_masking.errors import MaskingError, describe_error, quote
 from composer_masking.hosts.composer.algorithms import (
@@ -31,9 +32,7 @@ from composer_masking.hosts.composer.algorithms import (
     collect_options,
 )
 from composer_masking.hosts.composer.loader import (
-    DEFAULT_SEED,
     require_disjoint,
-    require_few_lost,
     require_same_format,
     require_usable,
     with_run_seed,

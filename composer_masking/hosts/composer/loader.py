@@ -1,36 +1,27 @@
-"""The loader ``masked_finetuning``, and the check that a run can use its batches.
+"""``masked_finetuning`` as a DataSpec, and the check that a run can use its batches.
 
 Composer tells a loader nothing about its run, so the check runs when a Trainer transforms a batch.
 """
 
 import inspect
-import math
 import traceback
 import warnings
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from composer import DataSpec, State
 from composer.metrics import LanguageCrossEntropy
 from composer.utils import dist
-from torch.utils.data import DataLoader
 
-from composer_masking.config import IGNORE_INDEX, LoaderOptions
+from composer_masking.config import DEFAULT_SEED, IGNORE_INDEX, LoaderOptions
 from composer_masking.counting import get_token_counts
-from composer_masking.data.collating import Collator
-from composer_masking.data.settings import Settings, read_settings
-from composer_masking.data.summary import Summary
 from composer_masking.errors import (
     MaskingError,
     counted,
-    require_count,
     yaml_key,
 )
 from composer_masking.hosts.composer.adapters import adapter_for, stock_owner
@@ -43,15 +34,12 @@ from composer_masking.metrics import LossPerSource
 from composer_masking.objectives.on_policy import OnPolicy
 from composer_masking.plan.dataset_info import (
     NUM_SAMPLES,
-    UNNAMED,
     DatasetInfo,
-    Holdout,
     RowKind,
     dataset_info_of,
 )
 from composer_masking.plan.rows import take_rows
 
-DEFAULT_SEED = 17  # llm-foundry's.
 _run_seed = ContextVar("run_seed", default=DEFAULT_SEED)
 _LINES_TO_ADD = {
     RowKind.PAIRS: "preference_tuning: {objective: dpo}",
@@ -77,10 +65,27 @@ def build_masked_finetuning_loader(
     Its batches have ``input_ids``, ``attention_mask``, ``labels``, ``loss_mask``, ``source_id``
     and ``where``.
     """
+    # Imported late, as llm-foundry loads this module whenever it looks up any loader.
+    from composer_masking.data.loader import build_loader
+
     # llm-foundry passes on the loader's own values alone.
     path, seed = _foundrys("train_from_yaml", "yaml_path"), _foundrys("train", "seed")
-    with beside(path and Path(path)), with_run_seed(_run_seed.get() if seed is None else seed):
-        return _build(tokenizer, device_batch_size, LoaderOptions(*args, **kwargs))
+    with beside(path and Path(path)):
+        loader: Any = build_loader(
+            tokenizer,
+            device_batch_size,
+            LoaderOptions(*args, **kwargs),
+            rank=dist.get_global_rank(),
+            world_size=dist.get_world_size(),
+            seed=_run_seed.get() if seed is None else seed,
+        )
+    has_decoder = loader.dataset_info.has_decoder
+    return DataSpec(
+        loader,
+        batch_transforms=LoaderValidator(loader.dataset_info),
+        get_num_samples_in_batch=_count_rows,
+        get_num_tokens_in_batch=partial(get_token_counts, is_encoder_decoder=has_decoder),
+    )
 
 
 @contextmanager
@@ -102,161 +107,8 @@ def _foundrys(function: str, variable: str) -> Any:
     return None
 
 
-def _build(tokenizer: Any, device_batch_size: int, options: LoaderOptions) -> DataSpec:
-    settings, drop_last = read_settings(options.dataset, holdout=options.holdout), options.drop_last
-    require_count("the device batch size", device_batch_size)
-    if tokenizer is None:
-        raise MaskingError("masked_finetuning needs a tokenizer; add one to the config")
-    if dist.get_world_size() % settings.replication:
-        raise MaskingError(
-            f"replication is {settings.replication}, which does not divide "
-            f"{counted(dist.get_world_size(), 'rank')}; change one of them"
-        )
-    if tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.eos_token  # As `finetuning` does, so exports are alike.
-
-    batch_size = int(device_batch_size * (settings.packing_ratio or 1))
-    rows, sampler = _open(settings, tokenizer, batch_size, drop_last)
-    summary = rows.summary
-    for message in summary.warnings() if dist.get_global_rank() == 0 else ():
-        warnings.warn(message, stacklevel=2)
-    weights = _source_weights(settings, summary)
-    dataset_info = _describe(settings, rows, tokenizer, weights)
-    _require_rows(settings, rows)
-    require_few_lost(dataset_info, settings)
-    if not rows.tokenizers[0].chats.template.is_borrowed:
-        tokenizer.chat_template = dataset_info.chat_template  # For later loaders too.
-    if settings.packing_ratio is None:
-        ratio = settings.reading.max_seq_len * summary.rows / summary.tokens
-        batch_size = max(math.floor(device_batch_size * ratio), device_batch_size)
-        rows.batch_size = batch_size  # `streaming` reads it at the start of each epoch.
-    if drop_last and len(sampler or rows) < batch_size:
-        raise MaskingError(
-            f"each rank has {counted(len(sampler or rows), 'row')}, fewer than its batch of "
-            f"{batch_size}, and drop_last would drop them all; set drop_last: false, or lower the "
-            "batch size"
-        )
-
-    for_workers = {
-        name: getattr(options, name)
-        for name in ("prefetch_factor", "persistent_workers", "timeout")
-    }
-    loader: Any = DataLoader(
-        rows,
-        batch_size,
-        sampler=sampler,
-        collate_fn=Collator(dataset_info, weights),
-        drop_last=drop_last,
-        num_workers=options.num_workers,
-        pin_memory=options.pin_memory and torch.cuda.is_available(),
-        **(for_workers if options.num_workers else {}),
-    )
-    loader.dataset_info = dataset_info
-    return DataSpec(
-        loader,
-        batch_transforms=LoaderValidator(dataset_info),
-        get_num_samples_in_batch=_count_rows,
-        get_num_tokens_in_batch=partial(
-            get_token_counts, is_encoder_decoder=dataset_info.has_decoder
-        ),
-    )
-
-
-def _open(settings: Settings, tokenizer: Any, batch_size: int, drop_last: bool) -> tuple[Any, Any]:
-    # Imported late, as llm-foundry loads this module whenever it looks up any loader.
-    from composer_masking.data.prepared import Mixture, OnceEach
-    from composer_masking.data.streams import Streams
-
-    seed = settings.shuffle_seed
-    if seed is None and settings.reading.reading_version > 1 and _run_seed.get() != DEFAULT_SEED:
-        # Not the run's seed itself: an epoch's is one more than the last one's.
-        seed = zlib.crc32(str(_run_seed.get()).encode()) // 2
-    if settings.is_streamed:
-        return Streams(replace(settings, shuffle_seed=seed), tokenizer, batch_size), None
-    rows = Mixture(settings, tokenizer)
-    shards, shard = (
-        number // settings.replication for number in (dist.get_world_size(), dist.get_global_rank())
-    )
-    return rows, OnceEach(rows, shards, shard, settings.shuffle, seed or 0, drop_last)
-
-
-def _require_rows(settings: Settings, rows: Any) -> None:
-    for source, summary in zip(settings.sources, rows.summaries, strict=True):
-        if not source.is_switched_off:
-            summary.require_targets(source, settings.reading)
-    if settings.holdout and not rows.summary.held_out_rows:
-        raise MaskingError(
-            f"validation_fraction {settings.reading.validation_fraction:g} holds out none of the "
-            f"{counted(rows.summary.useful_rows, 'row')}; raise it, choose another shuffle_seed, "
-            "or leave the eval_loader out"
-        )
-    if not (rows.summary.rows and len(rows)):
-        raise MaskingError("no row is left to train on; raise a source's repeat or choose")
-
-
-def require_few_lost(dataset_info: DatasetInfo, settings: Settings) -> None:
-    """Refuse a source that loses more of its targets than ``max_lost`` allows."""
-    for targets in dataset_info.targets:
-        if targets.lost_share > settings.max_lost:
-            splitting = "" if settings.reading.too_long == "split" else " set too_long: split,"
-            raise MaskingError(
-                f"{targets.label} loses {targets.lost:,} of its {targets.kept + targets.lost:,} "
-                f"targets ({targets.lost_share:.0%}) at max_seq_len {dataset_info.max_seq_len}, "
-                f"and max_lost is {settings.max_lost:g}; set max_seq_len to "
-                f"{targets.needed_length} to keep them all,{splitting} or raise max_lost"
-            )
-
-
 def _count_rows(batch: Mapping[str, Any]) -> int:
     return int(batch[NUM_SAMPLES].sum())
-
-
-def _source_weights(settings: Settings, summary: Summary) -> dict[str, float]:
-    if settings.sources[0].name is not None:
-        return {str(source.name): source.weight for source in settings.sources}
-    # A stream that was not checked may yet hold rows without a name.
-    return dict.fromkeys([*summary.sources, *([UNNAMED] if settings.is_streamed else [])], 1.0)
-
-
-def _describe(
-    settings: Settings, rows: Any, tokenizer: Any, weights: Mapping[str, float]
-) -> DatasetInfo:
-    summary, reading, template = rows.summary, settings.reading, rows.tokenizers[0].chats.template
-    has_template = not template.is_borrowed or "template_borrowed:" in summary.notes
-    weighted = (f"the source {name!r}" for name, weight in weights.items() if weight not in (0, 1))
-    first_row_weight = next(weighted, summary.weighted.get("row"))
-    return DatasetInfo(
-        kinds={RowKind(kind): where for kind, where in summary.kinds.items()},
-        max_seq_len=reading.max_seq_len,
-        has_decoder=not reading.decoder_only_format,
-        pad_token=tokenizer.pad_token_id or 0,
-        tokenizer=tokenizer,
-        pad_to_multiple_of=settings.pad_to_multiple_of,
-        source_names=tuple(weights) if any(summary.sources.values()) else (),
-        first_weight=first_row_weight or summary.weighted.get("target"),
-        first_row_weight=first_row_weight,
-        columns=tuple(summary.columns),
-        end_token=summary.end_token,
-        chat_template=template.source if has_template else None,
-        targets=tuple(
-            part.targets_of(source)
-            for source, part in zip(settings.sources, rows.summaries, strict=True)
-            if not source.is_switched_off
-        ),
-        max_lost=settings.max_lost,
-        holdout=Holdout(reading.validation_fraction, reading.validation_seed, settings.holdout),
-        labels=_weigh_labels(settings, rows.summaries),
-    )
-
-
-def _weigh_labels(settings: Settings, summaries: list[Summary]) -> tuple[float, float]:
-    desirable = undesirable = 0.0
-    for source, part in zip(settings.sources, summaries, strict=True):
-        options, rows = source.options, part.rows or 1
-        amount = options.get("choose", options.get("proportion", options.get("repeat", 1) * rows))
-        desirable += source.weight * amount / rows * part.desirable
-        undesirable += source.weight * amount / rows * part.undesirable
-    return desirable, undesirable
 
 
 class LoaderValidator:
