@@ -15,8 +15,9 @@ def require_target_key(target_key: Any) -> TargetKey:
     is_key = isinstance(target_key, str | int | None) and not isinstance(target_key, bool)
     if not (is_key or (is_pair and all(map(callable, target_key)))):
         raise MaskingError(
-            f"target_key is {target_key!r}; give the labels' key in a mapping, their index in a "
-            "tuple, or a pair of functions that get and set them"
+            f"target_key is {target_key!r}",
+            "give the labels' key in a mapping, their index in a tuple, or a pair of functions "
+            "that get and set them",
         )
     return target_key
 
@@ -72,10 +73,10 @@ def _find_labels(batch: Any, target_key: TargetKey) -> Any:
         found = f"the batch is a {type(batch).__name__} of length {len(batch)}"
     else:
         raise MaskingError(
-            f"the batch is a {type(batch).__name__}; have the collator return a mapping with "
-            "'labels', or a tuple of inputs and labels"
+            f"the batch is a {type(batch).__name__}",
+            "have the collator return a mapping with 'labels', or a tuple of inputs and labels",
         )
-    raise MaskingError(f"no labels are at {key!r}, as {found}; set target_key to where they are")
+    raise MaskingError(f"no labels are at {key!r}, as {found}", "set target_key to where they are")
 
 
 def _copy_containers(value: Any) -> Any:

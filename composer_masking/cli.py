@@ -174,7 +174,7 @@ def inspect(
     with _errors_as_status(traceback), beside(config):
         if row is not None:
             if plot or strict:
-                raise MaskingError("--plot and --strict are about all rows; leave out --row")
+                raise MaskingError("--plot and --strict are about all rows", "leave out --row")
             _show_row(config, overrides or [], row, read_remote, as_json)
             return
         if plot is not None:

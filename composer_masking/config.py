@@ -81,22 +81,23 @@ def _between(low: float, high: float = math.inf) -> Callable[[str, Any], Any]:
 
 def _require_integer(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, int):
-        raise MaskingError(f"{name} is {value!r}; use an integer, as in -100")
+        raise MaskingError(f"{name} is {value!r}", "use an integer, as in -100")
     return value
 
 
 def _require_model(name: str, value: Any) -> Any:
     if not ("name" in value if isinstance(value, Mapping) else hasattr(value, "named_modules")):
         raise MaskingError(
-            f"{name} is {value!r}; give a model, or a model config such as "
-            "{name: hf_causal_lm, pretrained_model_name_or_path: ...}"
+            f"{name} is {value!r}",
+            "give a model, or a model config such as {name: hf_causal_lm, "
+            "pretrained_model_name_or_path: ...}",
         )
     return value
 
 
 def _require_local_path(name: str, value: Any) -> str:
     if not isinstance(value, str | PurePath) or "://" in str(value):
-        raise MaskingError(f"{name} is {value!r}; give a path on this machine")
+        raise MaskingError(f"{name} is {value!r}", "give a path on this machine")
     return str(value)
 
 
@@ -111,8 +112,8 @@ def _require_rewards(name: str, given: Any) -> Any:
     rewards = weighted_rewards(given)
     if not rewards or not all(isinstance(each, str) or callable(each) for each, _ in rewards):
         raise MaskingError(
-            f"{name} is {given!r}; give module:function, a list of those, or a mapping from each "
-            "to its weight"
+            f"{name} is {given!r}",
+            "give module:function, a list of those, or a mapping from each to its weight",
         )
     for function, weight in rewards:
         require_number(f"the weight of the {name} {function}", weight, -1e30, 1e30)
@@ -124,8 +125,9 @@ def _read_terms(name: str, terms: Any) -> dict[str, Any]:
         isinstance(over, str) or callable(over) for over in terms.values()
     ):
         raise MaskingError(
-            f"{name} is {terms!r}; map each entry of the loss to 'loss_generating', 'total', "
-            "'sequences', a batch key or a function"
+            f"{name} is {terms!r}",
+            "map each entry of the loss to 'loss_generating', 'total', 'sequences', a batch key or "
+            "a function",
         )
     return {
         entry: over.lower() if isinstance(over, str) and over.lower() in NAMED_UNITS else over
@@ -289,8 +291,8 @@ class ObjectiveOptions(Options):
                     continue
                 if option.name not in self.unset and mark.objective != self.objective:
                     raise MaskingError(
-                        f"{option.name} is for {mark.objective}, and not {self.objective}; "
-                        "leave it out"
+                        f"{option.name} is for {mark.objective}, and not {self.objective}",
+                        "leave it out",
                     )
                 if option.name in self.unset and mark.objective == self.objective:
                     setattr(self, option.name, mark.default)

@@ -82,8 +82,8 @@ def real_tokens(batch: Batch, rule: MaskRule) -> list[Tensor]:
         return [torch.ones_like(batch["labels"], dtype=torch.bool)[:, None]]
     if key is None or batch[key].ndim < 2:
         raise MaskingError(
-            f"the batch has {list(batch)} and no tensor of (rows, positions) to count; "
-            "give it 'input_ids'"
+            f"the batch has {list(batch)} and no tensor of (rows, positions) to count",
+            "give it 'input_ids'",
         )
     inputs = real_positions(batch, "attention_mask", batch[key], key)
     if not rule.has_decoder(batch):
@@ -100,8 +100,8 @@ def real_tokens(batch: Batch, rule: MaskRule) -> list[Tensor]:
         return [decoder]
     if len(inputs) != len(decoder):
         raise MaskingError(
-            f"{key} has {len(inputs)} rows but {decoder_key} has {len(decoder)}; "
-            "give every key one entry per row"
+            f"{key} has {len(inputs)} rows but {decoder_key} has {len(decoder)}",
+            "give every key one entry per row",
         )
     return [inputs, decoder]
 

@@ -45,7 +45,22 @@ _SHORT.maxstring = _SHORT.maxother = 60
 
 
 class MaskingError(ValueError):
-    """Input or configuration that cannot be trained on exactly. The message names the cure."""
+    """Input or configuration that cannot be trained on exactly: the problem, and any cure.
+
+    >>> print(MaskingError("weight is -1", "use a number from 0").at("line 3"))
+    line 3: weight is -1; use a number from 0
+    """
+
+    def __init__(self, problem: str, cure: str = "") -> None:
+        super().__init__(problem, cure)
+        self.problem, self.cure = problem, cure
+
+    def __str__(self) -> str:
+        return f"{self.problem}; {self.cure}" if self.cure else self.problem
+
+    def at(self, where: str) -> "MaskingError":
+        """Return this error with its place in front."""
+        return MaskingError(f"{where}: {self.problem}", self.cure)
 
 
 class NotFinite(MaskingError):
@@ -105,7 +120,7 @@ def synonym(word: object, known: Iterable[str]) -> str | None:
 def require_known(where: str, given: Iterable[Any], known: Iterable[str]) -> None:
     for name in given:
         if name not in known:
-            raise BadArgument(f"{where} has no argument {name!r}; {hint(name, known)}")
+            raise BadArgument(f"{where} has no argument {name!r}", hint(name, known))
 
 
 def yaml_key(key: str) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
@@ -132,33 +147,33 @@ def choose(name: str, value: object, allowed: Sequence[str]) -> str:
     """Return the allowed spelling of ``value``, whatever its letter case."""
     if isinstance(value, str) and value.strip().lower() in allowed:
         return value.strip().lower()
-    raise MaskingError(f"{name} is {value!r}; use one of {', '.join(map(repr, allowed))}")
+    raise MaskingError(f"{name} is {value!r}", f"use one of {', '.join(map(repr, allowed))}")
 
 
 def require_bool(name: str, value: object) -> bool:
     """Refuse anything but a real boolean: the quoted YAML string 'false' would count as true."""
     if not isinstance(value, bool):
-        raise MaskingError(f"{name} is {value!r}; use true or false, without quotes")
+        raise MaskingError(f"{name} is {value!r}", "use true or false, without quotes")
     return value
 
 
 def require_number(name: str, value: object, low: float, high: float) -> float:
     """Refuse anything but a number in the closed range from ``low`` to ``high``."""
     if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
-        raise MaskingError(f"{name} is {quote(value)}; use a number from {low:g} to {high:g}")
+        raise MaskingError(f"{name} is {quote(value)}", f"use a number from {low:g} to {high:g}")
     return float(value)
 
 
 def require_positive(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise MaskingError(f"{name} is {value!r}; use a positive number, such as 2.0")
+        raise MaskingError(f"{name} is {value!r}", "use a positive number, such as 2.0")
     return value
 
 
 def require_count(name: str, value: object, low: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or value < low:
         kind = "a positive whole number" if low == 1 else f"a whole number from {low}"
-        raise MaskingError(f"{name} is {value!r}; use {kind}, without quotes")
+        raise MaskingError(f"{name} is {value!r}", f"use {kind}, without quotes")
     return value
 
 

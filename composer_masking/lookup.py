@@ -39,7 +39,7 @@ def require_exists(lead: str, name: Any, aside: str = "") -> None:
     names = {found.name.lower(): found for found in itertools.islice(folder.glob("*"), 10_000)}
     close = nearest(first, names, cutoff=0.7)
     cure = f"did you mean {str(Path(names[close], *rest))!r}?" if close else "mend the path"
-    raise MaskingError(f"{lead} {str(name)!r}{aside or ', which'} does not exist; {cure}")
+    raise MaskingError(f"{lead} {str(name)!r}{aside or ', which'} does not exist", cure)
 
 
 def import_function(what: str, name: Any) -> Callable[..., Any]:
@@ -50,23 +50,23 @@ def import_function(what: str, name: Any) -> Callable[..., Any]:
             function = pkgutil.resolve_name(name)
     except Exception as error:
         raise MaskingError(
-            f"cannot import the {what} {name!r} ({describe_error(error)}); {_NAME_A_FUNCTION}"
+            f"cannot import the {what} {name!r} ({describe_error(error)})", _NAME_A_FUNCTION
         ) from error
     if not callable(function):
-        raise MaskingError(f"the {what} {name!r} is not a function; {_NAME_A_FUNCTION}")
+        raise MaskingError(f"the {what} {name!r} is not a function", _NAME_A_FUNCTION)
     return function
 
 
 def require_module(what: str, name: Any) -> None:
     """Refuse a function's name whose module is nowhere. This imports nothing."""
     if not isinstance(name, str):
-        raise MaskingError(f"{what} is {quote(name)}; {_NAME_A_FUNCTION}")
+        raise MaskingError(f"{what} is {quote(name)}", _NAME_A_FUNCTION)
     package = name.partition(":")[0].partition(".")[0]
     with _importable():
         if package not in sys.modules and not (package and find_spec(package)):
             raise MaskingError(
-                f"cannot import the {what} {name!r}, as there is no module {package!r}; "
-                f"{_NAME_A_FUNCTION}"
+                f"cannot import the {what} {name!r}, as there is no module {package!r}",
+                _NAME_A_FUNCTION,
             )
 
 
@@ -85,7 +85,7 @@ def is_template(text: str) -> bool:
 def read_template(what: str, given: Any) -> str:
     """Return the chat template that ``given`` is, or that it is the path of."""
     if not isinstance(given, str):
-        raise MaskingError(f"{what} is {quote(given)}; give a template in quotes, or its path")
+        raise MaskingError(f"{what} is {quote(given)}", "give a template in quotes, or its path")
     if is_template(given):
         return given
     paths = (folder / Path(given).expanduser() for folder in _folders())
@@ -95,12 +95,13 @@ def read_template(what: str, given: Any) -> str:
     except (StopIteration, OSError) as error:
         raise MaskingError(
             f"{what} is {quote(given)}, which is neither a Jinja template nor a file that can be "
-            f"read {_PLACES}; mend the path"
+            f"read {_PLACES}",
+            "mend the path",
         ) from (error if isinstance(error, OSError) else None)
     except UnicodeDecodeError:
-        raise MaskingError(f"{what} {given!r} is not UTF-8 text; save it as UTF-8") from None
+        raise MaskingError(f"{what} {given!r} is not UTF-8 text", "save it as UTF-8") from None
     if not is_template(text) or path.suffix.lower() == ".json":
-        raise MaskingError(f"{what} {given!r} is not a Jinja template; save the template alone")
+        raise MaskingError(f"{what} {given!r} is not a Jinja template", "save the template alone")
     return text
 
 

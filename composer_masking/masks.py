@@ -68,8 +68,8 @@ def build_loss_mask(
         weights = weights[:, None]
     if weights.shape not in (labels.shape, (len(labels), 1)):
         raise MaskingError(
-            f"loss_mask has shape {tuple(weights.shape)} but labels has {tuple(labels.shape)}; "
-            "give one weight per label or per row"
+            f"loss_mask has shape {tuple(weights.shape)} but labels has {tuple(labels.shape)}",
+            "give one weight per label or per row",
         )
     return (weights.flatten() if labels.ndim == 1 else weights) * scored
 
@@ -138,12 +138,13 @@ def get_labels(batch: Batch) -> Tensor:
     labels = batch.get("labels")
     if labels is None:
         raise MaskingError(
-            f"the batch has no 'labels', only {list(batch)}; have the collator add them "
-            "(for a causal model, a copy of input_ids), or set target_key to where they are"
+            f"the batch has no 'labels', only {list(batch)}",
+            "have the collator add them (for a causal model, a copy of input_ids), or set "
+            "target_key to where they are",
         )
     if not isinstance(labels, Tensor) or labels.ndim not in (1, 2):
         raise MaskingError(
-            f"labels is {_describe(labels)}; give a tensor of (rows, positions) or (rows,)"
+            f"labels is {_describe(labels)}", "give a tensor of (rows, positions) or (rows,)"
         )
     return labels
 
@@ -151,7 +152,7 @@ def get_labels(batch: Batch) -> Tensor:
 def get_token_labels(batch: Batch) -> Tensor:
     """Return the batch's labels, checked to have the shape (rows, positions)."""
     if has_row_labels(batch):
-        raise MaskingError(f"labels is {_describe(batch['labels'])}; give (rows, positions)")
+        raise MaskingError(f"labels is {_describe(batch['labels'])}", "give (rows, positions)")
     return get_labels(batch)
 
 
@@ -192,7 +193,7 @@ def as_weights(name: str, mask: Any, *, check: bool = True) -> Tensor:
     try:
         weights = torch.as_tensor(mask)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise MaskingError(f"{name} is {_describe(mask)}; give a tensor of numbers") from error
+        raise MaskingError(f"{name} is {_describe(mask)}", "give a tensor of numbers") from error
     needs_check = check and weights.dtype != torch.bool
     weights = weights.to(torch.float64 if weights.dtype == torch.float64 else torch.float32)
     if needs_check:
@@ -200,8 +201,8 @@ def as_weights(name: str, mask: Any, *, check: bool = True) -> Tensor:
         if bad.any():
             where = tuple(bad.nonzero()[0].tolist())
             raise MaskingError(
-                f"{name} holds {weights[where].item():g} at {where}; weights must be finite and "
-                "not negative, so use 0 to leave a position out"
+                f"{name} holds {weights[where].item():g} at {where}",
+                "weights must be finite and not negative, so use 0 to leave a position out",
             )
     return weights
 
@@ -212,8 +213,8 @@ def _aligned(batch: Batch, key: str, like: Tensor, like_key: str = "labels") -> 
         return None
     if not isinstance(value, Tensor) or value.shape != like.shape[:2]:
         raise MaskingError(
-            f"{key} is {_describe(value)} but {like_key} has shape {tuple(like.shape)}; "
-            "give a tensor with one value per position, padded to the same width"
+            f"{key} is {_describe(value)} but {like_key} has shape {tuple(like.shape)}",
+            "give a tensor with one value per position, padded to the same width",
         )
     return value.to(like.device)
 

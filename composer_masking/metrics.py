@@ -38,7 +38,7 @@ class GroupedMean(Metric):
         super().__init__(**{"compute_with_cache": False, **kwargs})
         self.groups = [str(name) for name in (range(groups) if isinstance(groups, int) else groups)]
         if isinstance(groups, str) or not self.groups or len(set(self.groups)) < len(self.groups):
-            raise MaskingError(f"groups is {groups!r}; give a list of distinct names, or a count")
+            raise MaskingError(f"groups is {groups!r}", "give a list of distinct names, or a count")
         # Fixed shapes let every rank join every collective. The last slot collects unknown ids,
         # so that all ranks raise together in compute() and update() never waits for the device.
         for name in ("sums", "counts"):
@@ -53,7 +53,8 @@ class GroupedMean(Metric):
         if ids.is_floating_point() or ids.shape != values.shape[: ids.ndim]:
             raise MaskingError(
                 f"group_ids is {ids.dtype} of shape {tuple(ids.shape)} but values has shape "
-                f"{tuple(values.shape)}; give one integer id per value or per row"
+                f"{tuple(values.shape)}",
+                "give one integer id per value or per row",
             )
         ids = ids.long().reshape((*ids.shape, *[1] * (values.ndim - ids.ndim))).expand_as(values)
         ids = torch.where((ids >= 0) & (ids < len(self.groups)), ids, len(self.groups)).flatten()
@@ -65,8 +66,8 @@ class GroupedMean(Metric):
         *counts, unknown = self.counts.tolist()
         if unknown:
             raise MaskingError(
-                f"{type(self).__name__} got group ids outside 0 to {len(self.groups) - 1}; "
-                "give it more groups, or mask those values"
+                f"{type(self).__name__} got group ids outside 0 to {len(self.groups) - 1}",
+                "give it more groups, or mask those values",
             )
         means = (self.sums / self.counts).float()
         return {name: means[index] for index, name in enumerate(self.groups) if counts[index]}
@@ -111,8 +112,8 @@ class LossPerSource(GroupedMean):
     def update(self, batch: Batch, outputs: Tensor, labels: Tensor) -> None:  # type: ignore[override]
         if self.key not in batch:
             raise MaskingError(
-                f"the batch has no {self.key!r}, only {list(batch)}; use the loader "
-                "masked_finetuning, or have the collator add one source id per row"
+                f"the batch has no {self.key!r}, only {list(batch)}",
+                "use the loader masked_finetuning, or have the collator add one source id per row",
             )
         sources = torch.as_tensor(batch[self.key], device=labels.device)
         if LOGIT_ROWS in batch:

@@ -98,7 +98,7 @@ def reduce_loss(
         return masked_mean(losses, mask)
     if losses.ndim not in (1, 2):
         raise MaskingError(
-            f"losses has shape {tuple(losses.shape)}; give (rows, positions) or (rows,)"
+            f"losses has shape {tuple(losses.shape)}", "give (rows, positions) or (rows,)"
         )
     weights, losses = apply_mask(mask, losses=losses)
     if losses.ndim == 1:
@@ -141,8 +141,8 @@ def expand_mask(mask: Tensor, shape: torch.Size, name: str) -> Tensor:
         size not in (1, wanted) for size, wanted in zip(weights.shape, shape, strict=True)
     ):
         raise MaskingError(
-            f"mask has shape {tuple(mask.shape)} but {name} needs {tuple(shape)}; "
-            "give one weight per position or per row"
+            f"mask has shape {tuple(mask.shape)} but {name} needs {tuple(shape)}",
+            "give one weight per position or per row",
         )
     return weights.expand(shape)
 
@@ -152,8 +152,8 @@ def require_same_shape(**tensors: Tensor) -> None:
     for name, tensor in others:
         if tensor.shape != first.shape:
             raise MaskingError(
-                f"{name} has shape {tuple(tensor.shape)} but {first_name} has "
-                f"{tuple(first.shape)}; give them the same shape"
+                f"{name} has shape {tuple(tensor.shape)} but {first_name} has {tuple(first.shape)}",
+                "give them the same shape",
             )
 
 

@@ -109,7 +109,7 @@ def assert_microbatch_invariant(
         sorted({1, min(3, num_rows), num_rows}) if microbatch_sizes is None else microbatch_sizes
     )
     if not sizes or min(sizes) < 1:
-        raise MaskingError(f"microbatch_sizes is {sizes!r}; give one or more positive sizes")
+        raise MaskingError(f"microbatch_sizes is {sizes!r}", "give one or more positive sizes")
     checker = Checker(
         copy.deepcopy(model),
         algorithms,

@@ -110,7 +110,8 @@ class Attention(ABC):
         if unknown:
             raise MaskingError(
                 f"{type(module).__name__} asks for {unknown[0]}, which flat attention does not "
-                "know; set remove_padding: false in skip_masked_tokens"
+                "know",
+                "set remove_padding: false in skip_masked_tokens",
             )
 
     def __call__(self, module: nn.Module, *inputs: Tensor, **options: Any) -> Tensor:

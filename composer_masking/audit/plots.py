@@ -16,10 +16,10 @@ _BLUE, _RED, _GREY = "#1b6ca8", "#c8553d", "#b5b5b5"
 def require_plottable(path: Path) -> None:
     """Refuse before the check runs, and not after."""
     if find_spec("matplotlib") is None:
-        raise MaskingError("--plot needs matplotlib; install the 'plot' extra")
+        raise MaskingError("--plot needs matplotlib", "install the 'plot' extra")
     if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
         raise MaskingError(
-            f"cannot plot to {path}; give a .png, .svg or .pdf in a folder that exists"
+            f"cannot plot to {path}", "give a .png, .svg or .pdf in a folder that exists"
         )
 
 

@@ -49,7 +49,9 @@ class TrainerCheck:
 def check_first_step(trainer: Any, tolerance: float | None) -> TrainerCheck:
     transformer, model = _transformer_of(trainer), trainer.model
     if trainer.args.world_size > 1 or trainer.args.n_gpu > 1:
-        raise MaskingError("this check takes one process and one device; run it without a launcher")
+        raise MaskingError(
+            "this check takes one process and one device", "run it without a launcher"
+        )
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     with _as_a_trial(trainer):
         loader, steps = (
@@ -72,7 +74,7 @@ def check_first_step(trainer: Any, tolerance: float | None) -> TrainerCheck:
 def first_examples(trainer: Any, count: int) -> list[list[Span]]:
     rule, owner = _rule(_transformer_of(trainer)), trainer.processing_class
     if (tokenizer := owner or getattr(trainer.data_collator, "tokenizer", None)) is None:
-        raise MaskingError("the trainer has no tokenizer; give it one as processing_class")
+        raise MaskingError("the trainer has no tokenizer", "give it one as processing_class")
 
     def examples() -> Iterator[list[Span]]:
         for batch in trainer.get_train_dataloader():
@@ -90,8 +92,8 @@ def _transformer_of(trainer: Any) -> Transformer:
     transformer = Transformer.inside(trainer.model) if is_a_trainer else None
     if transformer is None or transformer.module.get_output_embeddings() is None:
         raise MaskingError(
-            f"this is a {type(trainer).__name__} without a Hugging Face language model; give a "
-            "transformers.Trainer or a trl.SFTTrainer that has one"
+            f"this is a {type(trainer).__name__} without a Hugging Face language model",
+            "give a transformers.Trainer or a trl.SFTTrainer that has one",
         )
     return transformer
 
@@ -135,7 +137,7 @@ def _reference(
     transformer.config._attn_implementation = transformer.config._experts_implementation = "eager"
     are_targets = [rule.weights(batch) != 0 for batch in batches]
     if not (num_targets := sum(int(each.sum()) for each in are_targets)):
-        raise MaskingError("the first step has no target, so it shows nothing; check the labels")
+        raise MaskingError("the first step has no target, so it shows nothing", "check the labels")
     total = 0.0
     for batch, is_target in zip(batches, are_targets, strict=True):
         for number in is_target.any(1).nonzero()[:, 0].tolist():

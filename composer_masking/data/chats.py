@@ -85,7 +85,8 @@ class ChatTokenizer:
             if message.weight and not message.is_answer:
                 raise MaskingError(
                     f"{message.field}.weight is {message.weight:g}, but a seq2seq model trains "
-                    "only on answers; take the weight away"
+                    "only on answers",
+                    "take the weight away",
                 )
         examples = []
         for at in [at for at in turns if chat.messages[at].weight] or [max(turns)]:
@@ -198,7 +199,8 @@ class ChatTokenizer:
         if not found or not (message.is_answer or (is_whole and is_placed)):
             raise MaskingError(
                 f"the chat template drops all or part of {message.field}.content, which has a "
-                f"weight; {ANOTHER_TEMPLATE}, or take the weight away"
+                "weight",
+                f"{ANOTHER_TEMPLATE}, or take the weight away",
             )
         ending = self.template.ending(has_tools=bool(chat.tools))
         is_closed = after.startswith(ending.closing) and (message.is_answer or not ending.missing)

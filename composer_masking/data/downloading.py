@@ -28,8 +28,8 @@ def download(address: str, split: str, cache: Path) -> tuple[str, str]:
             except Exception as error:
                 raise MaskingError(f"cannot download {remote}: {describe_error(error)}") from error
         raise MaskingError(
-            f"{address} has no file for the split {split!r}; name it {split} and one of "
-            f"{', '.join(FILE_TYPES)}"
+            f"{address} has no file for the split {split!r}",
+            f"name it {split} and one of {', '.join(FILE_TYPES)}",
         )
 
     def fetch_or_wait() -> tuple[str, str] | None:

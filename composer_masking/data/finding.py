@@ -42,7 +42,7 @@ def find_rows(source: Source) -> list[Stretch]:
     name = str(source.options.get("hf_name") or _builder_for(files))
     shown, addresses = printable(", ".join(files) or name), {}
     if options.pop("streaming", False):
-        raise MaskingError(f"{shown} is read from disk as it is needed; leave streaming out")
+        raise MaskingError(f"{shown} is read from disk as it is needed", "leave streaming out")
     if files:
         options["data_files"] = _escaped(options["data_files"])
     if is_remote(name):
@@ -68,11 +68,12 @@ def find_rows(source: Source) -> list[Stretch]:
     if any(other != first for other in others):
         raise MaskingError(
             f"the ranks found different versions of {shown}, as when one falls back on an older "
-            "copy; give every node the same files, or pin hf_kwargs.revision"
+            "copy",
+            "give every node the same files, or pin hf_kwargs.revision",
         )
     if not any(stretch.start < stretch.stop for stretch in stretches):
         also = f", and {SAME_CELLS}" if name == "csv" else ""
-        raise MaskingError(f"{shown} is empty; put one row on each line{also}")
+        raise MaskingError(f"{shown} is empty", f"put one row on each line{also}")
     return stretches
 
 
@@ -126,13 +127,13 @@ def _open(
     dataset = datasets.load_dataset(name, split=split, **options)
     if is_csv and (separator := re.search("[;\t]", dataset.column_names[0])):
         raise MaskingError(
-            f"{shown} has {separator[0]!r} between its columns; save it with commas, or set "
-            f"hf_kwargs: {{sep: {json.dumps(separator[0])}}}"
+            f"{shown} has {separator[0]!r} between its columns",
+            f"save it with commas, or set hf_kwargs: {{sep: {json.dumps(separator[0])}}}",
         )
     if is_csv and "__index_level_0__" in dataset.column_names and "index_col" not in options:
         raise MaskingError(
-            f"{shown} has a row with more cells than its header, which would shift the columns; "
-            "put quotes around a text that holds a comma"
+            f"{shown} has a row with more cells than its header, which would shift the columns",
+            "put quotes around a text that holds a comma",
         )
     table = Table(shown, dataset, version or dataset._fingerprint, is_csv)
     return [Stretch(table, 0, len(table))]
@@ -143,8 +144,8 @@ def _require_safe(shown: str, files: Iterable[Path]) -> None:
     for file in files:
         if file.suffix not in allowed and file.name != ".gitignore":
             raise MaskingError(
-                f"{shown} holds {file.name!r}, and safe_load allows only "
-                f"{', '.join(FILE_TYPES)}; remove the file, or set safe_load: false"
+                f"{shown} holds {file.name!r}, and safe_load allows only {', '.join(FILE_TYPES)}",
+                "remove the file, or set safe_load: false",
             )
 
 
@@ -227,8 +228,8 @@ class Renaming:
         for new, old in self.columns.items():
             if old not in named and new not in _MAY_BE_EMPTY:
                 raise MaskingError(
-                    f"it has no {quote(old)}, which preprocessing_fn maps to {new}; fill it in, or "
-                    f"mend the mapping: {hint(old, named)}"
+                    f"it has no {quote(old)}, which preprocessing_fn maps to {new}",
+                    f"fill it in, or mend the mapping: {hint(old, named)}",
                 )
         taken = {new: named[old] for new, old in self.columns.items() if old in named}
         rest = {

@@ -64,7 +64,7 @@ def format_of(values: dict[str, Any], reading: Reading) -> str | None:
     """Return the column that tells the row's format, or None for a prompt alone."""
     if reading.prompts_only:
         if not {"prompt", *CHATS} & values.keys():
-            raise MaskingError(f"it has only {_listed(values)}; give it a prompt")
+            raise MaskingError(f"it has only {_listed(values)}", "give it a prompt")
         return None
     found = [key for key in _FORMATS if key in values and key != "text"]
     if "instruction" not in values and "output" in found:
@@ -74,11 +74,11 @@ def format_of(values: dict[str, Any], reading: Reading) -> str | None:
         found = found if last.is_answer else found[1:]
     if len(found) > 1:
         raise MaskingError(
-            f"it has both {found[0]} and {found[1]}, so it fits two layouts; remove one, or "
-            "list it in the loader's ignore_columns"
+            f"it has both {found[0]} and {found[1]}, so it fits two layouts",
+            "remove one, or list it in the loader's ignore_columns",
         )
     if found in (["response"], ["completion"]) and "prompt" not in values:
-        raise MaskingError(f"it has {found[0]} but no prompt; {_how_to_map(values, 'add one')}")
+        raise MaskingError(f"it has {found[0]} but no prompt", _how_to_map(values, "add one"))
     if found:
         return found[0]
     if "prompt" in values and "rejected" not in values:
@@ -90,7 +90,7 @@ def format_of(values: dict[str, Any], reading: Reading) -> str | None:
         "or prompt, chosen and rejected"
     )
     raise MaskingError(
-        f"it has only {_listed(values)}, which is no known layout; {_how_to_map(values, cure)}"
+        f"it has only {_listed(values)}, which is no known layout", _how_to_map(values, cure)
     )
 
 
@@ -102,9 +102,8 @@ def columns_read(format_key: str, values: dict[str, Any]) -> set[str]:
     for key in _MEANINGFUL:
         if key not in used and values.get(key, "") not in ("", [], {}):
             raise MaskingError(
-                f"it has {key}, which would change its meaning but is not read beside "
-                f"{format_key}; rewrite the row without it, or list it in the loader's "
-                "ignore_columns"
+                f"it has {key}, which would change its meaning but is not read beside {format_key}",
+                "rewrite the row without it, or list it in the loader's ignore_columns",
             )
     return used
 

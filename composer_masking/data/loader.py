@@ -35,11 +35,12 @@ def build_loader(
     settings, drop_last = read_settings(options.dataset, holdout=options.holdout), options.drop_last
     require_count("the device batch size", device_batch_size)
     if tokenizer is None:
-        raise MaskingError("masked_finetuning needs a tokenizer; add one to the config")
+        raise MaskingError("masked_finetuning needs a tokenizer", "add one to the config")
     if world_size % settings.replication:
         raise MaskingError(
             f"replication is {settings.replication}, which does not divide "
-            f"{counted(world_size, 'rank')}; change one of them"
+            f"{counted(world_size, 'rank')}",
+            "change one of them",
         )
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token  # As `finetuning` does, so exports are alike.
@@ -66,8 +67,8 @@ def build_loader(
     if drop_last and len(sampler or rows) < batch_size:
         raise MaskingError(
             f"each rank has {counted(len(sampler or rows), 'row')}, fewer than its batch of "
-            f"{batch_size}, and drop_last would drop them all; set drop_last: false, or lower the "
-            "batch size"
+            f"{batch_size}, and drop_last would drop them all",
+            "set drop_last: false, or lower the batch size",
         )
 
     for_workers = {
@@ -112,11 +113,11 @@ def _require_rows(settings: Settings, rows: Any) -> None:
     if settings.holdout and not rows.summary.held_out_rows:
         raise MaskingError(
             f"validation_fraction {settings.reading.validation_fraction:g} holds out none of the "
-            f"{counted(rows.summary.useful_rows, 'row')}; raise it, choose another shuffle_seed, "
-            "or leave the eval_loader out"
+            f"{counted(rows.summary.useful_rows, 'row')}",
+            "raise it, choose another shuffle_seed, or leave the eval_loader out",
         )
     if not (rows.summary.rows and len(rows)):
-        raise MaskingError("no row is left to train on; raise a source's repeat or choose")
+        raise MaskingError("no row is left to train on", "raise a source's repeat or choose")
 
 
 def require_few_lost(dataset_info: DatasetInfo, settings: Settings) -> None:
@@ -127,8 +128,9 @@ def require_few_lost(dataset_info: DatasetInfo, settings: Settings) -> None:
             raise MaskingError(
                 f"{targets.label} loses {targets.lost:,} of its {targets.kept + targets.lost:,} "
                 f"targets ({targets.lost_share:.0%}) at max_seq_len {dataset_info.max_seq_len}, "
-                f"and max_lost is {settings.max_lost:g}; set max_seq_len to "
-                f"{targets.needed_length} to keep them all,{splitting} or raise max_lost"
+                f"and max_lost is {settings.max_lost:g}",
+                f"set max_seq_len to {targets.needed_length} to keep them all,{splitting} or raise "
+                "max_lost",
             )
 
 

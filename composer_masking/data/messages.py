@@ -69,13 +69,13 @@ def read_messages(field: str, given: Any, ignored: Collection[str] = ()) -> list
     given = from_json(field, given)
     given = [given] if isinstance(given, dict) and given.keys() & {"role", "from"} else given
     if not isinstance(given, list) or not given:
-        raise MaskingError(f"{field} is {quote(given)}; give a list of messages")
+        raise MaskingError(f"{field} is {quote(given)}", "give a list of messages")
     numbers = itertools.count(1)
     messages, ignored = [], {*ignored} - {*_KNOWN_KEYS, "from", "value", "weight"}
     for at, item in enumerate(given):
         if not isinstance(item, dict):
             raise MaskingError(
-                f"{field}[{at}] is {quote(item)}; give an object with role and content"
+                f"{field}[{at}] is {quote(item)}", "give an object with role and content"
             )
         values = {key: item[key] for key in item if item[key] is not None and key not in ignored}
         messages += _read_with_responses(f"{field}[{at}]", values, numbers)
@@ -92,7 +92,7 @@ def read_messages(field: str, given: Any, ignored: Collection[str] = ()) -> list
 def read_tools(given: Any) -> list[dict[str, Any]] | None:
     tools = from_json("tools", given or [])
     if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        raise MaskingError(f"tools is {quote(given)}; give a list of objects")
+        raise MaskingError(f"tools is {quote(given)}", "give a list of objects")
     functions = [tool.get("function", tool) for tool in tools]
     for at, function in enumerate(functions):
         _require_name(f"tools[{at}]", function)
@@ -104,11 +104,11 @@ def read_text(field: str, given: Any) -> str:
     if (text := _text_of_part(given)) is not None:
         return text
     if not isinstance(given, list):
-        raise MaskingError(f"{field} is {quote(given)}; give text, in quotes")
+        raise MaskingError(f"{field} is {quote(given)}", "give text, in quotes")
     texts = list(map(_text_of_part, given))
     if None in texts:
         at = texts.index(None)
-        raise MaskingError(f"{field}[{at}] is {quote(given[at])}; only text parts are read")
+        raise MaskingError(f"{field}[{at}] is {quote(given[at])}", "only text parts are read")
     return "".join(filter(None, texts))
 
 
@@ -154,7 +154,7 @@ def _read_with_responses(
         and all(isinstance(response, dict) and "response" in response for response in responses)
     ):
         raise MaskingError(
-            f"{field}.tool_responses is {quote(responses)}; give objects with name and response"
+            f"{field}.tool_responses is {quote(responses)}", "give objects with name and response"
         )
     results = []
     for at, response in enumerate(responses):
@@ -174,7 +174,7 @@ def _read_message(field: str, values: dict[str, Any], numbers: Iterator[int]) ->
     spelt = values.pop(role_key, None)
     role = str(spelt).strip().lower()
     if role not in _ROLES:
-        raise MaskingError(f"{field}.{role_key} is {quote(spelt)}; {hint(role, _ROLES)}")
+        raise MaskingError(f"{field}.{role_key} is {quote(spelt)}", hint(role, _ROLES))
     content, weight = values.pop(text_key, None), _pop_weight(field, values)
 
     calls = values.pop("tool_calls", None) or values.pop("function_call", None)
@@ -190,7 +190,7 @@ def _read_message(field: str, values: dict[str, Any], numbers: Iterator[int]) ->
         ]
         content = "" if content is None else content
     if content is None:
-        raise MaskingError(f"{field} has no {text_key}; give it text")
+        raise MaskingError(f"{field} has no {text_key}", "give it text")
     if _ROLES[role] == "tool" and not _is_text(content):
         content = _as_result(content)
     texts = {
@@ -205,8 +205,9 @@ def _pop_weight(field: str, values: dict[str, Any]) -> float | None:
     for key in _PARTIAL_MASK_KEYS:
         if values.get(key):
             raise MaskingError(
-                f"{field}.{key} would train a part of the message, which is not supported; give "
-                "the row as input_ids and loss_mask, or list the key in the loader's ignore_columns"
+                f"{field}.{key} would train a part of the message, which is not supported",
+                "give the row as input_ids and loss_mask, or list the key in the loader's "
+                "ignore_columns",
             )
     factors = [
         require_number(f"{field}.{key}", values.pop(key), 0, MAX_WEIGHT)
@@ -216,8 +217,8 @@ def _pop_weight(field: str, values: dict[str, Any]) -> float | None:
     for key in [key for key in _TRAINS_WHEN if key in values]:
         if (flag := values.pop(key)) not in (True, False):
             raise MaskingError(
-                f"{field}.{key} is {quote(flag)}; use true or false, or list the key in the "
-                "loader's ignore_columns"
+                f"{field}.{key} is {quote(flag)}",
+                "use true or false, or list the key in the loader's ignore_columns",
             )
         factors.append(float(flag == _TRAINS_WHEN[key]))
     return math.prod(factors) if factors else None
@@ -234,7 +235,7 @@ def _read_call(field: str, call: Any, number: int) -> dict[str, Any]:
     _require_name(field, function)
     arguments = from_json(f"{field}.arguments", function.get("arguments") or {})
     if not isinstance(arguments, dict):
-        raise MaskingError(f"{field}.arguments is {quote(arguments)}; give a JSON object")
+        raise MaskingError(f"{field}.arguments is {quote(arguments)}", "give a JSON object")
     return {
         "id": call.get("id") or f"call_{number}",
         "type": "function",
@@ -244,7 +245,7 @@ def _read_call(field: str, call: Any, number: int) -> dict[str, Any]:
 
 def _require_name(field: str, function: Any) -> None:
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-        raise MaskingError(f"{field} is {quote(function)}; give an object with a name")
+        raise MaskingError(f"{field} is {quote(function)}", "give an object with a name")
 
 
 def _is_text(content: Any) -> bool:
@@ -260,5 +261,7 @@ def from_json(field: str, value: Any) -> Any:
     try:
         parsed = json.loads(value)
     except (ValueError, RecursionError):
-        raise MaskingError(f"{field} is {quote(value)}, which is not valid JSON; mend it") from None
+        raise MaskingError(
+            f"{field} is {quote(value)}, which is not valid JSON", "mend it"
+        ) from None
     return require_sound(field, {field: parsed})[field]

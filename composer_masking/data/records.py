@@ -73,7 +73,7 @@ class Record(NamedTuple):
         try:
             yield
         except MaskingError as error:
-            raise MaskingError(f"{self.where}: {error}") from error.__cause__
+            raise error.at(self.where) from error.__cause__
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,8 @@ class JsonFile:
             except (ijson.JSONError, ValueError) as error:
                 raise MaskingError(
                     f"{self.name}, item {number + 1} is not valid JSON in {self.encoding} "
-                    f"({quote(str(error))}); save one array of objects, or one object to a line"
+                    f"({quote(str(error))})",
+                    "save one array of objects, or one object to a line",
                 ) from None
 
 
@@ -155,7 +156,7 @@ class CsvFile:
         names = [name or f"column {at + 1}" for at, name in enumerate(header)]
         if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
-            raise MaskingError(f"{self.name} has the column {quote(twice)} twice; keep one")
+            raise MaskingError(f"{self.name} has the column {quote(twice)} twice", "keep one")
         for cells in itertools.chain(top, lines):
             # Who types a space after the header's commas does so in the rows too.
             yield {
@@ -176,10 +177,10 @@ class CsvFile:
                 rows = database.execute(_READ_CSV, [glob.escape(copy.name)])
                 yield from itertools.chain.from_iterable(iter(lambda: rows.fetchmany(512), []))
             except UnicodeDecodeError:
-                raise MaskingError(f"{self.name} is not UTF-8; save it as CSV in UTF-8") from None
+                raise MaskingError(f"{self.name} is not UTF-8", "save it as CSV in UTF-8") from None
             except duckdb.Error:
                 raise MaskingError(
-                    f"{self.name} is no table of one width; close every quote, and {SAME_CELLS}"
+                    f"{self.name} is no table of one width", f"close every quote, and {SAME_CELLS}"
                 ) from None
 
 
@@ -247,7 +248,7 @@ def require_sound(where: str, values: Any) -> dict[str, Any]:
     if size > MAX_ROW_CHARACTERS:
         raise PastLimit(f"{where} {_TOO_LARGE}")
     if not isinstance(values, dict):
-        raise MaskingError(f"{where} is not a JSON object; put one object on each line")
+        raise MaskingError(f"{where} is not a JSON object", "put one object on each line")
     return values
 
 
@@ -257,10 +258,10 @@ def _require_text(where: str, field: str, text: str) -> None:
     except UnicodeEncodeError as error:
         character = text[error.start]
         if "\udc80" <= character <= "\udcff":
-            raise MaskingError(f"{where} is not UTF-8 text; save the file as UTF-8") from None
+            raise MaskingError(f"{where} is not UTF-8 text", "save the file as UTF-8") from None
         raise MaskingError(
-            f"{where}: {quote(field)} holds {character!r}, which is half of a character; "
-            "complete it, or remove it"
+            f"{where}: {quote(field)} holds {character!r}, which is half of a character",
+            "complete it, or remove it",
         ) from None
 
 
@@ -273,8 +274,8 @@ def _parse(where: str, line: str) -> Any:
     except json.JSONDecodeError as error:
         _require_text(where, "", line)
         raise MaskingError(
-            f"{where}, column {error.pos + 1} is not valid JSON ({error.msg}); "
-            "put one complete object on each line"
+            f"{where}, column {error.pos + 1} is not valid JSON ({error.msg})",
+            "put one complete object on each line",
         ) from None
     except ValueError as error:
         raise MaskingError(f"{where}: {error}") from None
@@ -285,7 +286,7 @@ def _with_distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(values) < len(pairs):
         keys = sorted(key for key, _ in pairs)
         twice = next(a for a, b in itertools.pairwise(keys) if a == b)
-        raise MaskingError(f"the key {quote(twice)} is there twice; keep one")
+        raise MaskingError(f"the key {quote(twice)} is there twice", "keep one")
     return values
 
 

@@ -137,7 +137,8 @@ def _bodies(
     if format_key == "text":
         if not reading.decoder_only_format:
             raise MaskingError(
-                "it has only text, and a seq2seq model needs an input too; give prompt and response"
+                "it has only text, and a seq2seq model needs an input too",
+                "give prompt and response",
             )
         return RowKind.ANSWERS, [(Document(read_text("text", values["text"])), None)]
     if format_key == "input_ids":
@@ -145,7 +146,7 @@ def _bodies(
     if format_key == "turns":
         turns = values["turns"]
         if not (isinstance(turns, list) and turns and all(isinstance(t, dict) for t in turns)):
-            raise MaskingError(f"turns is {quote(turns)}; give objects with input_ids and labels")
+            raise MaskingError(f"turns is {quote(turns)}", "give objects with input_ids and labels")
         return RowKind.ANSWERS, [(Turns([_turn(turn, reading) for turn in turns]), None)]
 
     key = next((key for key in LABELS if key in values), None)
@@ -171,8 +172,8 @@ def _require_whole_answers(body: Body) -> None:
         if first.is_answer and second.is_answer and len(weights) > 1:
             raise MaskingError(
                 f"{first.field} and {second.field} are both the assistant's and weigh differently, "
-                "but the chat template would end a turn between them; join them, or give the row "
-                "as input_ids and loss_mask"
+                "but the chat template would end a turn between them",
+                "join them, or give the row as input_ids and loss_mask",
             )
 
 
@@ -205,8 +206,9 @@ def _history(values: dict[str, Any]) -> list[tuple[str, str]]:
         and all(isinstance(pair, list) and len(pair) == 2 for pair in history)
     ):
         raise MaskingError(
-            f"history is {quote(history)}; give a list of [question, answer] pairs, or list "
-            "history in the loader's ignore_columns"
+            f"history is {quote(history)}",
+            "give a list of [question, answer] pairs, or list history in the loader's "
+            "ignore_columns",
         )
     return [(read_text("history", asked), read_text("history", said)) for asked, said in history]
 
@@ -219,8 +221,8 @@ def _with_system_text(prompt: str, values: dict[str, Any]) -> str:
 def _plain_prompt(prompt: Any, values: dict[str, Any]) -> str:
     if values.get("history") and _history(values):
         raise MaskingError(
-            "it has history, for which a prompt of plain text has no place; give the prompt as "
-            "messages, or list history in the loader's ignore_columns"
+            "it has history, for which a prompt of plain text has no place",
+            "give the prompt as messages, or list history in the loader's ignore_columns",
         )
     return _with_system_text(read_text("prompt", prompt), values)
 
@@ -246,7 +248,7 @@ def _untrained(messages: list[Message]) -> list[Message]:
 
 def _require_an_answer(field: str, messages: list[Message]) -> None:
     if not any(message.is_answer for message in messages):
-        raise MaskingError(f"{field} has no assistant turn, so nothing to train on; add one")
+        raise MaskingError(f"{field} has no assistant turn, so nothing to train on", "add one")
 
 
 def _is_chat(value: Any) -> bool:
@@ -266,7 +268,7 @@ def _prompt(key: str, values: dict[str, Any], reading: Reading) -> Body:
         return Text(_plain_prompt(values[key], values))
     messages = read_messages(key, values[key], reading.ignore_columns)
     if messages[-1].is_answer and (key == "prompt" or len(messages) == 1):
-        raise MaskingError(f"{key} ends with the assistant's turn; end it with the one before")
+        raise MaskingError(f"{key} ends with the assistant's turn", "end it with the one before")
     return _chat(messages[: -1 if messages[-1].is_answer else None], values)
 
 
@@ -275,7 +277,7 @@ def _answered(
 ) -> Body:
     """Return the answer in the column ``field``, behind the prompt in the column ``asked_in``."""
     if (prompt := values.get(asked_in)) is None:
-        raise MaskingError(f"it has {field} but no prompt; add one")
+        raise MaskingError(f"it has {field} but no prompt", "add one")
     if not (_is_chat(prompt) or _is_chat(values[field])):
         question, text = read_text(asked_in, prompt), read_text(field, values[field])
         if not reading.as_chat:
@@ -307,15 +309,15 @@ def _merged(prompt: list[Message], lead: list[Message], field: str) -> list[Mess
     overlap = next((size for size in sizes if ours[-size:] == theirs[:size]), 0)
     if lead and not overlap and ours[-1][0] == "user":
         raise MaskingError(
-            f"prompt and {field} begin with different messages, so it is unclear what was asked; "
-            "make them agree, or list prompt in the loader's ignore_columns"
+            f"prompt and {field} begin with different messages, so it is unclear what was asked",
+            "make them agree, or list prompt in the loader's ignore_columns",
         )
     return prompt + lead[overlap:]
 
 
 def _pair(chosen: str, values: dict[str, Any], reading: Reading) -> list[Body]:
     if SIDES[chosen] not in values:
-        raise MaskingError(f"it has {chosen} but no {SIDES[chosen]}; add it")
+        raise MaskingError(f"it has {chosen} but no {SIDES[chosen]}", "add it")
     sides = {key: values[key] for key in (chosen, SIDES[chosen])}
     asked_in = prompt_of_pair(chosen, values) or "prompt"
     if asked_in == "instruction":
@@ -353,8 +355,9 @@ def _pair(chosen: str, values: dict[str, Any], reading: Reading) -> list[Body]:
 def _label(key: str, label: Any) -> bool:
     if not isinstance(label, bool | int | float) or label not in (0, 1):
         raise MaskingError(
-            f"{key} is {quote(label)}; use true for a desirable answer and false for an "
-            f"undesirable one, or list {key} in the loader's ignore_columns"
+            f"{key} is {quote(label)}",
+            f"use true for a desirable answer and false for an undesirable one, or list {key} in "
+            "the loader's ignore_columns",
         )
     return bool(label)
 
@@ -362,7 +365,9 @@ def _label(key: str, label: Any) -> bool:
 def _tokens(values: dict[str, Any], reading: Reading, is_from_mds: bool) -> Body:
     inputs = _ids("input_ids", values["input_ids"], reading)
     if "labels" not in values and not ("loss_mask" in values and reading.decoder_only_format):
-        raise MaskingError("it has input_ids alone; add labels or loss_mask to say what is trained")
+        raise MaskingError(
+            "it has input_ids alone", "add labels or loss_mask to say what is trained"
+        )
     labels = _ids("labels", values["labels"], reading) if "labels" in values else inputs
     if (
         is_from_mds
@@ -379,7 +384,9 @@ def _tokens(values: dict[str, Any], reading: Reading, is_from_mds: bool) -> Body
     for name, given, other, wanted in aligned:
         if not isinstance(given, list) or len(given) != len(wanted):
             found = f"has {len(given)} values" if isinstance(given, list) else f"is {quote(given)}"
-            raise MaskingError(f"{name} {found} but {other} has {len(wanted)}; give one per token")
+            raise MaskingError(
+                f"{name} {found} but {other} has {len(wanted)}", "give one per token"
+            )
     weights = [
         require_number(
             f"loss_mask[{at}]", int(weight) if type(weight) is bool else weight, 0, MAX_WEIGHT
@@ -406,10 +413,10 @@ def _ids(field: str, given: Any, reading: Reading) -> list[int]:
     if isinstance(given, bytes):
         given = np.frombuffer(given, dtype=reading.token_encoding_type).tolist()
     if not isinstance(given, list):
-        raise MaskingError(f"{field} is {quote(given)}; give a list of token ids")
+        raise MaskingError(f"{field} is {quote(given)}", "give a list of token ids")
     for at, token in enumerate(given):
         is_ignored = field == "labels" and token == IGNORE_INDEX
         if type(token) is not int or not (is_ignored or 0 <= token <= _MAX_TOKEN):
             also = f", or {IGNORE_INDEX} to leave it out" if field == "labels" else ""
-            raise MaskingError(f"{field}[{at}] is {quote(token)}; give a token id{also}")
+            raise MaskingError(f"{field}[{at}] is {quote(token)}", f"give a token id{also}")
     return given

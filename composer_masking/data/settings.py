@@ -144,7 +144,7 @@ def read_settings(dataset: Any, where: str = "dataset", *, holdout: bool = False
             require_known(where, [key], DATASET_KEYS)
         warnings.warn(f"masked_finetuning ignores {where}.{printable(str(key))}", stacklevel=2)
     if given.get("seq_parallel_replication", 1) != 1:
-        raise MaskingError("llm-foundry has no sequence parallelism; use replication")
+        raise MaskingError("llm-foundry has no sequence parallelism", "use replication")
     ratio, seed = given.get("packing_ratio", 1), given.get("shuffle_seed")
     seed = None if seed is None else require_count(f"{where}.shuffle_seed", seed, 0)
     checks, sources = given.get("check_rows"), _read_sources(given, where)
@@ -169,13 +169,13 @@ def read_settings(dataset: Any, where: str = "dataset", *, holdout: bool = False
     )
     if settings.holdout and not settings.reading.validation_fraction:
         raise MaskingError(
-            f"holdout is true, but {where} has no validation_fraction, so no row is held out; "
-            "give it the dataset of the train loader, with a validation_fraction such as 0.1"
+            f"holdout is true, but {where} has no validation_fraction, so no row is held out",
+            "give it the dataset of the train loader, with a validation_fraction such as 0.1",
         )
     if settings.is_streamed and settings.reading.validation_fraction:
         raise MaskingError(
-            f"{where}.validation_fraction cannot hold out rows of MDS shards; write those rows "
-            "as a split of their own, for the eval_loader"
+            f"{where}.validation_fraction cannot hold out rows of MDS shards",
+            "write those rows as a split of their own, for the eval_loader",
         )
     return settings
 
@@ -198,7 +198,7 @@ def require_source_name(what: str, name: Any) -> str:
     is_text = isinstance(name, str | int) and not isinstance(name, bool)
     if not (is_text and 0 < len(str(name)) <= 200 and str(name).isprintable()):
         raise MaskingError(
-            f"{what} is {quote(name)}; name a source with up to 200 printable characters"
+            f"{what} is {quote(name)}", "name a source with up to 200 printable characters"
         )
     return str(name)
 
@@ -211,14 +211,16 @@ def _read_reading(given: dict[str, Any], where: str) -> Reading:
     is_whole = isinstance(length, float) and length.is_integer()
     key_of_prompts, prompts = option("target_prompts")
     if not re.fullmatch(r"all|none|length>=[1-9][0-9]*", prompts := str(prompts).strip().lower()):
-        raise MaskingError(f"{key_of_prompts} is {prompts!r}; use 'none', 'all' or 'length>=N'")
+        raise MaskingError(f"{key_of_prompts} is {prompts!r}", "use 'none', 'all' or 'length>=N'")
     key_of_ignored, ignored = option("ignore_columns")
     ignored = [ignored] if isinstance(ignored, str) else ignored
     if not (isinstance(ignored, list | tuple) and all(isinstance(name, str) for name in ignored)):
-        raise MaskingError(f"{key_of_ignored} is {ignored!r}; give a list of names")
+        raise MaskingError(f"{key_of_ignored} is {ignored!r}", "give a list of names")
     key_of_fraction, fraction = option("validation_fraction")
     if require_number(key_of_fraction, fraction, 0, 1) == 1:
-        raise MaskingError(f"{key_of_fraction} is 1, which leaves no row; use a share such as 0.1")
+        raise MaskingError(
+            f"{key_of_fraction} is 1, which leaves no row", "use a share such as 0.1"
+        )
     arguments = _mapping(*option("chat_template_kwargs"))
     if "chat_template" in given:
         arguments["chat_template"] = read_template(*option("chat_template"))
@@ -243,7 +245,8 @@ def _read_reading(given: dict[str, Any], where: str) -> Reading:
     if prompts != "none" and reading.too_long == "split":
         raise MaskingError(
             f"{key_of_prompts} is {prompts!r}, but too_long: split repeats a chat's prompts, which "
-            "would then be trained several times; leave one of them out"
+            "would then be trained several times",
+            "leave one of them out",
         )
     if prompts != "none" and not reading.decoder_only_format:
         raise MaskingError(f"{key_of_prompts} is {prompts!r}, but an encoder has no targets")
@@ -257,7 +260,7 @@ def _read_sources(given: dict[str, Any], where: str) -> tuple[Source, ...]:
     if not lists:
         return (_read_source(None, single, where),)
     if len(lists) > 1 or places:
-        raise MaskingError(f"{where} has both {lists[0]} and {[*lists, *places][1]}; keep one")
+        raise MaskingError(f"{where} has both {lists[0]} and {[*lists, *places][1]}", "keep one")
     where = f"{where}.{lists[0]}"
     sources = []
     for name, options in _mapping(where, given[lists[0]]).items():
@@ -266,9 +269,9 @@ def _read_sources(given: dict[str, Any], where: str) -> tuple[Source, ...]:
         name = require_source_name(f"a key of {where}", name)
         sources.append(_read_source(name, options, f"{where}.{name}"))
     if not 0 < len(sources) <= MAX_SOURCES:
-        raise MaskingError(f"{where} names {len(sources)} sources; give 1 to {MAX_SOURCES}")
+        raise MaskingError(f"{where} names {len(sources)} sources", f"give 1 to {MAX_SOURCES}")
     if len({source.is_streamed for source in sources}) > 1:
-        raise MaskingError(f"{where} mixes MDS streams with other data; use one kind")
+        raise MaskingError(f"{where} mixes MDS streams with other data", "use one kind")
     return tuple(sources)
 
 
@@ -286,7 +289,7 @@ def _read_source(name: str | None, options: dict[str, Any], where: str) -> Sourc
         )
     amounts = [key for key in ("repeat", "choose", "proportion") if key in options]
     if len(amounts) > 1 or ("proportion" in options and not source.is_streamed):
-        raise MaskingError(f"{where} has {' and '.join(amounts)}; give either repeat or choose")
+        raise MaskingError(f"{where} has {' and '.join(amounts)}", "give either repeat or choose")
     require_number(f"{where}.repeat", options.get("repeat", 1), 0, 1e4)
     require_count(f"{where}.choose", options.get("choose", 0), 0)
     require_bool(f"{where}.safe_load", options.get("safe_load", False))
@@ -296,5 +299,5 @@ def _read_source(name: str | None, options: dict[str, Any], where: str) -> Sourc
 def _mapping(where: str, value: Any) -> dict[str, Any]:
     # A key that is set to null counts as left out.
     if not isinstance(value, Mapping | None):
-        raise MaskingError(f"{where} is {value!r}; write `name: value` lines under it")
+        raise MaskingError(f"{where} is {value!r}", "write `name: value` lines under it")
     return {key: inner for key, inner in (value or {}).items() if inner is not None}

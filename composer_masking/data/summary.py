@@ -98,8 +98,8 @@ class Summary:
         if self.useful_rows == self.held_out_rows:
             raise MaskingError(
                 f"validation_fraction {reading.validation_fraction:g} holds out all of "
-                f"{source.label}, which has {counted(self.useful_rows, 'row')}; lower it, choose "
-                "another shuffle_seed, or add rows"
+                f"{source.label}, which has {counted(self.useful_rows, 'row')}",
+                "lower it, choose another shuffle_seed, or add rows",
             )
 
     def _join(self, later: "Summary") -> None:
@@ -147,14 +147,14 @@ class Summary:
         for other, first in self.kinds.items():
             if other != kind and not {kind, other} <= judged:
                 raise MaskingError(
-                    f"{where} has {kind}, but {first} has {other}; one loader trains one "
-                    "objective, so give the row what it lacks, or remove it"
+                    f"{where} has {kind}, but {first} has {other}",
+                    "one loader trains one objective, so give the row what it lacks, or remove it",
                 )
 
     def _source(self, name: str, is_named: bool) -> None:
         self.sources[name] = self.sources.get(name, False) or is_named
         if len(self.sources) > MAX_SOURCES:
             raise MaskingError(
-                f"with {quote(name)}, the rows name more than the limit of {MAX_SOURCES} sources; "
-                "use fewer, or list source in the loader's ignore_columns"
+                f"with {quote(name)}, the rows name more than the limit of {MAX_SOURCES} sources",
+                "use fewer, or list source in the loader's ignore_columns",
             )

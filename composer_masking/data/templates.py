@@ -87,7 +87,8 @@ class Template:
                 )
             raise MaskingError(
                 f"the chat template refuses these messages with {str(error)[:200]!r} (roles: "
-                f"{quote([message.values['role'] for message in messages])}); {cure}"
+                f"{quote([message.values['role'] for message in messages])})",
+                cure,
             ) from None
 
     def ending(self, *, has_tools: bool = False, is_call: bool = False) -> Ending:
@@ -133,9 +134,7 @@ class Template:
         _, *after = self.render(probe, 2).split(f"{MARK}1")
         if len(after) != 1:
             fault = "repeats" if after else "drops"
-            raise MaskingError(
-                f"the chat template {fault} the assistant's text; {ANOTHER_TEMPLATE}"
-            )
+            raise MaskingError(f"the chat template {fault} the assistant's text", ANOTHER_TEMPLATE)
         tail, middle = after[0], _after_the_answer(self.render(probe, as_prompt=True))
         eos = self._tokenizer.eos_token
         if eos and eos in commonprefix([tail, middle]):

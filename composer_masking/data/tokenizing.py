@@ -92,8 +92,8 @@ def fit(row: TokenRow, reading: Reading, ending: list[int]) -> TokenRow:
         return row
     if reading.too_long == "error":
         raise MaskingError(
-            f"{row.where}: it needs {row.needed_length:,} tokens, and max_seq_len is {limit:,}; "
-            "raise that, or set too_long to truncate, split or drop"
+            f"{row.where}: it needs {row.needed_length:,} tokens, and max_seq_len is {limit:,}",
+            "raise that, or set too_long to truncate, split or drop",
         )
     kept = [example for example in row.examples if last_target(example) >= is_causal]
     is_lost = not kept or (row.kind == RowKind.PAIRS and len(kept) < 2)
@@ -248,7 +248,8 @@ class RowTokenizer:
         if row.kind != RowKind.ANSWERS and max(map(len, groups)) > 1:
             raise MaskingError(
                 "its answer has several turns, which cannot be scored as one sequence with this "
-                "template or model; keep the last turn as the answer, and the rest as the prompt"
+                "template or model",
+                "keep the last turn as the answer, and the rest as the prompt",
             )
         if not all(groups):
             notes.append(("rows_empty", ""))

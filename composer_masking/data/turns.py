@@ -49,9 +49,8 @@ class TurnFinder:
         try:
             return self._verified_turns(chat, first)
         except MaskingError as error:
-            problem = str(error).rpartition("; ")[0]
             if cure := self._find_cure(chat):
-                raise MaskingError(f"{problem}; {cure}") from None
+                raise MaskingError(error.problem, cure) from None
             raise
 
     def cure_for(self, chat: Chat, fault: str) -> str:
@@ -89,7 +88,8 @@ class TurnFinder:
                 return Turn(turn.prompt, answer, "" if ending.missing else ending.trailer, faults)
         raise MaskingError(
             f"the chat template does not end {chat.messages[at].field} as it ends other answers, "
-            f"so no token is known to stop it; {ANOTHER_TEMPLATE}"
+            "so no token is known to stop it",
+            ANOTHER_TEMPLATE,
         )
 
     def _prompt(self, chat: Chat, at: int) -> str:
@@ -158,7 +158,8 @@ class TurnFinder:
             return asked[2], written[2]
         raise MaskingError(
             f"the chat template writes {chat.messages[at].field} without the prompt that it gives "
-            f"at inference, so the turn cannot be found; {ANOTHER_TEMPLATE}"
+            "at inference, so the turn cannot be found",
+            ANOTHER_TEMPLATE,
         )
 
     def _with_calls_verified(self, chat: Chat, at: int, turn: Turn) -> Turn:
@@ -189,7 +190,8 @@ class TurnFinder:
                 if MARK in self.turn(marked, at).answer:
                     raise MaskingError(
                         f"the chat template writes {other.field} inside the turn of "
-                        f"{message.field}, where it would be trained; {ANOTHER_TEMPLATE}"
+                        f"{message.field}, where it would be trained",
+                        ANOTHER_TEMPLATE,
                     )
 
     def _find_cure(self, chat: Chat) -> str:
@@ -213,7 +215,7 @@ def _require_once(field: str, count: int) -> None:
     if count != 1:
         fault = "repeats" if count else "drops all or part of"
         raise MaskingError(
-            f"the chat template {fault} {field}; {ANOTHER_TEMPLATE}, or take it out of the row"
+            f"the chat template {fault} {field}", f"{ANOTHER_TEMPLATE}, or take it out of the row"
         )
 
 

@@ -353,7 +353,7 @@ class Engine:
         """Lend the model to a StepRunner. Its start-up check is made once for each precision."""
         host, key = self._host, (is_trained, self._host.autocast_dtype)
         if is_trained and not any(value.requires_grad for value in self.model.parameters()):
-            raise MaskingError("no parameter of the model requires a gradient; unfreeze some")
+            raise MaskingError("no parameter of the model requires a gradient", "unfreeze some")
         host.reshard()
         if key not in self._steps:
             with torch.inference_mode(False):
@@ -391,11 +391,11 @@ class Engine:
     def _require_one_loss(self, loss: LossFunction | None, temperature: float) -> None:
         if loss is not None and self._distillation is not None:
             raise MaskingError(
-                "loss would take the place of the teacher's term; use an Engine without a teacher"
+                "loss would take the place of the teacher's term", "use an Engine without a teacher"
             )
         if loss is None and temperature != 1:
             raise MaskingError(
-                "temperature is for the logprobs of a loss function; give loss=, or leave it out"
+                "temperature is for the logprobs of a loss function", "give loss=, or leave it out"
             )
 
     @contextmanager
@@ -450,9 +450,9 @@ class Engine:
     def _discard_gradient(self, had_gradient: bool) -> None:
         if had_gradient:
             raise MaskingError(
-                "the model's results changed in mid-step, so this step's gradient is wrong, "
-                "and it has been added to an earlier one; call zero_grad() and repeat those steps, "
-                "which will now skip less"
+                "the model's results changed in mid-step, so this step's gradient is wrong, and it "
+                "has been added to an earlier one",
+                "call zero_grad() and repeat those steps, which will now skip less",
             )
         self.model.zero_grad(set_to_none=True)
 
@@ -481,14 +481,16 @@ def require_language_model(model: Any) -> None:
     is_composers = hasattr(model, "eval_forward")
     if transformer is None or is_composers or "labels" not in transformer.forward_args:
         raise MaskingError(
-            f"the model is a {type(model).__name__}; give a Hugging Face model with an LM head, "
-            "such as one from AutoModelForCausalLM or AutoModelForSeq2SeqLM"
+            f"the model is a {type(model).__name__}",
+            "give a Hugging Face model with an LM head, such as one from AutoModelForCausalLM or "
+            "AutoModelForSeq2SeqLM",
         )
     has_coefficient = transformer.router_coefficient_name is not None
     if transformer.has_router_loss and not (has_coefficient and transformer.returns_a_mapping):
         raise MaskingError(
-            f"the engine cannot find the router loss of {transformer.name} in its outputs; set "
-            "return_dict=True in its config, or turn that loss off with output_router_logits=False"
+            f"the engine cannot find the router loss of {transformer.name} in its outputs",
+            "set return_dict=True in its config, or turn that loss off with "
+            "output_router_logits=False",
         )
 
 
@@ -506,6 +508,7 @@ def _has_another_loss(adapter: Adapter, outputs: Any, predictions: HeadOutput) -
 
 def _not_cross_entropy(adapter: Adapter) -> MaskingError:
     return MaskingError(
-        f"the loss of {adapter.name} is not the plain cross-entropy of its logits, which is "
-        "what the engine trains on; take out what changes it, or train under Composer"
+        f"the loss of {adapter.name} is not the plain cross-entropy of its logits, which is what "
+        "the engine trains on",
+        "take out what changes it, or train under Composer",
     )

@@ -57,6 +57,6 @@ def not_finite(
         ]
         problem += f", from {' and '.join(named)}"
         cure = f"mend what it holds, or {cure}"
-    error = NotFinite(f"{problem}. It has not changed the weights; {cure}")
+    error = NotFinite(f"{problem}. It has not changed the weights", cure)
     error.blames_the_weights = not is_finite["loss"] and len(bad) == len(rows)
     return error

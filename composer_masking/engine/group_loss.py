@@ -34,7 +34,7 @@ class GroupLoss:
     def __init__(self, function: LossFunction, slots: LabelSlots, host: Host) -> None:
         if not callable(function):
             raise MaskingError(
-                f"loss is a {type(function).__name__}; give a function of (logprobs, batch)"
+                f"loss is a {type(function).__name__}", "give a function of (logprobs, batch)"
             )
         self._function, self.slots, self._host = function, slots, host
         #: For each mapping, each row's group. The groups of all mappings are numbered in one run.
@@ -130,8 +130,8 @@ def _groups_of(mapping: Batch) -> Tensor:
     groups = torch.tensor(given) if is_a_list else given
     if not isinstance(groups, Tensor) or groups.is_floating_point() or groups.shape != (num_rows,):
         raise MaskingError(
-            f"group is not one integer for each of the {num_rows} rows; give a tensor such as "
-            "[0, 0, 1, 1], whose equal numbers mark the rows of one group"
+            f"group is not one integer for each of the {num_rows} rows",
+            "give a tensor such as [0, 0, 1, 1], whose equal numbers mark the rows of one group",
         )
     return groups.unique(return_inverse=True)[1]
 
@@ -156,17 +156,19 @@ def _require_usable(
             f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses).__name__
         )
         raise MaskingError(
-            f"the loss function has returned {what}; return one loss for each label, of shape "
-            f"{tuple(labels)}, or one for each group, of shape ({num_groups},), and take no mean"
+            f"the loss function has returned {what}",
+            f"return one loss for each label, of shape {tuple(labels)}, or one for each group, of "
+            f"shape ({num_groups},), and take no mean",
         )
     sources = [node.variable for node in nodes_behind([losses]) if hasattr(node, "variable")]
     if not any(source is leaf for source in sources):
         raise MaskingError(
-            "the loss function's result has no gradient by logprobs; compute it from them with "
-            "PyTorch, without detach(), item() or no_grad()"
+            "the loss function's result has no gradient by logprobs",
+            "compute it from them with PyTorch, without detach(), item() or no_grad()",
         )
     if len(sources) > 1:
         raise MaskingError(
             "the loss function's result depends on another tensor that requires a gradient, and "
-            "the engine trains only through logprobs; detach that tensor"
+            "the engine trains only through logprobs",
+            "detach that tensor",
         )

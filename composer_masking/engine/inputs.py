@@ -70,14 +70,14 @@ def mappings_in(batch: Any) -> list[dict[str, Any]]:
     is_a_list = isinstance(mappings, list | tuple) and len(mappings) > 0
     if not (is_a_list and all(isinstance(mapping, Mapping) for mapping in mappings)):
         raise MaskingError(
-            f"the batch is a {type(batch).__name__}, and no mapping or list of them; give a "
-            "mapping with 'input_ids' and 'labels', or a list of one or more"
+            f"the batch is a {type(batch).__name__}, and no mapping or list of them",
+            "give a mapping with 'input_ids' and 'labels', or a list of one or more",
         )
     for key, value in (item for mapping in mappings for item in mapping.items()):
         if any(tensor.requires_grad for tensor in tensors_in(value)):
             raise MaskingError(
-                f"{key} requires a gradient, which the engine gives only to the model; detach it, "
-                "or compute it inside the model"
+                f"{key} requires a gradient, which the engine gives only to the model",
+                "detach it, or compute it inside the model",
             )
     return [tree_map_only(Tensor, Tensor.cpu, dict(mapping)) for mapping in mappings]
 
@@ -150,7 +150,8 @@ def _checked_prompts(prompts: Any, max_new_tokens: int, adapter: Adapter) -> lis
         checked = []
     if not (checked and all(checked)):
         raise MaskingError(
-            f"prompts is {quote(prompts)}; give one or more lists of token ids, none of them empty"
+            f"prompts is {quote(prompts)}",
+            "give one or more lists of token ids, none of them empty",
         )
     adapter.require_tokens({"input_ids": torch.tensor([*chain.from_iterable(checked)])})
     assert adapter.transformer is not None
@@ -160,7 +161,8 @@ def _checked_prompts(prompts: Any, max_new_tokens: int, adapter: Adapter) -> lis
     if limit is not None and needed > limit:
         raise MaskingError(
             f"a prompt and its completion may need {needed:,} positions, but {adapter.name} has "
-            f"only {limit:,}; lower max_new_tokens, or shorten the prompt"
+            f"only {limit:,}",
+            "lower max_new_tokens, or shorten the prompt",
         )
     return checked
 
@@ -208,7 +210,8 @@ def _in_one_form(
         if form != forms[0]:
             raise MaskingError(
                 f"mapping {number} of the batch has {sorted(blocks[number][0])} and mapping 0 has "
-                f"{sorted(blocks[0][0])}; give each the same keys, with the same kinds of value"
+                f"{sorted(blocks[0][0])}",
+                "give each the same keys, with the same kinds of value",
             )
     return blocks
 
@@ -217,14 +220,15 @@ def _require_inputs(mapping: Batch) -> None:
     labels, tokens = get_token_labels(mapping), mapping.get("input_ids")
     if not isinstance(tokens, Tensor) and mapping.get("inputs_embeds") is None:
         raise MaskingError(
-            f"the batch has no tensor 'input_ids', only {list(mapping)}; have the collator add it"
+            f"the batch has no tensor 'input_ids', only {list(mapping)}", "have the collator add it"
         )
     if any(value is not None and value.is_floating_point() for value in (labels, tokens)):
-        raise MaskingError("input_ids or labels is a float tensor; give token ids as integers")
+        raise MaskingError("input_ids or labels is a float tensor", "give token ids as integers")
     if (shifted := mapping.get("shift_labels")) is not None and not shifted.equal(
         F.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX)
     ):
         raise MaskingError(
             "the batch has shift_labels that are not its labels, and the model's own loss would "
-            "train on those; give only labels"
+            "train on those",
+            "give only labels",
         )

@@ -69,8 +69,8 @@ class ModelPass:
             yield
         if self._attention is not None and not self._attention.ran_in_every_layer:
             raise MaskingError(
-                f"{self.adapter.name} did not use the attention that it was given; set "
-                "remove_padding: false in skip_masked_tokens"
+                f"{self.adapter.name} did not use the attention that it was given",
+                "set remove_padding: false in skip_masked_tokens",
             )
 
     @contextmanager

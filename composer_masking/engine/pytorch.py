@@ -29,7 +29,8 @@ class PyTorchHost(Host):
             if isinstance(module, nn.DataParallel | FullyShardedDataParallel):
                 raise MaskingError(
                     f"the model is inside {type(module).__name__}, which the engine does not "
-                    "support; use DistributedDataParallel, or FSDP2's fully_shard"
+                    "support",
+                    "use DistributedDataParallel, or FSDP2's fully_shard",
                 )
         self._ddp = next((m for m in modules if isinstance(m, DistributedDataParallel)), None)
         self._sharded = [module for module in modules if isinstance(module, FSDPModule)]
@@ -97,14 +98,15 @@ class PyTorchHost(Host):
         )
         if (split or self._sharded) and not is_fsdp2:
             raise MaskingError(
-                "the model is split in a way that the engine does not support; call fully_shard on "
-                "its layers and then on the whole model, with one mesh and no tensor parallelism"
+                "the model is split in a way that the engine does not support",
+                "call fully_shard on its layers and then on the whole model, with one mesh and no "
+                "tensor parallelism",
             )
         if is_fsdp2:
             (mesh,) = meshes
             world = Ranks.world(torch.empty(0, device=mesh.device_type).device)
             if mesh.ndim > 1 and mesh.size() != world.size:
-                raise MaskingError("the model's HSDP mesh leaves out some ranks; let it hold all")
+                raise MaskingError("the model's HSDP mesh leaves out some ranks", "let it hold all")
             return world if mesh.ndim > 1 else Ranks(world.device, mesh.get_group())
 
         device = next(iter(parameters.values())).device
@@ -117,6 +119,6 @@ class PyTorchHost(Host):
             return Ranks(device)
         if self._ddp.static_graph:
             raise MaskingError(
-                "DDP has static_graph=True, which cannot add up microbatches; leave it out"
+                "DDP has static_graph=True, which cannot add up microbatches", "leave it out"
             )
         return Ranks(device, self._ddp.process_group)

@@ -58,8 +58,8 @@ class Sampler:
         has_failed = any(NO_TOKEN in completion for completion in completions)
         if any(there for (there,) in self._host.ranks.gather([has_failed])):
             raise NotFinite(
-                "the model's logits hold NaN or infinity, so no token can be drawn; resume from an "
-                "earlier checkpoint with a lower learning rate or a wider precision"
+                "the model's logits hold NaN or infinity, so no token can be drawn",
+                "resume from an earlier checkpoint with a lower learning rate or a wider precision",
             )
         return completions
 

@@ -80,8 +80,9 @@ class Adapter:
         shifts = self.shifts(weighting)
         if shifts is None:
             raise MaskingError(
-                f"cannot tell whether the loss of {self.name} shifts its labels; set shift_labels "
-                "in loss_token_weighting: true for a causal model, false for seq2seq or masked LM"
+                f"cannot tell whether the loss of {self.name} shifts its labels",
+                "set shift_labels in loss_token_weighting: true for a causal model, false for "
+                "seq2seq or masked LM",
             )
         return MaskRule.of(weighting, shifts=shifts, has_decoder=self.has_decoder)
 
@@ -290,13 +291,15 @@ class HuggingFaceAdapter(Adapter):
         if found > int(not self.has_decoder):
             raise MaskingError(
                 f"the loss of {self.name} shifts its labels further than its kind of model should, "
-                "so it does not score the targets; compute the loss from its logits in the loss() "
-                "of a HuggingFaceModel subclass, and set shift_labels"
+                "so it does not score the targets",
+                "compute the loss from its logits in the loss() of a HuggingFaceModel subclass, "
+                "and set shift_labels",
             )
         if declared not in (None, bool(found)):
             raise MaskingError(
                 f"shift_labels is {declared}, but the loss of {self.name} "
-                f"{'shifts' if found else 'does not shift'} its labels; leave shift_labels out"
+                f"{'shifts' if found else 'does not shift'} its labels",
+                "leave shift_labels out",
             )
         return bool(found)
 
@@ -307,13 +310,14 @@ class HuggingFaceAdapter(Adapter):
     def rule(self, weighting: WeightingOptions, batch: Any) -> MaskRule:
         if not isinstance(batch, Mapping):
             raise MaskingError(
-                f"the batch is a {type(batch).__name__}, but {self.name} takes its inputs by name; "
-                "have the collator return a mapping with 'input_ids' and 'labels'"
+                f"the batch is a {type(batch).__name__}, but {self.name} takes its inputs by name",
+                "have the collator return a mapping with 'input_ids' and 'labels'",
             )
         if weighting.target_key not in (None, "labels") and "labels" in batch:
             raise MaskingError(
                 f"target_key is {weighting.target_key!r}, but the loss of {self.name} reads "
-                "'labels'; leave target_key out"
+                "'labels'",
+                "leave target_key out",
             )
         return super().rule(weighting, batch)
 
@@ -331,8 +335,8 @@ class HuggingFaceAdapter(Adapter):
             for bad in torch.stack(ids.aminmax()).tolist():
                 if not lowest <= bad < size:
                     raise MaskingError(
-                        f"{key} holds {bad}, but the model's vocabulary has {size:,} tokens; use "
-                        "the model's own tokenizer, or call resize_token_embeddings"
+                        f"{key} holds {bad}, but the model's vocabulary has {size:,} tokens",
+                        "use the model's own tokenizer, or call resize_token_embeddings",
                     )
 
     def require_positions(self, source: ExampleBatch, layout: Layout) -> None:
@@ -348,8 +352,8 @@ class HuggingFaceAdapter(Adapter):
             needed = int(positions[:, :needed].max()) + 1
         if needed > limit:
             raise MaskingError(
-                f"a row needs {needed:,} positions, but {self.name} has only {limit:,}; shorten "
-                "the rows, or their padding"
+                f"a row needs {needed:,} positions, but {self.name} has only {limit:,}",
+                "shorten the rows, or their padding",
             )
 
     @property

@@ -18,8 +18,8 @@ def require_understood(config: Any, name: str) -> None:
     for key, cure in _unread_settings(config.get_text_config()):
         raise MaskingError(
             f"the config of {name} is from a later Transformers, and {version} does not read its "
-            f"{key}, so it would train another model; {cure}, or install Transformers 5 and train "
-            "with attach or Engine"
+            f"{key}, so it would train another model",
+            f"{cure}, or install Transformers 5 and train with attach or Engine",
         )
 
 
@@ -75,8 +75,8 @@ def require_room_for(tokenizer: Any, config: Any, name: str) -> None:
     size, needed = config.get_text_config().vocab_size, len(tokenizer)
     if needed > size:
         raise MaskingError(
-            f"the tokenizer has {needed:,} tokens, but {name} has embeddings for only {size:,}; "
-            "use the model's own tokenizer, or set model.allow_embedding_resizing: true"
+            f"the tokenizer has {needed:,} tokens, but {name} has embeddings for only {size:,}",
+            "use the model's own tokenizer, or set model.allow_embedding_resizing: true",
         )
 
 
@@ -96,8 +96,9 @@ def refusing_missing_weights() -> Iterator[None]:
         if missing := sorted({*info["missing_keys"]} - tied):
             raise MaskingError(
                 f"the checkpoint of {name} lacks {counted(len(missing), 'weight')} of a "
-                f"{cls.__name__}, such as {missing[0]}, which would be drawn at random; give the "
-                "checkpoint of a whole language model, with the config that was saved with it"
+                f"{cls.__name__}, such as {missing[0]}, which would be drawn at random",
+                "give the checkpoint of a whole language model, with the config that was saved "
+                "with it",
             )
         return (model, info) if wants_info else model
 

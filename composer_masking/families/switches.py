@@ -97,7 +97,8 @@ def freeze_beside(model: nn.Module, frozen: nn.Module, role: str) -> None:
     if any(id(parameter) in trained for parameter in frozen.parameters()):
         raise MaskingError(
             f"the {role} shares parameters with the trained model, and freezing it would freeze "
-            "them; pass a copy, such as copy.deepcopy(model)"
+            "them",
+            "pass a copy, such as copy.deepcopy(model)",
         )
     frozen.requires_grad_(False).eval()
 

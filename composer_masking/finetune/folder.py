@@ -61,7 +61,8 @@ class Record:
         if values["format_version"] != FORMAT_VERSION:
             raise MaskingError(
                 f"{str(checkpoints)!r} has format version {values['format_version']}, and this "
-                f"release reads up to {FORMAT_VERSION}; upgrade composer-masking"
+                f"release reads up to {FORMAT_VERSION}",
+                "upgrade composer-masking",
             )
         return cls(**values)
 
@@ -129,7 +130,7 @@ def claim_folder(config: Mapping[str, Any], name: str, keep: str) -> Iterator[Cl
         finally:
             lock.release()
         return
-    raise MaskingError(f"another run is using {str(folder)!r}; {_START_ANOTHER}")
+    raise MaskingError(f"another run is using {str(folder)!r}", _START_ANOTHER)
 
 
 def may_resume(config: Mapping[str, Any]) -> bool:
@@ -187,8 +188,8 @@ def _changed_settings(checkpoints: Path, settings: dict[str, str]) -> list[str]:
 def _require_no_change(checkpoints: Path, changed: list[str]) -> None:
     if changed:
         raise MaskingError(
-            f"{str(checkpoints)!r} holds a run with another {changed[0]}; {_START_ANOTHER}, or "
-            f"remove {_SETTINGS} there to resume it all the same"
+            f"{str(checkpoints)!r} holds a run with another {changed[0]}",
+            f"{_START_ANOTHER}, or remove {_SETTINGS} there to resume it all the same",
         )
 
 
@@ -198,7 +199,8 @@ def _require_same_run(
     record, is_resumed = Record.read(checkpoints), _has_checkpoint(checkpoints)
     if (folder / "model").exists() and not (is_resumed or record.has_diverged):
         raise MaskingError(
-            f"a new run would replace {str(folder / 'model')!r}; {_START_ANOTHER}, or remove that"
+            f"a new run would replace {str(folder / 'model')!r}",
+            f"{_START_ANOTHER}, or remove that",
         )
     if not is_resumed:
         version = reading_version or READING_VERSION

@@ -25,9 +25,9 @@ def require_gentle_decay(optimizer: Mapping[str, Any]) -> None:
         if name in _UNSCALED_DECAY and (decay := group.get("weight_decay") or 0) > _MOST_DECAY:
             raise MaskingError(
                 f"weight_decay is {decay:g}, and {name} does not scale it by the learning rate, so "
-                f"each step would shrink every weight by {decay:.1%}; set optimizer.name=adamw, "
-                f"where it means what it does in other trainers, or give it as "
-                f"{decay * optimizer.get('lr', 1e-3):.3g}"
+                f"each step would shrink every weight by {decay:.1%}",
+                "set optimizer.name=adamw, where it means what it does in other trainers, or give "
+                f"it as {decay * optimizer.get('lr', 1e-3):.3g}",
             )
 
 
@@ -46,8 +46,9 @@ def require_few_lost(config: Mapping[str, Any]) -> None:
     if lost > most * (targets := sum(targets for _, targets, _ in rows)):
         raise MaskingError(
             f"{TRAIN_LOADER} loses {lost:,} of {targets:,} targets ({lost / targets:.0%}) at "
-            f"max_seq_len {limit}, and max_lost is {most:g}; set max_seq_len to {max(rows)[0]} to "
-            f"keep them all, or raise {TRAIN_LOADER}.dataset.max_lost"
+            f"max_seq_len {limit}, and max_lost is {most:g}",
+            f"set max_seq_len to {max(rows)[0]} to keep them all, or raise "
+            f"{TRAIN_LOADER}.dataset.max_lost",
         )
 
 

@@ -29,7 +29,7 @@ def write_config(
     given = read_overrides(settings)
     require_known("--set", given, DATASET_KEYS - _CHOSEN_BY_ARGUMENTS)
     if "${" in model_name or "${" in str(given):
-        raise MaskingError("llm-foundry would read ${ as a variable; use a name without it")
+        raise MaskingError("llm-foundry would read ${ as a variable", "use a name without it")
     dataset = {**_sources(paths), **given}
     read_settings({"max_seq_len": 1, **dataset}, "--set")
 
@@ -39,7 +39,7 @@ def write_config(
     model = Model.named(model_name)
     if model.is_seq2seq:
         if uses_lora:
-            raise MaskingError("llm-foundry has LoRA only for causal models; leave --lora out")
+            raise MaskingError("llm-foundry has LoRA only for causal models", "leave --lora out")
         dataset["decoder_only_format"] = False
     splits = not model.is_seq2seq and dataset.get("target_prompts", "none") == "none"
     dataset.setdefault("too_long", "split" if splits else "truncate")
@@ -60,14 +60,16 @@ def write_config(
 
 def _sources(paths: Sequence[Path]) -> Mapping[str, Any]:
     if len(paths) > MAX_SOURCES:
-        raise MaskingError(f"{len(paths)} files are over the limit of {MAX_SOURCES}; join some")
+        raise MaskingError(f"{len(paths)} files are over the limit of {MAX_SOURCES}", "join some")
     sources: dict[str, str] = {}
     for at, path in enumerate(paths):
         require_exists("DATA names", path)
         if not path.expanduser().is_file():
-            raise MaskingError(f"{str(path)!r} is not a file; name each JSONL, CSV or Parquet file")
+            raise MaskingError(
+                f"{str(path)!r} is not a file", "name each JSONL, CSV or Parquet file"
+            )
         if any(path.expanduser().samefile(other.expanduser()) for other in paths[:at]):
-            raise MaskingError(f"{str(path)!r} is named twice; name it once")
+            raise MaskingError(f"{str(path)!r} is named twice", "name it once")
         place, name = str(path.expanduser().absolute()), slug(path.stem)
         # As a pattern, it need not hold what llm-foundry would take for a variable.
         place = glob.escape(place).replace("${", "[$]{") if "${" in place else place

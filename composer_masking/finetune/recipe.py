@@ -81,8 +81,9 @@ class Recipe:
         kinds = {RowKind(kind): where for kind, where in self.summary.kinds.items()}
         if RowKind.PROMPTS in kinds:
             raise MaskingError(
-                f"{kinds[RowKind.PROMPTS]} has a prompt alone; give it an answer, or for PPO and "
-                "GRPO, which need a reward of yours, write a config with policy_optimization"
+                f"{kinds[RowKind.PROMPTS]} has a prompt alone",
+                "give it an answer, or for PPO and GRPO, which need a reward of yours, write a "
+                "config with policy_optimization",
             )
         return "kto" if RowKind.LABELLED in kinds else "dpo" if RowKind.PAIRS in kinds else "sft"
 

@@ -85,8 +85,8 @@ class Model:
         is_causal = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not is_encoder
         if not (is_seq2seq or is_causal) or tokenizer.eos_token is None:
             raise MaskingError(
-                f"{name!r}, of type {kind!r}, does not write text that ends with an EOS; give a "
-                "causal or a seq2seq language model"
+                f"{name!r}, of type {kind!r}, does not write text that ends with an EOS",
+                "give a causal or a seq2seq language model",
             )
         auto = (
             transformers.AutoModelForSeq2SeqLM if is_seq2seq else transformers.AutoModelForCausalLM

@@ -45,16 +45,17 @@ def run_training(
         precheck_before_imports(config, "train")
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise MaskingError(
-            "train starts its own ranks, on one machine; leave the launcher out, or for several "
-            "machines run `composer -c llmfoundry train` with this config"
+            "train starts its own ranks, on one machine",
+            "leave the launcher out, or for several machines run `composer -c llmfoundry train` "
+            "with this config",
         )
     config = _with_held_out_loader(config)
     export = (config.get("callbacks") or {}).get("model_export") or {}
     keep = "best" if keeps_best else export.get("keep", "last")
     if keep == "best" and len(loaders_in(config)) == 1:
         raise MaskingError(
-            f"the best model is chosen by held-out rows; add {TRAIN_LOADER}.dataset."
-            "validation_fraction=0.1, or an eval_loader"
+            "the best model is chosen by held-out rows",
+            f"add {TRAIN_LOADER}.dataset.validation_fraction=0.1, or an eval_loader",
         )
     name = config.get("run_name") or os.environ.get("RUN_NAME") or slug(path.stem)
     with beside(path), claim_folder(config, str(name), keep) as claim:

@@ -240,8 +240,9 @@ def find_logits(outputs: Any, num_position_dims: int = 2) -> Tensor:
     if not isinstance(logits, Tensor):
         raise MaskingError(
             f"the model's outputs (a {type(outputs).__name__}) hold no logits, which loss_mask "
-            "weights, sequence reductions and distillation need; return them from forward(), alone "
-            "or under 'logits', and turn off any fused kernel that skips them"
+            "weights, sequence reductions and distillation need",
+            "return them from forward(), alone or under 'logits', and turn off any fused kernel "
+            "that skips them",
         )
     return logits
 
@@ -256,8 +257,8 @@ class DenseHead(Head):
         has_classes = logits.ndim == len(shape) + 1
         if logits.shape[: len(shape)] != shape or (targets.offset and not has_classes):
             raise MaskingError(
-                f"logits has shape {tuple(logits.shape)} but labels has {shape}; return unshifted "
-                "logits, with one row of scores per label"
+                f"logits has shape {tuple(logits.shape)} but labels has {shape}",
+                "return unshifted logits, with one row of scores per label",
             )
         return Predictions(logits, shape, targets.positions, microbatch)
 

@@ -115,8 +115,8 @@ class ChunkedHead(HookedHead):
         sizes = {len(product.inputs) for product in products}
         if sizes != {torch.Size(microbatch.targets.output_shape).numel()}:
             raise MaskingError(
-                "the model did not compute its logits with its output embedding; "
-                "set sparse_logits: false in skip_masked_tokens"
+                "the model did not compute its logits with its output embedding",
+                "set sparse_logits: false in skip_masked_tokens",
             )
         return PendingLogits(products, self._adapter.logit_transform)
 

@@ -92,8 +92,8 @@ class SparseHead(HookedHead):
         logits = find_logits(outputs)
         if logits.shape[:2] != (1, self._size + self._offset):
             raise MaskingError(
-                "the model did not compute its logits with its output embedding; "
-                "set sparse_logits: false in skip_masked_tokens"
+                "the model did not compute its logits with its output embedding",
+                "set sparse_logits: false in skip_masked_tokens",
             )
         return logits
 

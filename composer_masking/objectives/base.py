@@ -47,8 +47,8 @@ def token_logprobs(
     scored = build_loss_mask(batch, shift_labels=shift_labels, ignore_index=ignore_index) != 0
     if logits.shape[:-1] != labels.shape:
         raise MaskingError(
-            f"logits has shape {tuple(logits.shape)} but labels has {tuple(labels.shape)}; "
-            "give unshifted logits, with one row of scores per label"
+            f"logits has shape {tuple(logits.shape)} but labels has {tuple(labels.shape)}",
+            "give unshifted logits, with one row of scores per label",
         )
     if mask is not None:
         scored &= expand_mask(mask, labels.shape, "labels") != 0
@@ -138,9 +138,10 @@ class ObjectiveMetrics(GroupedMean):
 class PolicyObjective(ABC):
     """A loss over each target's log-probability. Its methods come in the order of a run."""
 
-    #: The rows that it trains on, and the end of "the row has ..., but ...".
+    #: The rows that it trains on, the end of "the row has ..., but ...", and the cure for that.
     kinds: tuple[RowKind, ...]
     needs: str
+    otherwise: str
     #: The names in its ``ObjectiveMetrics``, which are logged under its prefix.
     prefix: str
     logged: tuple[str, ...]
@@ -158,7 +159,8 @@ class PolicyObjective(ABC):
         if adapter.has_own_loss or adapter.output_embedding is None:
             raise MaskingError(
                 f"{self.name} takes the place of a stock language model's loss, and {adapter.name} "
-                "is not one; use hf_causal_lm, mpt_causal_lm or hf_t5"
+                "is not one",
+                "use hf_causal_lm, mpt_causal_lm or hf_t5",
             )
         # With dropout, the policy would differ from its reference before the first update.
         disable_dropout(model)

@@ -36,7 +36,8 @@ def distillation_loss(
     if student_logits.shape[-1] != teacher_logits.shape[-1]:
         raise MaskingError(
             f"the student's vocabulary has {student_logits.shape[-1]} entries but the teacher's "
-            f"has {teacher_logits.shape[-1]}; cut any padding off both"
+            f"has {teacher_logits.shape[-1]}",
+            "cut any padding off both",
         )
     require_same_shape(student_logits=student_logits, teacher_logits=teacher_logits)
     dtype = widest_float(student_logits, teacher_logits)

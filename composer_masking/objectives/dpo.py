@@ -40,7 +40,8 @@ class DPO(Preferences):
     """Trains on pairs, by the margin between the two answers' log-ratios."""
 
     kinds = (RowKind.PAIRS,)
-    needs = "DPO needs prompt, chosen and rejected; for answers with labels, use objective: kto"
+    needs = "DPO needs prompt, chosen and rejected"
+    otherwise = "for answers with labels, use objective: kto"
     scores_one_side = False
 
     def losses(self, answers: Answers, batch: Batch) -> Tensor:

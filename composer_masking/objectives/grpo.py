@@ -23,8 +23,8 @@ def group_advantages(rewards: Tensor) -> Tensor:
     """
     if rewards.ndim != 2 or rewards.shape[1] < 2:
         raise MaskingError(
-            f"rewards has shape {tuple(rewards.shape)}; give (prompts, samples), with two samples "
-            "or more"
+            f"rewards has shape {tuple(rewards.shape)}",
+            "give (prompts, samples), with two samples or more",
         )
     # The mean of equal numbers may round to another one, and that of zeros cannot.
     moved = rewards.double() - rewards[:, :1].double()

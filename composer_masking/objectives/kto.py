@@ -53,7 +53,7 @@ def kto_loss(
         policy_logprobs=policy_logprobs, reference_logprobs=reference_logprobs, desirable=desirable
     )
     if desirable.dtype != torch.bool and ((desirable != 0) & (desirable != 1)).any():
-        raise MaskingError("desirable holds values other than 0 and 1; give one boolean per row")
+        raise MaskingError("desirable holds values other than 0 and 1", "give one boolean per row")
     dtype = widest_float(policy_logprobs, reference_logprobs)
     baseline = torch.as_tensor(kl_baseline, dtype=dtype, device=desirable.device).detach()
     if baseline.numel() != 1:
@@ -91,6 +91,7 @@ class KTO(Preferences):
 
     kinds = (RowKind.LABELLED, RowKind.PAIRS)
     needs = "KTO needs prompt, completion and label, or prompt, chosen and rejected"
+    otherwise = "give it one of those"
     logged = (*Preferences.logged, "kl_baseline")
     scores_one_side = True
 
@@ -179,7 +180,7 @@ def split_rows(batch: Batch, rule: MaskRule) -> list[tuple[RowSegment, RowSegmen
     scored = rule.weights(batch) != 0
     real = real_positions(batch, "attention_mask", batch["input_ids"], "input_ids")
     if rule.shift_labels and document_starts(batch).any():
-        raise MaskingError("a row holds several documents, but KTO marks whole rows; do not pack")
+        raise MaskingError("a row holds several documents, but KTO marks whole rows", "do not pack")
 
     rows = []
     for row in scored.any(1).nonzero()[:, 0].tolist():

@@ -82,9 +82,9 @@ class OnPolicy(PolicyObjective):
     """An objective that samples from the policy in each step, and trains on a clipped ratio."""
 
     kinds = (RowKind.PROMPTS,)
-    needs = (
-        "policy_optimization samples its own answers; set prompts_only: true in the loader's "
-        "dataset, and the reward gets the other columns"
+    needs = "policy_optimization samples its own answers"
+    otherwise = (
+        "set prompts_only: true in the loader's dataset, and the reward gets the other columns"
     )
     prefix = "policy"
     logged: tuple[str, ...] = ("kl", "entropy", "clip_fraction")

@@ -46,7 +46,8 @@ class PairLoss(Preferences):
     """Trains on pairs by a function, which names the arguments that it needs."""
 
     kinds = (RowKind.PAIRS,)
-    needs = "a loss per pair needs prompt, chosen and rejected; for labels, use objective: kto"
+    needs = "a loss per pair needs prompt, chosen and rejected"
+    otherwise = "for labels, use objective: kto"
     scores_one_side = False
 
     def __init__(self, options: Any, function: str | Callable[..., Tensor]) -> None:
@@ -55,7 +56,7 @@ class PairLoss(Preferences):
         self._names, self._settings = self._read_signature()
         self.uses_reference = any(name in self._names for name in _OF_THE_REFERENCE)
         if options.reference is not None and not self.uses_reference:
-            raise MaskingError(f"{self.name} uses no reference; leave reference out")
+            raise MaskingError(f"{self.name} uses no reference", "leave reference out")
         self._require_a_loss_per_pair()
 
     @property
@@ -95,8 +96,8 @@ class PairLoss(Preferences):
                 settings[name] = getattr(self.options, name)
             elif is_required:
                 raise MaskingError(
-                    f"the objective {self.name} needs {name!r}, which it cannot be given; "
-                    f"{hint(name, [*known, *options])}"
+                    f"the objective {self.name} needs {name!r}, which it cannot be given",
+                    hint(name, [*known, *options]),
                 )
         return names, settings
 
@@ -109,8 +110,8 @@ class PairLoss(Preferences):
         if not (isinstance(found, Tensor) and found.shape == sums["chosen"].shape):
             what = f"shape {tuple(found.shape)}" if isinstance(found, Tensor) else repr(found)
             raise MaskingError(
-                f"the objective {self.name} returned {what} for {len(sums['chosen'])} pairs; "
-                "return a tensor with one loss for each, and not their mean"
+                f"the objective {self.name} returned {what} for {len(sums['chosen'])} pairs",
+                "return a tensor with one loss for each, and not their mean",
             )
         return found.double()
 
@@ -126,8 +127,8 @@ class PairLoss(Preferences):
         apart = torch.cat([self._call({k: sums[k][at : at + 1] for k in sums}) for at in range(3)])
         if not together.requires_grad:
             raise MaskingError(
-                f"the objective {self.name} has no gradient; compute it from chosen and rejected "
-                "with PyTorch's functions"
+                f"the objective {self.name} has no gradient",
+                "compute it from chosen and rejected with PyTorch's functions",
             )
         ours, theirs = (
             torch.cat([found[None], *torch.autograd.grad(found.sum(), policy, retain_graph=True)])
@@ -136,5 +137,6 @@ class PairLoss(Preferences):
         if not torch.allclose(ours, theirs, rtol=1e-4, atol=1e-7, equal_nan=True):
             raise MaskingError(
                 f"the objective {self.name} gives a pair another loss beside other pairs, so it "
-                "would depend on the microbatch size; use no mean, sum or random number over pairs"
+                "would depend on the microbatch size",
+                "use no mean, sum or random number over pairs",
             )

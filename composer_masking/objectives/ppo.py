@@ -40,7 +40,7 @@ def estimate_advantages(
     require_number("gamma", gamma, 0, 1)
     require_number("lam", lam, 0, 1)
     if rewards.ndim != 2:
-        raise MaskingError(f"rewards has shape {tuple(rewards.shape)}; give (rows, positions)")
+        raise MaskingError(f"rewards has shape {tuple(rewards.shape)}", "give (rows, positions)")
     weights, rewards, values = apply_mask(mask, rewards=rewards, values=values)
     keep = weights != 0
     advantages = torch.zeros_like(values)

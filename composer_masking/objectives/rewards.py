@@ -67,13 +67,15 @@ class Reward:
         except Exception as error:
             raise MaskingError(
                 f"{self._failing_row(columns, places)}: the reward {self.name} raised "
-                f"{describe_error(error)!r}; mend the function, or the row"
+                f"{describe_error(error)!r}",
+                "mend the function, or the row",
             ) from error
         rewards = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(rewards, Sequence) or len(rewards) != len(places):
             raise MaskingError(
                 f"the reward {self.name} returned {quote(result)} for {len(places)} completions, "
-                f"the first of them from {places[0]}; return a list with one number for each"
+                f"the first of them from {places[0]}",
+                "return a list with one number for each",
             )
         return [
             None if reward is None and self._may_abstain else self._as_number(reward, place)
@@ -84,7 +86,8 @@ class Reward:
         number = reward.item() if getattr(reward, "shape", None) == () else reward
         if not (isinstance(number, int | float) and math.isfinite(number)):
             raise MaskingError(
-                f"{place}: the reward {self.name} returned {quote(reward)}; return a finite number"
+                f"{place}: the reward {self.name} returned {quote(reward)}",
+                "return a finite number",
             )
         return float(number)
 

@@ -24,7 +24,8 @@ def require_same_kind(trained: Adapter, frozen: Adapter, roles: Sequence[str]) -
     if has_one_decoder or len(set(map(bool, shifts))) > 1:
         raise MaskingError(
             f"the {roles[0]} is a {trained.transformer.name} but the {roles[1]} a "
-            f"{frozen.transformer.name}; both must be causal, or both seq2seq"
+            f"{frozen.transformer.name}",
+            "both must be causal, or both seq2seq",
         )
 
 
@@ -56,8 +57,8 @@ def compare_vocabularies(
             if ours[number] != theirs[number]:
                 raise MaskingError(
                     f"the vocabularies differ: id {number} is {ours[number]!r} for the {roles[0]} "
-                    f"but {theirs[number]!r} for the {roles[1]}; use a {roles[1]} with the "
-                    f"{roles[0]}'s tokenizer"
+                    f"but {theirs[number]!r} for the {roles[1]}",
+                    f"use a {roles[1]} with the {roles[0]}'s tokenizer",
                 )
     if len(set(sizes)) < 2:
         return None
@@ -65,8 +66,8 @@ def compare_vocabularies(
     if num_tokens > min(sizes) or (len(known) < 2 and max(sizes) - min(sizes) > _MOST_PADDING):
         raise MaskingError(
             f"the {roles[0]}'s vocabulary has {sizes[0]} entries but the {roles[1]}'s has "
-            f"{sizes[1]}, and no tokenizer shows the rest to be padding; use a {roles[1]} with the "
-            f"{roles[0]}'s tokenizer, saved beside it"
+            f"{sizes[1]}, and no tokenizer shows the rest to be padding",
+            f"use a {roles[1]} with the {roles[0]}'s tokenizer, saved beside it",
         )
     if len(known) < 2:
         warnings.warn(

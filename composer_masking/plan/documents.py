@@ -65,7 +65,8 @@ def unpack(batch: Any, rule: MaskRule, target_key: TargetKey, *, keeps_width: bo
     if rule.has_decoder(named) or has_row_labels(named):
         raise MaskingError(
             "isolate_documents needs one label for each input position, which a seq2seq model or a "
-            "classifier does not have; leave it out, and give one example to a row"
+            "classifier does not have",
+            "leave it out, and give one example to a row",
         )
     labels = named["labels"]
     (num_rows, width), device = labels.shape, labels.device
@@ -145,6 +146,7 @@ def keep_documents_apart(
 
 def _depends_on_the_cut(problem: str, cure: str) -> MaskingError:
     return MaskingError(
-        "flash attention would keep packed documents apart in some microbatches and not in "
-        f"others, because {problem}; {cure}, or use another attn_implementation"
+        "flash attention would keep packed documents apart in some microbatches and not in others, "
+        f"because {problem}",
+        f"{cure}, or use another attn_implementation",
     )

@@ -37,13 +37,14 @@ class LabelMasker:
         has_decoder_keys = any(batch.get(key) is not None for key in DECODER_KEYS)
         if rule.is_encoder_decoder is False and has_decoder_keys:
             raise MaskingError(
-                "the batch has decoder inputs but the model is not an encoder-decoder; "
-                "set decoder_only_format: true in the loader's dataset"
+                "the batch has decoder inputs but the model is not an encoder-decoder",
+                "set decoder_only_format: true in the loader's dataset",
             )
         if not labels.is_floating_point() and (scored & (labels < 0)).any():
             raise MaskingError(
                 f"labels holds {labels[scored].min().item()} but ignore_index is "
-                f"{rule.ignore_index}; set ignore_index to the label that marks unscored positions"
+                f"{rule.ignore_index}",
+                "set ignore_index to the label that marks unscored positions",
             )
         labelled = labels != rule.ignore_index
         # A row that is left out keeps its label, as a classifier need not know how to skip one.
@@ -62,7 +63,8 @@ class LabelMasker:
             elif _hides_a_decoder_input(labelled, scored):
                 raise MaskingError(
                     "masking these labels would change the decoder's inputs, as the batch has no "
-                    "decoder_input_ids; have the collator add them"
+                    "decoder_input_ids",
+                    "have the collator add them",
                 )
         return values
 
@@ -70,7 +72,8 @@ class LabelMasker:
         if labels.ndim == 1 and labels.is_floating_point() and (hidden & labelled).any():
             raise MaskingError(
                 f"row {(hidden & labelled).nonzero()[0].item()} has weight 0 but cannot be left "
-                "out here, and no value marks a float label as ignored; remove such rows"
+                "out here, and no value marks a float label as ignored",
+                "remove such rows",
             )
         if labels.dtype.is_signed:
             return labels.masked_fill(hidden, self.ignored_label)
@@ -156,13 +159,13 @@ def read_examples(
     labels = get_labels(named)
     if labels.numel() == 0:
         raise MaskingError(
-            f"labels has shape {tuple(labels.shape)}; a batch needs at least one row and column"
+            f"labels has shape {tuple(labels.shape)}", "a batch needs at least one row and column"
         )
     rule_weights = rule.weights(named).detach()
     real = tuple(side.cpu() for side in real_tokens(named, rule))
     if len(real[0]) != len(labels):
         raise MaskingError(
-            f"the inputs have {len(real[0])} rows but labels has {len(labels)}; give one per row"
+            f"the inputs have {len(real[0])} rows but labels has {len(labels)}", "give one per row"
         )
     weights = rule_weights.cpu().double().reshape(len(labels), -1)
     is_target = weights.bool()
@@ -316,7 +319,8 @@ def _custom_mask(
         if named.get(source) is None:
             raise MaskingError(
                 f"terms gives {over.name!r} the mask {source!r}, but the batch has only "
-                f"{list(named)}; use 'loss_generating', 'total', 'sequences' or a key of the batch"
+                f"{list(named)}",
+                "use 'loss_generating', 'total', 'sequences' or a key of the batch",
             )
         weights = as_weights(label, named[source])
     else:
@@ -324,7 +328,7 @@ def _custom_mask(
         weights = as_weights(label, source(batch))
     if weights.ndim == 0 or len(weights) != num_rows:
         raise MaskingError(
-            f"{label} has shape {tuple(weights.shape)} but labels has {num_rows} rows; "
-            "give one weight per row or per position"
+            f"{label} has shape {tuple(weights.shape)} but labels has {num_rows} rows",
+            "give one weight per row or per position",
         )
     return weights.detach().cpu().double()

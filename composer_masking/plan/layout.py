@@ -252,8 +252,9 @@ class Padded(Layout):
     def cut(self, source: ExampleBatch, budget: Budget) -> list[Group]:
         if not isinstance(budget.rows, int | None):
             raise MaskingError(
-                f"the microbatch size is {budget.rows!r}, and Composer's default split_batch "
-                "does not support floating point sizes; give a whole number without a decimal point"
+                f"the microbatch size is {budget.rows!r}, and Composer's default split_batch does "
+                "not support floating point sizes",
+                "give a whole number without a decimal point",
             )
         # A classifier need not know how to ignore a label, so its rows without one are left out.
         examples = [

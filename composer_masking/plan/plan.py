@@ -294,8 +294,8 @@ def _too_long(needed: int, budget: Budget, source: ExampleBatch, *, is_flat: boo
     if is_flat and any(example.stays_whole for example in source.examples):
         cause = "DPO and KTO need a row's answers in one microbatch"
     return MaskingError(
-        f"an example needs {needed:,} positions, but max_positions is {budget.positions:,}; raise "
-        f"max_positions or shorten the example, as {cause}"
+        f"an example needs {needed:,} positions, but max_positions is {budget.positions:,}",
+        f"raise max_positions or shorten the example, as {cause}",
     )
 
 

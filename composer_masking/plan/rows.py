@@ -35,8 +35,8 @@ def map_columns(batch: Any, change: Callable[[Any, Any], Any]) -> Any:
         return {key: change(key, value) for key, value in batch.items()}
     if not isinstance(batch, tuple | list):
         raise MaskingError(
-            f"the batch is a {type(batch).__name__}, whose rows cannot be taken apart; have the "
-            "collator return a mapping or a tuple"
+            f"the batch is a {type(batch).__name__}, whose rows cannot be taken apart",
+            "have the collator return a mapping or a tuple",
         )
     return like(batch, [change(index, value) for index, value in enumerate(batch)])
 
@@ -59,7 +59,7 @@ def take_rows(batch: Any, rows: Sequence[int], num_rows: int) -> Any:
             return value
         name = key if isinstance(key, str) else f"item {key} of the batch"
         raise MaskingError(
-            f"{name} has {len(value)} entries but labels has {num_rows} rows; give one per row"
+            f"{name} has {len(value)} entries but labels has {num_rows} rows", "give one per row"
         )
 
     return map_columns(batch, take)

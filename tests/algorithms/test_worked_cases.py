@@ -5,13 +5,13 @@ import math
 import pytest
 import torch
 from composer import Callback, ComposerModel, Evaluator
-from composer.callbacks import NaNMonitor
 from composer.core.data_spec import default_split_batch
 from composer.metrics import LanguageCrossEntropy, LanguagePerplexity
 
+from composer_masking import MaskingError
 from tests.support import batches, models, reference, tiny
 from tests.support.cases import CASES, expected_for
-from tests.support.runs import assert_exact, nan_keys
+from tests.support.runs import assert_exact, assert_refused, nan_keys
 from tests.support.training import evaluator, exact, make_trainer, train
 
 X = -100
@@ -87,14 +87,9 @@ def test_empty_steps_warn_once_and_then_with_a_count():
 @pytest.mark.parametrize("skip", [False, True])
 def test_nan_from_real_targets_is_not_hidden(skip):
     model = models.build_model("llama")
-    model.model.lm_head.weight.data[3] = math.nan
+    model.model.lm_head.register_forward_hook(lambda *args: args[2] * math.nan)
     batch = batches.without_targets([0, 1, 2])
-    run = train(model, batch, exact(skip), catch=RuntimeError)
-    assert math.isnan(run.last("loss/train/total"))
-    assert math.isnan(run.last("metrics/train/LanguageCrossEntropy"))
-    assert run.gradients[0].isnan().any()
-    run = train(model, batch, exact(skip), callbacks=[NaNMonitor()], catch=RuntimeError)
-    assert "NaN" in str(run.error)
+    assert_refused([train(model, batch, exact(skip), catch=MaskingError)], "step 1 has NaN")
 
 
 @pytest.mark.parametrize("batch_size", [1, 2])

@@ -127,6 +127,7 @@ def test_the_search_stops_once_at_each_kind_of_row(batch, trait):
     assert found is batch and trait in traits
 
 
+@pytest.mark.slow
 def test_rows_that_are_all_alike_pass_only_what_does_not_rely_on_that(tiny_hub, tmp_path):
     data = with_answers(tmp_path, ["abc"] * 32)
     result = run("check", tiny_hub, "quickstart", *data, *BY_ROWS)

@@ -275,9 +275,7 @@ def test_sources_weights_and_the_eval_loader(tiny_hub, tmp_path):
     assert evaluated["findings"][0]["where"].endswith("orders_eval.jsonl, line 2")
 
 
-@pytest.mark.parametrize(
-    "name", quick_only(["mixture", "dpo", "kto", "ppo", "grpo"], ["mixture", "kto"])
-)
+@pytest.mark.parametrize("name", quick_only(["mixture", "dpo", "kto", "ppo", "grpo"], ["kto"]))
 def test_the_example_data_is_clean(tiny_hub, name):
     result = run("inspect", tiny_hub, name, "--strict", "max_seq_len=512")
     assert result.exit_code == 0, result.output

@@ -247,7 +247,7 @@ TUNING_FAULTS = {
 }
 
 
-@pytest.mark.parametrize("name", quick_only(TUNING_FAULTS, ["dpo", "grpo"]))
+@pytest.mark.parametrize("name", quick_only(TUNING_FAULTS, ["dpo"]))
 def test_a_fault_in_an_objective_from_yaml(tiny_hub, tmp_path, monkeypatch, name):
     _, *settings = config(tiny_hub, tmp_path, name)
     assert report("check", tiny_hub, name, *settings)["passed"]

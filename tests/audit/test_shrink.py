@@ -59,8 +59,8 @@ def test_a_70b_gpu_config(tiny_hub, tmp_path):
             ["model={attn_config: {attn_impl: flash}, loss_fn: fused_crossentropy}"],
             0,
         ),
-        ("distillation", [], 0),
-        ("dpo", [], 0),
+        pytest.param("distillation", [], 0, marks=pytest.mark.slow),
+        pytest.param("dpo", [], 0, marks=pytest.mark.slow),
         ("t5", ["algorithms=null"], 1),
     ],
 )
@@ -68,6 +68,7 @@ def test_the_verdict_is_kept(tiny_hub, name, arguments, status):
     assert report("check", tiny_hub, name, *QUICK, *arguments, status=status)["replaced"]
 
 
+@pytest.mark.slow
 def test_megablocks_with_only_the_keys_that_it_needs(tiny_hub):
     experts = "ffn_type: mb_dmoe, moe_num_experts: 16, moe_top_k: 4, moe_world_size: 1"
     found = report("check", tiny_hub, "mpt_pretrain", *QUICK, f"model.ffn_config={{{experts}}}")

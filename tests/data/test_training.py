@@ -172,7 +172,8 @@ def streamed(hub, folder, remote):
         f"remote={remote}",
         f"local={folder}/local",
     ]
-    return example(hub, "quickstart", *(f"train_loader.dataset.{key}" for key in keys))
+    arguments = example(hub, "quickstart", *(f"train_loader.dataset.{key}" for key in keys))
+    return [each for each in arguments if "max_lost" not in each]
 
 
 def answers_in_each_step(*arguments):

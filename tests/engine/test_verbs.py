@@ -241,7 +241,7 @@ def test_a_bad_loss_is_an_error_on_every_rank_and_the_next_step_is_right(on_rank
         assert relative_error(gradient, expected("llama", pairs(), dpo)[1]) <= TOLERANCE
 
 
-@pytest.mark.parametrize("group", [torch.arange(7), torch.rand(8), list("aabbccdd")], ids=str)
+@pytest.mark.parametrize("group", [torch.arange(7), torch.ones(8), list("aabbccdd")])
 def test_a_bad_group_column(group):
     with pytest.raises(MaskingError, match="not one integer for each of the 8 rows"):
         train("llama", {**pairs(), "group": group}, dpo)

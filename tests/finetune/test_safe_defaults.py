@@ -305,8 +305,11 @@ def test_llm_foundrys_own_loader_may_not_lose_a_third_either(tiny_hub):
 
 
 def test_prompts_without_room_count_as_lost(tiny_hub):
-    write_jsonl(Path("prompts.jsonl"), [{"prompt": "p" * (3 if n < 6 else 60)} for n in range(40)])
-    dataset = "train_loader.dataset={data_files: prompts.jsonl, max_lost: null}"
+    write_jsonl(
+        Path("prompts.jsonl"),
+        [{"prompt": "p" * (3 if n < 6 else 60), "item": "p"} for n in range(40)],
+    )
+    dataset = "train_loader.dataset={data_files: prompts.jsonl}"
     run = example(tiny_hub, "grpo", dataset, "eval_loader=null", "max_duration=1ba")
     run += ["algorithms.policy_optimization.max_new_tokens=8", "eval_first=false"]
     with pytest.raises(MaskingError, match="loses 34 of its 40 prompts.*set max_seq_len to 68"):

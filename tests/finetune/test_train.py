@@ -209,7 +209,7 @@ EXAMPLES = (
 )
 
 
-@pytest.mark.parametrize("name", quick_only(EXAMPLES, ["own_loss", "two_rewards"]))
+@pytest.mark.parametrize("name", quick_only(EXAMPLES, ["two_rewards"]))
 def test_each_example_gives_a_model(tiny_hub, name):
     more = ["max_seq_len=640"] * (name == "packed_chat")
     result = command("train", *example(tiny_hub, name, "max_duration=1ba", *more))

@@ -16,6 +16,7 @@ from composer_masking.plan.costs import Budget, Costs, Rounding
 from composer_masking.plan.examples import read_examples
 from composer_masking.plan.flat import Flat
 from composer_masking.plan.trimmed import Trimmed
+from tests.support.marks import quick_only
 from tests.support.planning import plans_for, sizes
 from tests.support.reference import count_prefixes, list_targets
 
@@ -129,7 +130,7 @@ def test_answers_that_belong_together_stay_whole_in_one_microbatch(batch, most, 
     assert sum(map(len, homes)) == len(set().union(*homes))
 
 
-@pytest.mark.parametrize("most", [100, 101, 199, 230, 384, 512, 1000])
+@pytest.mark.parametrize("most", quick_only([100, 101, 199, 230, 384, 512, 1000], [101, 384]))
 @pytest.mark.parametrize("shared", [1, 2, 5, 40])
 def test_a_short_prefix_runs_again_only_while_that_adds_under_3_percent(most, shared):
     random = np.random.default_rng(most)

@@ -48,7 +48,8 @@ def example(hub, name, *overrides):
         "mpt_pretrain": ["model.vocab_size=258"],
         "distillation": [f"variables.teacher={hub / 'teacher'}"],
     }.get(name, [])
-    if name != "mpt_pretrain":  # With a token for each byte, many answers are cut.
+    # With a token for each byte, many of their answers are cut.
+    if name in ("quickstart", "distillation", "t5", "dpo", "kto", "own_loss"):
         loaders = ["train_loader", *["eval_loader"] * (name in ("dpo", "own_loss"))]
         settings += [f"{loader}.dataset.max_lost=0.5" for loader in loaders]
     return [str(ROOT / "yamls" / f"{name}.yaml"), *settings, *overrides]

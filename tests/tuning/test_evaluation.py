@@ -17,7 +17,7 @@ def evaluated(result):
     return {key: values[-1] for key, values in result.logs.items() if key.startswith(ours)}
 
 
-@pytest.mark.parametrize("objective", quick_only(["kto", "grpo", "dpo", "ppo"], ["kto", "grpo"]))
+@pytest.mark.parametrize("objective", quick_only(["kto", "grpo", "dpo", "ppo"], ["kto"]))
 def test_neither_the_batch_size_nor_the_ranks_matter(tiny_hub, tmp_path, two_ranks, objective):
     # One way round or the other, KTO's baseline is above 0.
     found = []
@@ -38,7 +38,7 @@ def test_neither_the_batch_size_nor_the_ranks_matter(tiny_hub, tmp_path, two_ran
     ("objective", "padded", "skips"),
     quick_only(
         [(o, p, s) for o in ("dpo", "grpo") for p in ("teacher", "llama") for s in (True, False)],
-        [("dpo", "teacher", False), ("grpo", "llama", True)],
+        [("grpo", "llama", True)],
     ),
 )
 def test_a_padded_vocabulary_is_trimmed(tiny_hub, tmp_path, objective, padded, skips):

@@ -88,7 +88,7 @@ def test_the_gradient_is_the_whole_batchs(tiny_hub, tmp_path, two_ranks, objecti
         )
 
 
-@pytest.mark.parametrize("objective", quick_only(list(FORMULAS), [OWN, "simpo"]))
+@pytest.mark.parametrize("objective", quick_only(list(FORMULAS), [OWN]))
 def test_check_passes_and_can_fail(tiny_hub, tmp_path, monkeypatch, objective):
     _, *settings = settings_for(tiny_hub, tmp_path, objective)
     assert report("check", tiny_hub, "dpo", *settings, "--steps", 1)["passed"]

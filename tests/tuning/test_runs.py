@@ -12,6 +12,7 @@ from llmfoundry.utils.builders import build_algorithm, build_callback
 from composer_masking import MaskingError, PolicyOptimization, PreferenceTuning
 from tests.data.support import chat
 from tests.support.foundry import NO_SKIPPING, ROOT, example, train_yaml
+from tests.support.marks import quick_only
 from tests.support.reference import relative_error
 from tests.tuning import support
 from tests.tuning.support import PROMPTS, ROWS, config, key_of, run
@@ -172,7 +173,7 @@ def test_the_reference_runs_once_per_example_and_keeps_no_cache(tiny_hub, tmp_pa
 
 
 @pytest.mark.filterwarnings("error:.*sampling does without")
-@pytest.mark.parametrize("objective", ["kto", "ppo"])
+@pytest.mark.parametrize("objective", quick_only(["kto", "ppo"], ["ppo"]))
 def test_mpt_does_not_depend_on_the_cut(tiny_hub, tmp_path, objective):
     text = (ROOT / f"yamls/{objective}.yaml").read_text()
     model = "  pretrained_model_name_or_path: ${variables.model}\n  pretrained: true\n"
@@ -251,8 +252,9 @@ def test_a_bad_reward_stops_every_rank_and_names_the_row(
 
 
 def test_a_prompt_without_room_is_skipped_with_a_warning(tiny_hub, tmp_path):
+    allowed = [f"{loader}.dataset.max_lost=0.5" for loader in ("train_loader", "eval_loader")]
     with pytest.warns(UserWarning, match=r"line 3 does: 26 \+ 6 tokens exceed max_seq_len 30"):
-        result = run(*config(tiny_hub, tmp_path, "grpo"), "max_seq_len=30")
+        result = run(*config(tiny_hub, tmp_path, "grpo"), "max_seq_len=30", *allowed)
     assert len(support.samples_in(result.batches[0])) == 2
 
 

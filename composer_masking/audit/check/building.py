@@ -118,7 +118,7 @@ def _rows_per_rank(request: CheckRequest, config: dict[str, Any], changes: adapt
             f"global_train_batch_size: {config['global_train_batch_size']} -> {rows}"
         )
     if rows % ranks:
-        raise MaskingError(f"{rows} rows do not divide over {ranks} ranks; set --rows")
+        raise MaskingError(f"{rows} rows do not divide over {ranks} ranks", "set --rows")
     return rows // ranks
 
 
@@ -153,7 +153,7 @@ def _fix_batches(spec: DataSpec, source: Iterator[Any], request: CheckRequest) -
     batches = list(itertools.islice(source, request.steps))
     batches = batches[: min(dist.all_gather_object(len(batches)))]
     if not batches:
-        raise MaskingError("the train loader gave no batch; give it more data, or set --rows")
+        raise MaskingError("the train loader gave no batch", "give it more data, or set --rows")
     dataset_info, fixed = dataset_info_of(spec.dataloader), copy.copy(spec)
     if request.shrink:
         dataset_info = dataset_info and replace(

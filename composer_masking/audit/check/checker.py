@@ -140,11 +140,11 @@ class Checker:
             if report.passed and self.setup.tuning_algorithm is None:
                 self._check_revealing_rows(batches, further_batches, microbatch_sizes, report)
         if not any(report.targets):
-            raise MaskingError("these rows have no targets, so they prove nothing; see `inspect`")
+            raise MaskingError("these rows have no targets, so they prove nothing", "see `inspect`")
         if report.passed and not self._was_cut:
             raise MaskingError(
-                "no two microbatch sizes cut these rows differently, so they prove nothing; give "
-                "each rank two rows with targets, or more"
+                "no two microbatch sizes cut these rows differently, so they prove nothing",
+                "give each rank two rows with targets, or more",
             )
         report.notes += self._notes(batches, reference)
         width = max(get_labels(by_name(b, self.declared.target_key)).shape[-1] for b in batches)
@@ -176,8 +176,8 @@ class Checker:
         if not (report.passed and self._was_uneven):
             raise MaskingError(
                 "no verdict: all rows that were read have about equally many targets, so they "
-                "cannot show a wrong weighting, and the check fails once some targets are hidden; "
-                "check rows of unequal lengths, or add loss_token_weighting"
+                "cannot show a wrong weighting, and the check fails once some targets are hidden",
+                "check rows of unequal lengths, or add loss_token_weighting",
             )
 
     def _check_step(self, batch: Any, sizes: Sequence[int], report: CheckReport) -> Any:

@@ -81,7 +81,8 @@ def fixed_randomness(models: Iterable[nn.Module], report: CheckReport) -> Iterat
     if seeded and not report.passed:
         raise MaskingError(
             f"no verdict: the cuts differ, but so may the results of {seeded[0]}, which cannot be "
-            "held fixed; turn that randomness off for the check"
+            "held fixed",
+            "turn that randomness off for the check",
         )
 
 

@@ -48,8 +48,8 @@ def shrink(model: dict[str, Any], where: str) -> tuple[str, int]:
         return "mpt", _shrink_mpt(model)
     if "pretrained_model_name_or_path" not in model:
         raise MaskingError(
-            f"--shrink knows MPT and Hugging Face models, not {model.get('name')!r}; "
-            "make the model small with overrides instead"
+            f"--shrink knows MPT and Hugging Face models, not {model.get('name')!r}",
+            "make the model small with overrides instead",
         )
     name, trusts = model["pretrained_model_name_or_path"], model.get("trust_remote_code", True)
     with errors_from(f"cannot load {name!r}, which is {where}.pretrained_model_name_or_path"):
@@ -95,11 +95,12 @@ def cannot_shrink(model_type: str, reason: str) -> MaskingError:
     if "Unable to FSDP-wrap" in reason or "Unable to find hidden layer" in reason:
         return MaskingError(
             f"llm-foundry cannot train a model of type {model_type!r}, as it does not find its "
-            "layers; check it under plain Composer, with assert_microbatch_invariant"
+            "layers",
+            "check it under plain Composer, with assert_microbatch_invariant",
         )
     return MaskingError(
-        f"--shrink cannot check a model of type {model_type!r} ({' '.join(reason.split())[:300]}); "
-        "leave it out, and make the model small with overrides"
+        f"--shrink cannot check a model of type {model_type!r} ({' '.join(reason.split())[:300]})",
+        "leave it out, and make the model small with overrides",
     )
 
 

@@ -16,8 +16,8 @@ TRAIN_LOADER = "train_loader"
 def require_foundry() -> None:
     if find_spec("llmfoundry") is None or find_spec("omegaconf") is None:
         raise MaskingError(
-            "this command works with llm-foundry configs, and llm-foundry is not installed; "
-            "install the 'foundry' extra: pip install '.[foundry]' in a checkout"
+            "this command works with llm-foundry configs, and llm-foundry is not installed",
+            "install the 'foundry' extra: pip install '.[foundry]' in a checkout",
         )
 
 
@@ -51,13 +51,13 @@ def merge_config(path: Path, overrides: Sequence[str]) -> Any:
         with path.open(encoding="utf-8-sig") as file:
             config = OmegaConf.load(file)
     except UnicodeDecodeError as error:
-        raise MaskingError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+        raise MaskingError(f"{path} is not UTF-8 text", "save it as UTF-8") from error
     except (yaml.YAMLError, OmegaConfBaseException) as error:
         raise MaskingError(f"{path} is not valid YAML: {_in_one_line(error)}") from error
     except OSError as error:
         raise MaskingError(f"cannot read {path} as a config: {error.strerror or error}") from error
     if not isinstance(config, DictConfig):
-        raise MaskingError(f"{path} holds a list; a train config maps keys to values")
+        raise MaskingError(f"{path} holds a list", "a train config maps keys to values")
     try:
         return OmegaConf.merge(config, read_overrides(overrides))
     except (OmegaConfBaseException, TypeError) as error:
@@ -73,7 +73,7 @@ def read_overrides(overrides: Sequence[str]) -> dict[str, Any]:
     changes = OmegaConf.create()
     for override in overrides:
         if "=" not in override:
-            raise MaskingError(f"the override {override!r} has no value; write key=value")
+            raise MaskingError(f"the override {override!r} has no value", "write key=value")
         try:
             changes.merge_with_dotlist([override])
         except (yaml.YAMLError, OmegaConfBaseException, TypeError, ValueError) as error:
@@ -106,7 +106,7 @@ def _require_variables_used(config: Any, changes: Any, is_training: bool) -> Non
         # `check` and `inspect` may be given the same variables for many configs.
         if str(name) not in used and (is_training or nearest(name, used, cutoff=0.85)):
             cure = hint(name, used).replace("mean '", "mean 'variables.")
-            raise MaskingError(f"the config does not use variables.{name}; {cure}")
+            raise MaskingError(f"the config does not use variables.{name}", cure)
 
 
 def loaders_in(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -132,7 +132,7 @@ def models_in(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 def section(where: str, value: Any) -> Mapping[str, Any]:
     if not isinstance(value or {}, Mapping):
-        raise MaskingError(f"{where} is {quote(value)}; write `name: value` lines under it")
+        raise MaskingError(f"{where} is {quote(value)}", "write `name: value` lines under it")
     return value or {}
 
 

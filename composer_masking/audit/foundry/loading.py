@@ -86,7 +86,8 @@ def _name_the_bad_line(loader: Mapping[str, Any], tokenizer: Any, *, saw_a_date:
         if dates and saw_a_date:
             raise MaskingError(
                 f"{where}: {quote(dates[0])} looks like a date, which finetuning's reader turns "
-                "into a timestamp; use the loader masked_finetuning"
+                "into a timestamp",
+                "use the loader masked_finetuning",
             )
         preprocess = find_preprocessing(source_of(loader["dataset"]))
         try:
@@ -98,14 +99,14 @@ def _name_the_bad_line(loader: Mapping[str, Any], tokenizer: Any, *, saw_a_date:
         first_keys = first_keys or sorted(values)
         if sorted(values) != first_keys and not preprocess:
             raise MaskingError(
-                f"{where} has the keys {sorted(values)} but the first line has {first_keys}; "
-                f"give every line the same keys, {ours}"
+                f"{where} has the keys {sorted(values)} but the first line has {first_keys}",
+                f"give every line the same keys, {ours}",
             )
 
 
 def require_local(loader: Mapping[str, Any]) -> None:
     if place := remote_place(loader):
         raise MaskingError(
-            f"the train loader reads {place}, and no remote store is touched unless you ask; "
-            "add --read-remote-data, or override the loader to read a local copy"
+            f"the train loader reads {place}, and no remote store is touched unless you ask",
+            "add --read-remote-data, or override the loader to read a local copy",
         )

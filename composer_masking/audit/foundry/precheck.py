@@ -57,7 +57,7 @@ def precheck_config(config: Mapping[str, Any], command: Command) -> None:
         if config.get(key) is not None:
             _require_registered(key, f"{key}s", section(key, config[key]))
     if isinstance(rate := (config.get("optimizer") or {}).get("lr"), str):
-        raise MaskingError(f"optimizer.lr is {quote(rate)}; give a number, such as 1.0e-4")
+        raise MaskingError(f"optimizer.lr is {quote(rate)}", "give a number, such as 1.0e-4")
     _require_duration("scheduler.t_warmup", (config.get("scheduler") or {}).get("t_warmup"))
     require_known(
         "fsdp_config", section("fsdp_config", config.get("fsdp_config")), schema.FSDP_KEYS
@@ -78,7 +78,7 @@ def _precheck_top_level(config: Mapping[str, Any]) -> None:
         if key not in schema.TRAIN_KEYS:
             raise _unknown_key(config, key)
     if missing := [key for key in _REQUIRED if config.get(key) is None]:
-        raise MaskingError(f"the config has no {', '.join(missing)}; llm-foundry needs each")
+        raise MaskingError(f"the config has no {', '.join(missing)}", "llm-foundry needs each")
     for keys, node, wanted in [
         (schema.SWITCHES, BooleanNode, "true or false"),
         (schema.INTEGERS, IntegerNode, "a whole number"),
@@ -87,7 +87,7 @@ def _precheck_top_level(config: Mapping[str, Any]) -> None:
             try:
                 node(config[key])
             except ValidationError:
-                raise MaskingError(f"{key} is {quote(config[key])}; use {wanted}") from None
+                raise MaskingError(f"{key} is {quote(config[key])}", f"use {wanted}") from None
     require_count("global_train_batch_size", config["global_train_batch_size"])
     if config.get("device_train_microbatch_size", "auto") != "auto":
         require_count("device_train_microbatch_size", config["device_train_microbatch_size"])
@@ -110,7 +110,7 @@ def _unknown_key(config: Mapping[str, Any], key: Any) -> MaskingError:
     )
     given = key if meant in schema.TRAIN_KEYS and nearest(key, [meant]) else ".".join(path)
     cure = f"did you mean {meant!r}?" if meant else hint(key, schema.TRAIN_KEYS)
-    return MaskingError(f"the config has an unknown key {quote(given)}; {cure}")
+    return MaskingError(f"the config has an unknown key {quote(given)}", cure)
 
 
 def _dotted_keys(config: Mapping[str, Any]) -> Iterator[str]:
@@ -131,7 +131,7 @@ def _precheck_listed(home: str, name: str, arguments: Any) -> None:
     if homes.get(name, home) != home:
         raise MaskingError(f"{name} is under {home}:, but it belongs under {homes[name]}:")
     if not isinstance(arguments, Mapping | None):
-        raise MaskingError(f"{where} is {quote(arguments)}; give its arguments, or {{}} for none")
+        raise MaskingError(f"{where} is {quote(arguments)}", "give its arguments, or {} for none")
     arguments = arguments or {}
     if name not in OPTIONS:
         _require_registered(where, home, {**arguments, "name": name})
@@ -149,14 +149,14 @@ def _require_registered(where: str, registry: str, given: Mapping[str, Any]) -> 
     groups = [f"llmfoundry_{registry}", f"llmfoundry_{registry}_with_config"]
     known = {*theirs, *(name for group in groups for name in entry_points(group=group).names)}
     if "name" not in given:
-        raise MaskingError(f"{where} has no name; give one, such as {next(iter(theirs))}")
+        raise MaskingError(f"{where} has no name", f"give one, such as {next(iter(theirs))}")
     if (arguments := theirs.get(name)) is not None:
         require_known(where, sorted(given.keys() - schema.TAKEN_OUT, key=str), arguments.split())
     # Once llm-foundry is imported, anything may have been registered, and `validate` looks there.
     if name not in known and "llmfoundry" not in sys.modules:
         if home := next((home for home in _LISTS if name in schema.REGISTRIES[home]), None):
             raise MaskingError(f"{name} is under {registry}:, but it belongs under {home}:")
-        raise MaskingError(f"{where}: the name {name!r} is not registered; {hint(name, known)}")
+        raise MaskingError(f"{where}: the name {name!r} is not registered", hint(name, known))
 
 
 def _names_in(options: type[Options]) -> list[str]:
@@ -177,14 +177,14 @@ def _precheck_model(where: str, model: Mapping[str, Any], *, loads_weights: bool
 def _precheck_tokenizer(tokenizer: Mapping[str, Any], train_loader: Mapping[str, Any]) -> None:
     require_known("tokenizer", tokenizer, ["name", "kwargs"])
     if "name" not in tokenizer:
-        raise MaskingError("tokenizer has no name; give a hub name or a folder")
+        raise MaskingError("tokenizer has no name", "give a hub name or a folder")
     require_model_exists("tokenizer.name", tokenizer["name"])
     template = section("tokenizer.kwargs", tokenizer.get("kwargs")).get("chat_template")
     if isinstance(template, str) and not is_template(template):
         if train_loader["name"] != "masked_finetuning":
             raise MaskingError(
-                f"tokenizer.kwargs.chat_template is {quote(template)}, which is no template; "
-                "give the template itself, or use the loader masked_finetuning, which takes a path"
+                f"tokenizer.kwargs.chat_template is {quote(template)}, which is no template",
+                "give the template itself, or use the loader masked_finetuning, which takes a path",
             )
         read_template("tokenizer.kwargs.chat_template", template)
 
@@ -232,24 +232,29 @@ def _precheck_their_dataset(
         ours = synonym(key, schema.OUR_DATASET_KEYS)
         # llm-foundry passes over unknown keys here, and `check` and `inspect` over distant ones.
         if nearest(key, known, cutoff=0.85) or (is_training and not ours):
-            raise MaskingError(f"{where} has no key {key!r}; {hint(key, known)}")
+            raise MaskingError(f"{where} has no key {key!r}", hint(key, known))
         if ours and is_training:
             raise MaskingError(
-                f"{where} has {key!r}, which the loader {name} would ignore; use the loader "
-                f"masked_finetuning, with {ours!r}"
+                f"{where} has {key!r}, which the loader {name} would ignore",
+                f"use the loader masked_finetuning, with {ours!r}",
             )
+    if "max_lost" in dataset and not dataset.get("hf_name"):
+        raise MaskingError(
+            f"{where} has max_lost, which the loader {name} takes only beside hf_name",
+            "leave it out, or use the loader masked_finetuning",
+        )
     if not isinstance(length := dataset.get("max_seq_len"), float):
         require_count(f"{where}.max_seq_len", length)
     if name == "finetuning" and not any(map(dataset.get, ("hf_name", "remote", "streams"))):
         raise MaskingError(
-            f"{where} names no data; give hf_name, or for MDS shards remote and local"
+            f"{where} names no data", "give hf_name, or for MDS shards remote and local"
         )
 
 
 def _precheck_training(config: Mapping[str, Any]) -> None:
     needed = ("optimizer", "scheduler", "max_duration", "device_train_microbatch_size")
     if missing := [key for key in needed if config.get(key) is None]:
-        raise MaskingError(f"the config has no {', '.join(missing)}; llm-foundry needs each")
+        raise MaskingError(f"the config has no {', '.join(missing)}", "llm-foundry needs each")
     path = str(config.get("load_path") or "")
     # A resumed run may no longer need it, and Composer fills in a name in braces.
     may_resume = config.get("autoresume") and Path(str(config.get("save_folder"))).exists()
@@ -262,6 +267,7 @@ def _require_duration(key: str, value: Any) -> None:
     pattern = rf"[0-9_.e+-]+({'|'.join(schema.TIME_UNITS)})|([0-9]+(\.[0-9]*)?[dhms])+"
     if isinstance(value, str) and not re.fullmatch(pattern, value, re.IGNORECASE):
         raise MaskingError(
-            f"{key} is {value!r}; give a number and one of the units "
-            f"{', '.join(schema.TIME_UNITS)}, as in 2ep or 100ba"
+            f"{key} is {value!r}",
+            f"give a number and one of the units {', '.join(schema.TIME_UNITS)}, as in 2ep or "
+            "100ba",
         )

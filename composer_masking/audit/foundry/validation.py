@@ -50,7 +50,7 @@ def validate(config: dict[str, Any], command: Command) -> dict[str, Any]:
         config.setdefault("device_train_microbatch_size", "auto")
     for key in ("global_train_batch_size", "device_train_microbatch_size"):
         if key not in config:
-            raise MaskingError(f"the config has no {key}; llm-foundry needs it")
+            raise MaskingError(f"the config has no {key}", "llm-foundry needs it")
     with errors_from("config_transforms"):
         config = config_utils.apply_transforms_to_config(config, "all")
     if config["device_train_microbatch_size"] == config["device_train_batch_size"]:
@@ -75,7 +75,7 @@ def validate(config: dict[str, Any], command: Command) -> dict[str, Any]:
         if missing := [
             key for key in ("optimizer", "scheduler", "max_duration") if key not in config
         ]:
-            raise MaskingError(f"the config has no {', '.join(missing)}; llm-foundry needs each")
+            raise MaskingError(f"the config has no {', '.join(missing)}", "llm-foundry needs each")
         named["optimizer"] = config["optimizer"], registry.optimizers
         named["scheduler"] = config["scheduler"], registry.schedulers
     for where, (given_there, known_there) in named.items():
@@ -136,9 +136,9 @@ def _validate_as_train(config: dict[str, Any]) -> None:
 
 def _require_buildable(where: str, name: Any, arguments: Any, known: Mapping[str, Any]) -> None:
     if name not in known:
-        raise MaskingError(f"{where}: the name {name!r} is not registered; {hint(name, known)}")
+        raise MaskingError(f"{where}: the name {name!r} is not registered", hint(name, known))
     if not isinstance(arguments, Mapping | None):
-        raise MaskingError(f"{where} is {arguments!r}; give its arguments, or {{}} for none")
+        raise MaskingError(f"{where} is {arguments!r}", "give its arguments, or {} for none")
     parameters = inspect.signature(known[name]).parameters
     if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
         require_known(where, arguments or {}, parameters)

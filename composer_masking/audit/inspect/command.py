@@ -141,7 +141,7 @@ class _Inspection:
         if is_complete and (subset < 0 or epoch.batches == epoch.length):
             epoch.finish()
         if not (epoch.batches or epoch.cases.loses_every_row):
-            raise MaskingError(f"{where} gave no batch; give it data")
+            raise MaskingError(f"{where} gave no batch", "give it data")
 
         limit = None if is_complete else epoch.data_rows
         dataset = getattr(spec.dataloader, "dataset", None)
@@ -242,8 +242,7 @@ class _Inspection:
             require_few_lost(dataset_info, settings)
             epoch.cases.add("needs_algorithm", 0)
         except MaskingError as error:
-            problem, _, cure = str(error).partition("; ")
-            epoch.cases.add("needs_algorithm", example=problem, cure=cure or problem)
+            epoch.cases.add("needs_algorithm", example=error.problem, cure=error.cure)
 
     def _documents_attend(self, batch: Mapping[str, Any]) -> bool:
         model = self.config["model"]

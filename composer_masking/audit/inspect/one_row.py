@@ -29,7 +29,7 @@ from composer_masking.plan.rows import pad_examples
 def inspect_row(config: dict[str, Any], place: str, *, read_remote: bool) -> RowReport:
     """``place`` is ``FILE:LINE``, a warning's ``FILE, line LINE``, or only the line of one file."""
     if not (parts := re.fullmatch(r"(?:(.*)(?::|, (?:line|item|row) ))?([0-9]+)", place, re.S)):
-        raise MaskingError(f"--row is {place!r}; give a file and a line, as in chats.jsonl:12")
+        raise MaskingError(f"--row is {place!r}", "give a file and a line, as in chats.jsonl:12")
     config = validate(config, "inspect")
     where, source, record = _find(list(_stretches(config, read_remote)), parts[1], int(parts[2]))
     loader, tokenizer = loaders_in(config)[where], loading.build_tokenizer(config)
@@ -76,8 +76,8 @@ def _find(
     names = list(dict.fromkeys(stretch.file.name for *_, stretch in stretches))
     if not names:
         raise MaskingError(
-            "--row shows a row of a file, and this config reads none; MDS shards have no lines, "
-            "and remote files need --read-remote-data"
+            "--row shows a row of a file, and this config reads none",
+            "MDS shards have no lines, and remote files need --read-remote-data",
         )
     same = [name for name in names if given and Path(name).resolve() == Path(given).resolve()]
     found = same or [name for name in names if not given or f"/{name}".endswith(f"/{given}")]

@@ -152,7 +152,7 @@ class TuningAlgorithm(ObjectiveOptions, StepAlgorithm):
     def configure(self, options: StepOptions) -> None:
         if options.policy_objective is not None:
             raise MaskingError(
-                "preference_tuning and policy_optimization are both listed; keep one"
+                "preference_tuning and policy_optimization are both listed", "keep one"
             )
         options.policy_objective, options.reference = self.policy_objective, self.loaded_reference
 
@@ -173,7 +173,8 @@ class TuningAlgorithm(ObjectiveOptions, StepAlgorithm):
         if version not in range(1, TUNING_STATE_VERSION + 1):
             raise MaskingError(
                 f"the checkpoint's {type(self).__name__} has format version {version}, and this "
-                f"release reads up to {TUNING_STATE_VERSION}; upgrade composer-masking"
+                f"release reads up to {TUNING_STATE_VERSION}",
+                "upgrade composer-masking",
             )
         if state["objective"] != function_name(self.objective):
             return
@@ -257,13 +258,13 @@ def collect_options(algorithms: list[StepAlgorithm]) -> StepOptions:
     kinds = [type(algorithm) for algorithm in algorithms]
     for algorithm in algorithms:
         if kinds.count(type(algorithm)) > 1:
-            raise MaskingError(f"{type(algorithm).__name__} is listed twice; keep one")
+            raise MaskingError(f"{type(algorithm).__name__} is listed twice", "keep one")
         algorithm.configure(options)
     objective, reduction = options.policy_objective, options.weighting.reduction
     if objective is not None and options.teacher is not None:
-        raise MaskingError(f"distillation cannot be added to {objective.name}; keep one of them")
+        raise MaskingError(f"distillation cannot be added to {objective.name}", "keep one of them")
     if isinstance(objective, Preferences) and reduction != "token_mean":
-        raise MaskingError(f"{objective.name} is always a mean over rows; leave reduction out")
+        raise MaskingError(f"{objective.name} is always a mean over rows", "leave reduction out")
     return options
 
 

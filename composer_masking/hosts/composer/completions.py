@@ -61,4 +61,4 @@ def _append(path: Path, rows: list[dict[str, Any]]) -> None:
         with path.open("a", encoding="utf-8") as file:
             file.writelines(f"{line}\n" for line in lines)
     except OSError as error:
-        raise MaskingError(f"cannot write completions_file: {error}; mend the path") from error
+        raise MaskingError(f"cannot write completions_file: {error}", "mend the path") from error

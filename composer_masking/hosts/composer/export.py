@@ -57,9 +57,9 @@ class ModelExport(ExportOptions, Callback):
     def after_load(self, state: State, logger: Logger) -> None:
         model: Any = TrainerLink.of(state).model
         if not isinstance(model, HuggingFaceModel):
-            raise MaskingError("model_export saves only Hugging Face models; leave it out")
+            raise MaskingError("model_export saves only Hugging Face models", "leave it out")
         if self.keep == "best" and not state.evaluators:
-            raise MaskingError("model_export keeps the best model by an eval_loader; add one")
+            raise MaskingError("model_export keeps the best model by an eval_loader", "add one")
         source = Path(model.model.config.name_or_path)
         self._first_step = int(state.timestamp.batch)
         self.saved = on_rank_zero(lambda: self._claim_folder(source))
@@ -81,7 +81,8 @@ class ModelExport(ExportOptions, Callback):
         if key is None:
             raise MaskingError(
                 "model_export keeps the best model, but the first eval_loader gives no loss or "
-                "reward; set keep: last"
+                "reward",
+                "set keep: last",
             )
         score = on_rank_zero(lambda: SCORES[key] * float(state.eval_metric_values[key]))
         if state.timestamp.batch > 0 and score < self.saved.get("score", math.inf):
@@ -129,7 +130,7 @@ class ModelExport(ExportOptions, Callback):
             if is_the_source or (part.exists() and not record.exists()):
                 what = "which this run starts from" if is_the_source else "which it did not write"
                 raise MaskingError(
-                    f"model_export would replace {str(part)!r}, {what}; choose another folder"
+                    f"model_export would replace {str(part)!r}, {what}", "choose another folder"
                 )
         self.path.mkdir(parents=True, exist_ok=True)
         if not (self._first_step and record.exists()):
@@ -196,7 +197,8 @@ class ModelExport(ExportOptions, Callback):
         ):
             raise NotFinite(
                 f"after step {int(state.timestamp.batch):,} the model gives NaN or infinity, so it "
-                "has not been saved; go on from an earlier checkpoint, with a lower learning rate"
+                "has not been saved",
+                "go on from an earlier checkpoint, with a lower learning rate",
             )
         types = [each.dtype for each in model.parameters() if each.is_floating_point()]
         types += [getattr(torch, self.precision), host.autocast_dtype or torch.float32]

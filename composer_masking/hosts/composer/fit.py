@@ -94,7 +94,8 @@ class Fit:
         if plan.reorders_rows and not tensor_parallel_rows_agree(self.state, plan):
             raise MaskingError(
                 "ranks of one tensor-parallel group got different batches, so trimming would give "
-                "them different shapes; set trim_padding: false in skip_masked_tokens"
+                "them different shapes",
+                "set trim_padding: false in skip_masked_tokens",
             )
         return self.memory.guard(plan)
 
@@ -206,8 +207,8 @@ def make_policy_runner(
     def describe_loader() -> LoaderContext:
         if (dataset_info := dataset_info_of(state.dataloader)) is None:
             raise MaskingError(
-                f"{objective.name} reads its rows through the loader masked_finetuning; set "
-                "the loader's name to that"
+                f"{objective.name} reads its rows through the loader masked_finetuning",
+                "set the loader's name to that",
             )
         is_training = state.dataloader is state.train_dataloader
         step = int(state.timestamp.batch) if is_training else None

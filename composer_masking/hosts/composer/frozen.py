@@ -88,8 +88,8 @@ def build_frozen(config: Mapping[str, Any], role: str, state: State) -> nn.Modul
         from llmfoundry.utils.config_utils import to_dict_container
     except ImportError as error:
         raise MaskingError(
-            f"a {role} given as a config needs llm-foundry; install the 'foundry' extra, "
-            "or pass a model"
+            f"a {role} given as a config needs llm-foundry",
+            "install the 'foundry' extra, or pass a model",
         ) from error
     options = dict(to_dict_container(config))
     device, is_synced = options.get("init_device", "cpu"), False
@@ -97,8 +97,8 @@ def build_frozen(config: Mapping[str, Any], role: str, state: State) -> nn.Modul
         is_synced = getattr(state.fsdp_config, "sync_module_states", False)
     if device != "cpu" and not (device == "mixed" and is_synced):
         raise MaskingError(
-            f"the {role}'s init_device is {device!r}, which would leave ranks without its "
-            "weights; use 'cpu', or 'mixed' under FSDP with sync_module_states"
+            f"the {role}'s init_device is {device!r}, which would leave ranks without its weights",
+            "use 'cpu', or 'mixed' under FSDP with sync_module_states",
         )
     name, dtype = options.pop("name"), options.pop("master_weights_dtype", None)
     source = options.get("pretrained_model_name_or_path")

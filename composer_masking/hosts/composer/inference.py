@@ -54,7 +54,7 @@ class ForwardPass:
     def predictions(self) -> Predictions:
         if not isinstance(found := self.head_output(), Predictions):
             raise MaskingError(
-                "the logits were not kept; set chunk_logits: false in skip_masked_tokens"
+                "the logits were not kept", "set chunk_logits: false in skip_masked_tokens"
             )
         return found
 
@@ -107,7 +107,8 @@ class LossInference:
         if self._is_per_row.setdefault(name, is_per_row) != is_per_row:
             raise MaskingError(
                 f"the model's loss {name!r} is a scalar for some microbatches and one loss per row "
-                "for others; do not squeeze() the rows away"
+                "for others",
+                "do not squeeze() the rows away",
             )
         return is_per_row
 
@@ -167,7 +168,8 @@ class LossInference:
         if reductions and self.weighting.reduction not in {"token_mean", *reductions}:
             raise MaskingError(
                 f"the model's loss {name!r} is a {reductions.pop()}, but reduction is "
-                f"{self.weighting.reduction!r}; set the reduction in one place"
+                f"{self.weighting.reduction!r}",
+                "set the reduction in one place",
             )
         if reductions:
             return Mean(Unit.SEQUENCES)
@@ -274,8 +276,8 @@ def name_entries(loss: Any) -> dict[str, Tensor]:
     else:
         entries = {LONE_ENTRY: loss}
     if not entries:
-        raise MaskingError("the model's loss is empty; return at least one tensor")
+        raise MaskingError("the model's loss is empty", "return at least one tensor")
     for name, value in entries.items():
         if not isinstance(value, Tensor):
-            raise MaskingError(f"the model's loss {name!r} is {value!r}; return a tensor")
+            raise MaskingError(f"the model's loss {name!r} is {value!r}", "return a tensor")
     return entries

@@ -309,9 +309,9 @@ def _find_trainer(state: State) -> Trainer:
     if (trainer := running_trainer(state)) is not None:
         return trainer
     raise MaskingError(
-        "no composer.Trainer is running this event; pass the algorithm or callback to a Trainer"
+        "no composer.Trainer is running this event", "pass the algorithm or callback to a Trainer"
     )
 
 
 def _unsupported(problem: str) -> MaskingError:
-    return MaskingError(f"{problem}; composer-masking needs {SUPPORTED_COMPOSER}")
+    return MaskingError(problem, f"composer-masking needs {SUPPORTED_COMPOSER}")

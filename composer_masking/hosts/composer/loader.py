@@ -163,11 +163,14 @@ def require_usable(
     for kind, where in dataset_info.kinds.items():
         if objective is not None and kind not in objective.kinds:
             if is_training or kind != RowKind.ANSWERS:
-                raise MaskingError(f"{where} has {kind.value}, but {objective.needs}")
+                raise MaskingError(
+                    f"{where} has {kind.value}, but {objective.needs}", objective.otherwise
+                )
         elif objective is None and kind != RowKind.ANSWERS:
             raise MaskingError(
-                f"{where} has {kind.value}, which a plain fine-tune cannot use; give it a response "
-                f"and no label, or add this under algorithms:\n  {_LINES_TO_ADD[kind]}"
+                f"{where} has {kind.value}, which a plain fine-tune cannot use",
+                "give it a response and no label, or add this under algorithms:\n  "
+                f"{_LINES_TO_ADD[kind]}",
             )
     if isinstance(objective, OnPolicy):
         _require_room(dataset_info, objective.options.max_new_tokens)
@@ -193,8 +196,8 @@ def _require_room(dataset_info: DatasetInfo, max_new_tokens: int) -> None:
             raise MaskingError(
                 f"{source.label} loses {lost:,} of its {counted(total, 'prompt')} at max_seq_len "
                 f"{limit} with max_new_tokens {max_new_tokens}, and max_lost is "
-                f"{dataset_info.max_lost:g}; set max_seq_len to {max(counts) + further} to keep "
-                "them all, or raise max_lost"
+                f"{dataset_info.max_lost:g}",
+                f"set max_seq_len to {max(counts) + further} to keep them all, or raise max_lost",
             )
 
 
@@ -204,22 +207,23 @@ def require_disjoint(trained: DatasetInfo | None, other: DatasetInfo) -> None:
     if ours.is_read and (ours.seed != theirs.seed or ours.fraction > theirs.fraction):
         raise MaskingError(
             "a loader with holdout has another validation_fraction or shuffle_seed than the train "
-            "loader, so it would score rows that are trained; give both the same"
+            "loader, so it would score rows that are trained",
+            "give both the same",
         )
 
 
 def require_same_format(dataset_info: DatasetInfo, has_decoder: bool | None) -> None:
     if has_decoder is not None and has_decoder != dataset_info.has_decoder:
         raise MaskingError(
-            f"the model is {'an' if has_decoder else 'not an'} encoder-decoder; set "
-            f"decoder_only_format: {str(not has_decoder).lower()} in the loader's dataset"
+            f"the model is {'an' if has_decoder else 'not an'} encoder-decoder",
+            f"set decoder_only_format: {str(not has_decoder).lower()} in the loader's dataset",
         )
 
 
 def _needs_weighting(where: str) -> MaskingError:
     return MaskingError(
-        f"{where} has a weight, and nothing in this run would apply it; add this under "
-        "algorithms:\n  loss_token_weighting: {}"
+        f"{where} has a weight, and nothing in this run would apply it",
+        "add this under algorithms:\n  loss_token_weighting: {}",
     )
 
 

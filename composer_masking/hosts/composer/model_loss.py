@@ -54,7 +54,8 @@ class ScalarEntries:
             if value.numel() != 1:
                 raise MaskingError(
                     f"the loss {name!r} was given the shape {tuple(value.shape)} after loss() had "
-                    "returned; keep it a scalar in callbacks and algorithms"
+                    "returned",
+                    "keep it a scalar in callbacks and algorithms",
                 )
         entries = dict(named)
         return cls(entries, entries.pop(TOTAL, None) if len(entries) > 1 else None)
@@ -150,11 +151,11 @@ class ModelLoss:
         parsed = ScalarEntries.of(name_entries(loss))
         if missing := [name for name in self.weighting.terms if name not in parsed.entries]:
             raise MaskingError(
-                f"terms names {missing}, but the model's loss has only {list(parsed.entries)}; "
-                "name entries of the loss, and return each one even when it is empty"
+                f"terms names {missing}, but the model's loss has only {list(parsed.entries)}",
+                "name entries of the loss, and return each one even when it is empty",
             )
         if clashes := [term.name for term in added if term.name in parsed.entries]:
-            raise MaskingError(f"the model's loss has an entry {clashes[0]!r} already; rename it")
+            raise MaskingError(f"the model's loss has an entry {clashes[0]!r} already", "rename it")
         values, trained = dict(parsed.entries), parsed.trained
         means = {name: self._mean(name, value) for name, value in values.items()}
         if parsed.own_total is not None and not parsed.total_is_their_sum:

@@ -67,7 +67,8 @@ class TokenCountMonitor(MonitorOptions, Callback):
         if state.get("format_version") != FORMAT_VERSION:
             raise MaskingError(
                 f"the checkpoint's token counts have format version {state.get('format_version')}, "
-                f"and this release reads {FORMAT_VERSION}; upgrade composer-masking"
+                f"and this release reads {FORMAT_VERSION}",
+                "upgrade composer-masking",
             )
         self._cumulative = {key: int(state[key]) for key in self._cumulative}
 

@@ -168,8 +168,9 @@ class Reference:
         if origin.checksum not in (None, found := checksum(model)):
             source = f"with the weights of {path!r}" if path else "as built"
             raise MaskingError(
-                f"the reference of this resumed run is the model {source}, which is no longer "
-                f"what the run started from; build the model as it was then, {_NAME_A_REFERENCE}"
+                f"the reference of this resumed run is the model {source}, which is no longer what "
+                "the run started from",
+                f"build the model as it was then, {_NAME_A_REFERENCE}",
             )
         return replace(origin, load_path=path, checksum=found)
 
@@ -182,8 +183,8 @@ class Reference:
             if self._loading.finds(place):
                 return place
         raise MaskingError(
-            f"this run started from {recorded!r}, which is its reference and is gone; put it back, "
-            f"{_NAME_A_REFERENCE}"
+            f"this run started from {recorded!r}, which is its reference and is gone",
+            f"put it back, {_NAME_A_REFERENCE}",
         )
 
 

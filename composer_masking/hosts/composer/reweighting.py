@@ -68,7 +68,8 @@ def reweight(
     if needs_a_taker and len(left_even) == len(trained):
         raise MaskingError(
             f"the targets have unequal weights, but no entry of the model's loss ({left_even}) "
-            f"applies them or is computed from the logits that forward() returns; {UNREDUCED_CURE}"
+            "applies them or is computed from the logits that forward() returns",
+            UNREDUCED_CURE,
         )
     for name in left_even:
         _warn_of_equal_weights(repr(name), forward)
@@ -162,7 +163,8 @@ def _scale_gradients(
     if route & made_in_forward or any(map(is_opaque, route)):
         raise MaskingError(
             f"the targets have unequal weights, and the model's loss {names[0]!r} shares tensors "
-            f"with an entry that is a mean over something else; {UNREDUCED_CURE}"
+            "with an entry that is a mean over something else",
+            UNREDUCED_CURE,
         )
     # Per target and not per mean, so that half precision does not underflow.
     count = len(predictions.targets)
@@ -224,7 +226,8 @@ def _require_logits_alone(
     if not is_added:
         raise MaskingError(
             f"the targets have unequal weights, and the model's loss {name!r} depends on more than "
-            f"the logits that forward() returns; {UNREDUCED_CURE}"
+            "the logits that forward() returns",
+            UNREDUCED_CURE,
         )
     _warn_of_equal_weights(f"{name!r}, in the part that is added to it,", forward)
 

@@ -77,7 +77,8 @@ class RunSummary(SummaryOptions, LoggerDestination):
         if state.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
             raise MaskingError(
                 f"the checkpoint's run_summary has format version {state['format_version']}, and "
-                f"this release reads {FORMAT_VERSION}; upgrade composer-masking"
+                f"this release reads {FORMAT_VERSION}",
+                "upgrade composer-masking",
             )
         self.history = History(**json.loads(state.get("history", "{}")))
 

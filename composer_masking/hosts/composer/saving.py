@@ -72,7 +72,8 @@ def require_the_same_model(
     if not error <= tolerance:
         raise MaskingError(
             f"the saved model's losses are {error:.1%} off the trained one's, so it has replaced "
-            "nothing; the run's checkpoint has the weights"
+            "nothing",
+            "the run's checkpoint has the weights",
         )
     tokens = probe["input_ids"]
     model.generate(input_ids=tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=2)

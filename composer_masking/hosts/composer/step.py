@@ -237,8 +237,8 @@ def finalize_step(fit: Fit, plan: Plan, deferred: DeferredErrors) -> None:
     if len(set(checksums)) > 1:
         # Composer would add up unrelated entries, or wait for one that never comes.
         raise MaskingError(
-            f"the entries of the loss differ between ranks: {ranks.gather_objects(keys)}; "
-            "return the same keys in the same order, even when an entry is empty"
+            f"the entries of the loss differ between ranks: {ranks.gather_objects(keys)}",
+            "return the same keys in the same order, even when an entry is empty",
         )
     for message in warnings:
         fit.host.warn(message)

@@ -175,8 +175,8 @@ class Attachment:
         if most and largest > most:
             raise MaskingError(
                 f"max_positions is {most:,}, but the trainer's own code has to run a batch of "
-                f"{largest:,} positions, because {reason}; lower the batch size, or leave "
-                "max_positions out"
+                f"{largest:,} positions, because {reason}",
+                "lower the batch size, or leave max_positions out",
             )
         if not self._totals["handed_back"]:
             self._say(f"the trainer's own code runs this step and any like it, because {reason}.")

@@ -22,8 +22,9 @@ def is_sft(trainer: Any) -> bool:
 def require_reproducible(trainer: Any) -> None:
     if not inherits(trainer, "transformers.trainer.Trainer"):
         raise MaskingError(
-            f"attach got a {type(trainer).__name__}; give it a transformers.Trainer or a "
-            "trl.SFTTrainer. Composer takes algorithms, and a loop of your own takes Engine"
+            f"attach got a {type(trainer).__name__}",
+            "give it a transformers.Trainer or a trl.SFTTrainer. Composer takes algorithms, and a "
+            "loop of your own takes Engine",
         )
     for name in (*_SEAMS, *_SFT_SEAMS * is_sft(trainer)):
         if not hasattr(trainer, name):
@@ -35,8 +36,8 @@ def require_reproducible(trainer: Any) -> None:
 
 def moved_seam(what: str) -> MaskingError:
     return MaskingError(
-        f"{what}, so this release of Transformers or TRL trains in a way that attach does not "
-        "know; use Transformers 5.27 with TRL 1.20, or train without attach"
+        f"{what}, so this release of Transformers or TRL trains in a way that attach does not know",
+        "use Transformers 5.27 with TRL 1.20, or train without attach",
     )
 
 

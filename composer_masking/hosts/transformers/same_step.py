@@ -147,6 +147,6 @@ def _two_batches(step: TrainerStep, batches: list[Batch]) -> list[Batch]:
 def _refusal(cause: str) -> MaskingError:
     return MaskingError(
         f"attach cannot reproduce this run, because {cause}. "
-        "composer_masking.testing.assert_trainer_exact shows whether the trainer's is right; if it "
-        "is, train without attach"
+        "composer_masking.testing.assert_trainer_exact shows whether the trainer's is right",
+        "if it is, train without attach",
     )

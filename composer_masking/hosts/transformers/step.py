@@ -85,8 +85,8 @@ class TrainerStep(Engine):
         if (num_targets := result.counts["loss_generating"]) != num_labels:
             raise MaskingError(
                 f"the trainer would train on {num_labels:,} labels, but only {num_targets:,} are "
-                "targets, as the others are on padding or right after it; pad on the right, and "
-                "set the labels of padding to -100"
+                "targets, as the others are on padding or right after it",
+                "pad on the right, and set the labels of padding to -100",
             )
         if is_sft(trainer):
             metrics = trainer._metrics["train"]

@@ -59,8 +59,8 @@ class ModelUnderTest:
         shifts = next((opinion for opinion in opinions if opinion is not None), None)
         if shifts is None and labels.ndim == 2 and not has_decoder:
             raise MaskingError(
-                f"cannot tell whether the loss of {type(model).__name__} shifts its labels; set "
-                "shift_labels: true for a causal model, false for seq2seq or masked LM"
+                f"cannot tell whether the loss of {type(model).__name__} shifts its labels",
+                "set shift_labels: true for a causal model, false for seq2seq or masked LM",
             )
         self.rule = MaskRule(
             shift_labels=bool(shifts) and labels.ndim == 2 and not has_decoder,
@@ -145,7 +145,9 @@ def logits_of(model: Any, batch: Any) -> Tensor:
         outputs = model(**{key: batch[key] for key in accepted & batch.keys()})
     logits = logits_in(outputs)
     if logits is None:
-        raise MaskingError(f"{type(model).__name__} returns no logits; return them under 'logits'")
+        raise MaskingError(
+            f"{type(model).__name__} returns no logits", "return them under 'logits'"
+        )
     return logits
 
 
