@@ -7,9 +7,6 @@ CONFIG ?= yamls/quickstart.yaml
 BIN := .venv/bin
 # A second environment has TRL and the newest PyTorch, and no Composer.
 TRL_BIN := .venv-trl/bin
-TRL_TESTS := tests/attach tests/test_attention.py \
-	$(foreach name,formats tables templates,tests/data/test_$(name).py) \
-	$(foreach name,families loaded_models loops sampler start_up unknowns verbs,tests/engine/test_$(name).py)
 NEWEST_TRL := 1.20.0
 
 export HF_UPDATE_DOWNLOAD_COUNTS := 0
@@ -48,12 +45,12 @@ test test-slow: export CUDA_VISIBLE_DEVICES :=
 
 test: install .venv-trl/installed
 	$(BIN)/pytest -q --numprocesses 2 --dist worksteal
-	$(TRL_BIN)/pytest -q --numprocesses 2 --dist worksteal $(TRL_TESTS)
+	$(TRL_BIN)/pytest -q --numprocesses 2 --dist worksteal tests
 
 test-slow: install .venv-trl/installed
 	$(BIN)/pytest -q -m slow
-	$(TRL_BIN)/pytest -q -m slow $(TRL_TESTS)
-	PYTHONPATH=.venv-trl/newest $(TRL_BIN)/pytest -q tests/attach
+	$(TRL_BIN)/pytest -q -m slow tests
+	PYTHONPATH=.venv-trl/newest $(TRL_BIN)/pytest -q tests/hosts/transformers
 
 test-gpu: export HF_HUB_OFFLINE := 1
 test-gpu: install

@@ -1,9 +1,9 @@
 from . import testing as testing
 from .counting import get_num_tokens_in_batch as get_num_tokens_in_batch
 from .counting import get_token_counts as get_token_counts
+from .engine.distillation import distillation_loss as distillation_loss
 from .engine.engine import Engine as Engine
 from .errors import MaskingError as MaskingError
-from .families.switches import disable_dropout as disable_dropout
 from .hosts.composer.algorithms import Distillation as Distillation
 from .hosts.composer.algorithms import (
     LossTokenWeighting as LossTokenWeighting,
@@ -23,17 +23,17 @@ from .masks import build_loss_mask as build_loss_mask
 from .metrics import GroupedMean as GroupedMean
 from .metrics import LossPerSource as LossPerSource
 from .metrics import MaskedMean as MaskedMean
-from .objectives.base import token_logprobs as token_logprobs
-from .objectives.distillation import distillation_loss as distillation_loss
+from .models.switches import disable_dropout as disable_dropout
 from .objectives.dpo import dpo_loss as dpo_loss
 from .objectives.grpo import group_advantages as group_advantages
 from .objectives.kto import estimate_kl_baseline as estimate_kl_baseline
 from .objectives.kto import kto_loss as kto_loss
+from .objectives.logprobs import token_logprobs as token_logprobs
 from .objectives.on_policy import kl_penalty as kl_penalty
 from .objectives.on_policy import ppo_policy_loss as ppo_policy_loss
 from .objectives.ppo import estimate_advantages as estimate_advantages
 from .objectives.ppo import ppo_value_loss as ppo_value_loss
-from .plan.rows import collate_completions as collate_completions
+from .plan.columns import collate_completions as collate_completions
 from .reductions import masked_mean as masked_mean
 from .reductions import masked_var as masked_var
 from .reductions import masked_whiten as masked_whiten

@@ -11,15 +11,15 @@ from typing import Annotated
 import typer
 from rich.progress import Progress
 
-from composer_masking.audit.check.command import run_check
-from composer_masking.audit.check.report import CheckRequest, print_check
-from composer_masking.audit.foundry.config import read_config
-from composer_masking.audit.foundry.precheck import precheck_before_imports
 from composer_masking.audit.inspect.render import print_inspection, print_row
 from composer_masking.audit.plots import plot_tokens, plot_weights, require_plottable
+from composer_masking.audit.report import CheckRequest, print_check
+from composer_masking.audit.yamls.precheck import precheck_before_imports
+from composer_masking.audit.yamls.reading import read_config
+from composer_masking.commands.check import run_check
+from composer_masking.commands.init import write_config
+from composer_masking.commands.train import run_training
 from composer_masking.errors import MaskingError, describe_error
-from composer_masking.finetune.init import write_config
-from composer_masking.finetune.train import run_training
 from composer_masking.lookup import beside
 from composer_masking.terminal import make_console, printable, quietly, to_json
 
@@ -185,12 +185,15 @@ def inspect(
             settings = read_config(config, overrides or [])
             precheck_before_imports(settings, "inspect")
             task = bar.add_task("Reading the data", total=None)
-            from composer_masking.audit.inspect.command import InspectRequest, run_inspection
+            from composer_masking.hosts.composer.foundry.inspecting import inspect_config
 
-            report = run_inspection(
+            report = inspect_config(
                 settings,
-                InspectRequest(samples, max_batches, world_size, read_remote),
-                lambda done, total: bar.update(task, completed=done, total=total),
+                samples=samples,
+                max_batches=max_batches,
+                world_size=world_size,
+                read_remote=read_remote,
+                progress=lambda done, total: bar.update(task, completed=done, total=total),
             )
         if as_json:
             print(to_json("inspect", report))
@@ -207,7 +210,7 @@ def _show_row(
     with quietly():
         settings = read_config(config, overrides)
         precheck_before_imports(settings, "inspect")
-        from composer_masking.audit.inspect.one_row import inspect_row
+        from composer_masking.hosts.composer.foundry.inspecting import inspect_row
 
         report = inspect_row(settings, place, read_remote=read_remote)
     if as_json:

@@ -6,11 +6,11 @@ imported.
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, MISSING, dataclass, fields
 from enum import Enum
 from functools import partial
 from pathlib import PurePath
-from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar, dataclass_transform
 
 from composer_masking.batches import TargetKey, require_target_key
 from composer_masking.errors import (
@@ -71,7 +71,7 @@ class OnlyFor(NamedTuple):
     default: float
 
 
-def _between(low: float, high: float = math.inf) -> Callable[[str, Any], Any]:
+def between(low: float, high: float = math.inf) -> Callable[[str, Any], Any]:
     def check(name: str, value: Any) -> Any:
         require_number(name, value, low, high)
         return value
@@ -138,12 +138,26 @@ def _read_terms(name: str, terms: Any) -> dict[str, Any]:
 # An annotation's function takes an option's name and value, and returns the value or raises.
 Switch = Annotated[bool, require_bool]
 Positive = Annotated[float, require_positive]
-Weight = Annotated[float, _between(0)]
+Weight = Annotated[float, between(0)]
 Count = Annotated[int, require_count]
 ShiftLabels = Annotated[bool | None, require_bool]
 IgnoreIndex = Annotated[int, _require_integer]
 LabelsKey = Annotated[TargetKey, lambda _, key: require_target_key(key)]
 Model = Annotated[Any, _require_model]
+
+
+def checked(options: Any, given: Mapping[str, Any], where: str = "") -> dict[str, Any]:
+    """Return the value of each field of a dataclass whose annotation names a check, checked.
+
+    ``where`` goes in front of a field's name in an error.
+    """
+    values = {}
+    for option in fields(options):
+        value = given.get(option.name, None if option.default is MISSING else option.default)
+        for check in filter(callable, getattr(option.type, "__metadata__", ())):
+            is_left_out = value is None and option.default is None
+            values[option.name] = None if is_left_out else check(where + option.name, value)
+    return values
 
 
 @dataclass(eq=False, repr=False)
@@ -154,16 +168,16 @@ class Options:
     section: ClassVar[str]
 
     def __post_init__(self) -> None:
-        for option in fields(self):
-            value = getattr(self, option.name)
-            if value is not None or option.default is not None:
-                for check in filter(callable, getattr(option.type, "__metadata__", ())):
-                    setattr(self, option.name, check(option.name, value))
+        vars(self).update(checked(type(self), vars(self)))
 
     @classmethod
     def of(cls, source: "Options") -> Self:
         """Return a plain copy of these options, such as from an algorithm that inherits them."""
-        return cls(**{option.name: getattr(source, option.name) for option in fields(cls)})
+        return cls(**{name: getattr(source, name) for name in cls.names()})
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [option.name for option in fields(cls)]
 
 
 OptionsClass = TypeVar("OptionsClass", bound=type[Options])
@@ -247,7 +261,22 @@ class SkipOptions(Options):
     keep_keys: Switch = True
     max_positions: Annotated[int | None, require_count] = None
 
+    @property
+    def skips(self) -> bool:
+        """Whether any stage is on. Each of the others needs one of these two."""
+        return self.trim_padding or self.sparse_logits
 
+
+#: One way to skip work. Each is a switch of ``SkipOptions``.
+Stage = Literal[
+    "trim_padding",
+    "sparse_logits",
+    "remove_padding",
+    "share_prefixes",
+    "chunk_logits",
+    "balance_ranks",
+    "keep_keys",
+]
 NO_SKIPPING = SkipOptions(trim_padding=False, sparse_logits=False)
 
 
@@ -266,7 +295,7 @@ class DistillationOptions(Options):
     teacher: Model
     _: KW_ONLY
     temperature: Positive = 1.0
-    alpha: Annotated[float, _between(0, 1)] = 0.5
+    alpha: Annotated[float, between(0, 1)] = 0.5
     divergence: Annotated[str, partial(choose, allowed=DIVERGENCES)] = "forward_kl"
 
 
@@ -321,10 +350,10 @@ class PreferenceOptions(ObjectiveOptions):
     beta: Positive = 0.1
     reference: Model = None
     chosen_weight: Weight = 0.0
-    label_smoothing: Annotated[float | None, _between(0, 0.5), OnlyFor("dpo", 0.0)] = None
-    desirable_weight: Annotated[float | None, _between(0), OnlyFor("kto", 1.0)] = None
-    undesirable_weight: Annotated[float | None, _between(0), OnlyFor("kto", 1.0)] = None
-    gamma: Annotated[float | None, _between(0), OnlyFor("simpo", 0.5)] = None
+    label_smoothing: Annotated[float | None, between(0, 0.5), OnlyFor("dpo", 0.0)] = None
+    desirable_weight: Annotated[float | None, between(0), OnlyFor("kto", 1.0)] = None
+    undesirable_weight: Annotated[float | None, between(0), OnlyFor("kto", 1.0)] = None
+    gamma: Annotated[float | None, between(0), OnlyFor("simpo", 0.5)] = None
 
 
 @options_for("policy_optimization")
@@ -360,10 +389,10 @@ class PolicyOptions(ObjectiveOptions):
     kl_weight: Weight = 0.05
     clip_range: Weight = 0.2
     steps_per_rollout: Count = 1
-    gamma: Annotated[float | None, _between(0, 1), OnlyFor("ppo", 1.0)] = None
-    lam: Annotated[float | None, _between(0, 1), OnlyFor("ppo", 0.95)] = None
-    value_weight: Annotated[float | None, _between(0), OnlyFor("ppo", 0.1)] = None
-    value_lr: Annotated[float | None, _between(0), OnlyFor("ppo", 1e-3)] = None
+    gamma: Annotated[float | None, between(0, 1), OnlyFor("ppo", 1.0)] = None
+    lam: Annotated[float | None, between(0, 1), OnlyFor("ppo", 0.95)] = None
+    value_weight: Annotated[float | None, between(0), OnlyFor("ppo", 0.1)] = None
+    value_lr: Annotated[float | None, between(0), OnlyFor("ppo", 1e-3)] = None
     normalize_rewards: Annotated[bool | None, require_bool, OnlyFor("ppo", True)] = None
     completions_interval: Annotated[int | None, require_count] = None
     completions_file: Annotated[str | None, _require_local_path] = None
@@ -419,3 +448,6 @@ class LoaderOptions(Options):
     persistent_workers: bool = True
     timeout: float = 0
     holdout: Switch = False
+
+
+LoaderOptions.__init__ = yaml_key("masked_finetuning")(LoaderOptions.__init__)  # type: ignore[method-assign]

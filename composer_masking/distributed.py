@@ -51,6 +51,10 @@ class Ranks:
         rank, message = next(pair for pair in enumerate(messages) if pair[1] is not None)
         raise MaskingError(f"on rank {rank}: {message}")
 
+    def any(self, flag: bool) -> bool:
+        """Return whether the flag is set on any rank."""
+        return any(is_set for (is_set,) in self.gather([flag]))
+
     def together(
         self,
         work: Callable[[], Result],

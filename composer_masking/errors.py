@@ -1,10 +1,11 @@
-"""The library's error type, and the checks of what a user may have mistyped."""
+"""The library's errors and warnings, and the checks of what a user may have mistyped."""
 
 import difflib
 import functools
 import inspect
 import math
 import reprlib
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar
@@ -60,7 +61,11 @@ class MaskingError(ValueError):
 
     def at(self, where: str) -> "MaskingError":
         """Return this error with its place in front."""
-        return MaskingError(f"{where}: {self.problem}", self.cure)
+        return type(self)(f"{where}: {self.problem}", self.cure)
+
+
+class NeedsSetting(MaskingError):
+    """Data that needs a key of the loader's ``dataset``, which the cure names."""
 
 
 class NotFinite(MaskingError):
@@ -72,6 +77,42 @@ class NotFinite(MaskingError):
 
 class BadArgument(MaskingError, TypeError):
     """A wrong argument. It is also the TypeError that Python would have raised."""
+
+
+class MaskingWarning(UserWarning):
+    """A warning of this library: the problem, any cure, and any YAML key that it is about."""
+
+    def __init__(self, problem: str, cure: str = "", key: str = "") -> None:
+        super().__init__(f"{problem}; {cure}" if cure else problem)
+        self.problem, self.cure, self.key = problem, cure, key
+
+
+def warn(problem: str, cure: str = "", *, key: str = "") -> None:
+    warnings.warn(MaskingWarning(problem, cure, key), stacklevel=3)
+
+
+class WarnOnce:
+    """Gives each warning once. With a ``topic``, only the first warning on it is given."""
+
+    def __init__(self, *, is_quiet: bool = False) -> None:
+        self._is_quiet = is_quiet
+        self._told: set[str] = set()
+
+    def __call__(self, problem: str, cure: str = "", *, key: str = "", topic: str = "") -> None:
+        if not self._is_quiet and (topic or problem) not in self._told:
+            self._told.add(topic or problem)
+            warn(problem, cure, key=key)
+
+
+@contextmanager
+def errors_from(where: str) -> Iterator[None]:
+    """Say which part of the config another library's error is about."""
+    try:
+        yield
+    except MaskingError:
+        raise
+    except Exception as error:
+        raise MaskingError(f"{where}: {describe_error(error)}") from error
 
 
 @contextmanager

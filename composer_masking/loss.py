@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from composer_masking.config import MeanOver
+from composer_masking.plan.columns import tensors_in
 from composer_masking.plan.plan import Plan
-from composer_masking.plan.rows import tensors_in
 from composer_masking.reductions import widest_float
 
 Node = Any

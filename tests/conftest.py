@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 
@@ -16,7 +17,10 @@ import pytest  # noqa: E402
 
 pytest.register_assert_rewrite("tests.support.runs", "tests.support.trainers")
 
-from tests.support.ranks import Ranks  # noqa: E402
+from tests.support.ranks import Ranks, silence_stderr  # noqa: E402
+from tests.support.tiny import HAS_COMPOSER  # noqa: E402
+
+collect_ignore = [] if HAS_COMPOSER else ["hosts/composer"]
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -25,7 +29,13 @@ hypothesis.settings.load_profile("seeded")
 def pytest_sessionstart(session):
     # The ranks' server imports the stack on another core, while this process does the same.
     if not session.config.pluginmanager.has_plugin("dsession"):  # That one only directs workers.
+        stderr = silence_stderr()  # The server would print what those imports warn of.
         multiprocessing.forkserver.ensure_running()
+        os.dup2(stderr, 2)
+
+
+def pytest_unconfigure():
+    atexit.register(silence_stderr)  # Triton lists its own leaks as the interpreter ends.
 
 
 def pytest_collection_finish():
@@ -61,10 +71,3 @@ def alone_and_on_two_ranks(two_ranks):
         return [alone, *two_ranks.run(function, *args, microbatch_size=1, **kwargs)]
 
     return run
-
-
-@pytest.fixture(scope="session")
-def tiny_hub(tmp_path_factory):
-    from tests.support.foundry import save_tiny_models
-
-    return save_tiny_models(tmp_path_factory.mktemp("tiny hub"))

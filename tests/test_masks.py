@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from composer_masking import (
     MaskingError,
-    build_data_spec,
     build_loss_mask,
     get_num_tokens_in_batch,
     get_token_counts,
@@ -78,10 +77,8 @@ def test_counts_ignore_what_the_batch_has_cached():
     labels = torch.where(real & ~real.roll(-2, 1), 1, X)
     batch = {"attention_mask": real, "labels": labels, "total_tokens": [9, 9]}
     batch["loss_generating_tokens"] = [9, 9]
-    spec = build_data_spec([batch])
     for token_type, count in {"total": 8, "Padding": 8, "loss_generating": 4}.items():
         assert get_num_tokens_in_batch(batch, token_type) == count
-        assert spec.get_num_tokens_in_batch(batch, token_type=token_type) == count
 
 
 @pytest.mark.parametrize(
@@ -176,8 +173,6 @@ def test_target_key_says_where_the_labels_are(wrap, target_key):
     assert build_loss_mask(batch, target_key=target_key).tolist() == [[0, 0, 1]]
     counts = {"total": 3, "loss_generating": 1, "padding": 0}
     assert get_token_counts(batch, target_key=target_key) == counts
-    spec = build_data_spec([], target_key=target_key)
-    assert {kind: spec.get_num_tokens_in_batch(batch, kind) for kind in counts} == counts
 
 
 def test_one_label_per_row_never_shifts():

@@ -1,9 +1,9 @@
 import pytest
 import torch
-from composer.utils import dist
 
 from composer_masking import MaskingError, masked_mean, masked_var, masked_whiten, reduce_loss
 from tests.support.peer_values import MASK, REDUCTIONS, STATISTICS
+from tests.support.ranks import place
 
 KINDS = ["token_mean", "sequence_mean", "sequence_sum"]
 
@@ -59,7 +59,7 @@ def test_a_packed_row_gives_what_its_documents_give(reduction):
 
 
 def whiten_this_ranks_rows(rows_by_rank):
-    rows = rows_by_rank[dist.get_global_rank()]
+    rows = rows_by_rank[place()[0]]
     return masked_whiten(STATISTICS["values"][rows], MASK[rows], across_ranks=True)
 
 

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from composer_masking.attention.sdpa import Rule, Sdpa
 from composer_masking.attention.tree import Attention
-from composer_masking.families.transformer import Transformer
+from composer_masking.models.facts import ModelFacts
 from composer_masking.reductions import widest_float
 
 
-class Span(NamedTuple):
+class PromptSpan(NamedTuple):
     """Some neighbouring positions of one prompt. Those of the common prefix belong to the first."""
 
     prompt: int
@@ -38,14 +38,14 @@ class DecodingAttention(Attention):
 
     def __init__(
         self,
-        transformer: Transformer,
+        facts: ModelFacts,
         lengths: Sequence[int],
         common: int,
         prompt_of: Sequence[int],
         max_new_tokens: int,
         device: torch.device,
     ) -> None:
-        super().__init__(transformer)
+        super().__init__(facts)
         self._common, self._max_new_tokens = common, max_new_tokens
         self._lengths = torch.tensor(lengths, device=device)
         self._num_prompts, self._widest = len(lengths), max(lengths) - common
@@ -57,11 +57,11 @@ class DecodingAttention(Attention):
         #: For each sample that is still running, its prompt and its number in that one's group.
         self._prompts, self._numbers = torch.tensor([prompt_of, numbers], device=device)
         self._stored: dict[nn.Module, _Stored] = {}
-        self._spans: Sequence[Span] = ()
+        self._spans: Sequence[PromptSpan] = ()
         self._num_drawn, self._sdpa = 0, Sdpa()
         self._masks: dict[int | None, Tensor] = {}
 
-    def expect_prompts(self, spans: Sequence[Span]) -> None:
+    def expect_prompts(self, spans: Sequence[PromptSpan]) -> None:
         """Ready the next pass for these spans, end to end. A prompt's must come in order."""
         self._spans, self._sdpa = spans, Sdpa()
 
@@ -95,7 +95,7 @@ class DecodingAttention(Attention):
         return torch.cat([self._for_a_span(rule, stored, *piece) for piece in pieces])
 
     def _for_a_span(
-        self, rule: Rule, stored: _Stored, span: Span, query: Tensor, new: Tensor
+        self, rule: Rule, stored: _Stored, span: PromptSpan, query: Tensor, new: Tensor
     ) -> Tensor:
         if span.stop <= self._common:
             stored.common[:, :, span.start : span.stop] = new.transpose(1, 2)

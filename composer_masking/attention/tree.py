@@ -20,7 +20,7 @@ from composer_masking.attention.cache import KeyCache
 from composer_masking.attention.kernels import Kernel, MergedAttention
 from composer_masking.attention.sdpa import Rule, Sdpa
 from composer_masking.errors import MaskingError
-from composer_masking.families.transformer import Transformer
+from composer_masking.models.facts import ModelFacts
 from composer_masking.patching import patched
 from composer_masking.plan.layout import PrefixTree
 
@@ -71,10 +71,10 @@ class Paths:
 class Attention(ABC):
     """An attention function of ours, which a model uses in place of its own for a while."""
 
-    def __init__(self, transformer: Transformer) -> None:
-        self._config, self._family = transformer.config, transformer.family
+    def __init__(self, facts: ModelFacts) -> None:
+        self._config, self._family = facts.config, facts.family
         self._own = self._config._attn_implementation
-        self._is_flash = transformer.uses_flash_attention
+        self._is_flash = facts.uses_flash_attention
         self._num_calls = 0
 
     @property
@@ -152,11 +152,11 @@ class TreeAttention(Attention):
     def __init__(
         self,
         tree: PrefixTree,
-        transformer: Transformer,
+        facts: ModelFacts,
         key_cache: KeyCache,
         kernel: type[Kernel] | None,
     ) -> None:
-        super().__init__(transformer)
+        super().__init__(facts)
         self._tree, self._cache, self._kernel = tree, key_cache, kernel
         self._paths, self._sdpa = Paths(tree, key_cache.device), Sdpa()
         self._longest = tree.longest_path

@@ -14,7 +14,7 @@ from composer_masking.data.rows import Chat, Tokens
 from composer_masking.data.settings import Reading
 from composer_masking.data.templates import ANOTHER_TEMPLATE, MARK, Template, holds
 from composer_masking.data.turns import Turn, TurnFinder
-from composer_masking.errors import MaskingError
+from composer_masking.errors import MaskingError, NeedsSetting
 
 
 class _TurnTokens(NamedTuple):
@@ -24,7 +24,7 @@ class _TurnTokens(NamedTuple):
 
 
 @dataclass
-class _Example:
+class _Sequence:
     tokens: list[int]
     weights: list[float]
     #: The text of its first tokens: the prompt of the answer at ``answer``, or the whole chat.
@@ -100,7 +100,7 @@ class ChatTokenizer:
         examples, hosts = [], {}
         if not chat.messages[-1].is_answer:
             whole = self._encode(text := self.template.render(chat))
-            examples.append(_Example(whole, [0.0] * len(whole), text, None))
+            examples.append(_Sequence(whole, [0.0] * len(whole), text, None))
         # A turn joins a later turn's example only if that begins with its very tokens.
         for at, (tokens, _, trailer) in reversed(tokenized.items()):
             host = next(
@@ -108,7 +108,9 @@ class ChatTokenizer:
             )
             if host is None:
                 tokens = tokens + trailer
-                examples.append(host := _Example(tokens, [0.0] * len(tokens), turns[at].prompt, at))
+                examples.append(
+                    host := _Sequence(tokens, [0.0] * len(tokens), turns[at].prompt, at)
+                )
             hosts[at] = host
 
         for before, at in zip([None, *turns], turns, strict=False):
@@ -197,7 +199,7 @@ class ChatTokenizer:
         is_whole = holds(text[start:end], message.values["content"])
         is_placed = text.startswith(before) and text.endswith(after)
         if not found or not (message.is_answer or (is_whole and is_placed)):
-            raise MaskingError(
+            raise NeedsSetting(
                 f"the chat template drops all or part of {message.field}.content, which has a "
                 "weight",
                 f"{ANOTHER_TEMPLATE}, or take the weight away",
@@ -223,7 +225,7 @@ class ChatTokenizer:
             return None  # The template needs it.
         return "column_ignored" if is_ignored else None
 
-    def _locate(self, chat: Chat, at: int, host: _Example) -> tuple[int, int]:
+    def _locate(self, chat: Chat, at: int, host: _Sequence) -> tuple[int, int]:
         """Return the first token that overlaps a message's content, and the one after the last."""
         start, end = self._find_content(chat, at, host.text, host.answer)
         if not self._tokenizer.is_fast:

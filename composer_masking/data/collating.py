@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from composer_masking.config import IGNORE_INDEX
+from composer_masking.plan.columns import pad_examples
 from composer_masking.plan.dataset_info import NUM_SAMPLES, WHERE, DatasetInfo, RowKind
-from composer_masking.plan.rows import pad_examples
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Collator:
         batch[WHERE] = [row["where"] for row, _ in entries]
         if RowKind.ANSWERS in dataset_info.kinds:
             return batch
+        batch["group"] = torch.tensor([at == 0 for _, at in entries]).cumsum(0) - 1
         batch["row_weight"] = torch.tensor(weights)
         if RowKind.PROMPTS in dataset_info.kinds:
             texts = {key: [row[key] for row, _ in entries] for key in ("prompt", "columns")}

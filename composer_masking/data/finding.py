@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from composer_masking.data.settings import FILE_TYPES, Source, is_remote, names_
 from composer_masking.distributed import from_every_rank
 from composer_masking.errors import (
     MaskingError,
+    NeedsSetting,
     describe_error,
     hint,
     naming_what_to_install,
@@ -47,7 +49,7 @@ def find_rows(source: Source) -> list[Stretch]:
         options["data_files"] = _escaped(options["data_files"])
     if is_remote(name):
         with naming_what_to_install("a source in a remote store"):
-            from composer_masking.data.downloading import download
+            from composer_masking.hosts.composer.extras import download
 
         path, address = download(name, split, cache_folder(source))
         addresses[path], name, split = address, _builder_for([path]), split.replace("-", "_")
@@ -91,7 +93,8 @@ def _open(
     addresses: Mapping[str, str],
 ) -> list[Stretch]:
     if is_safe := source.options.get("safe_load"):
-        options = {**options, "trust_remote_code": False}
+        if "trust_remote_code" in signature(datasets.load_dataset_builder).parameters:
+            options = {**options, "trust_remote_code": False}  # From 4.0 on, it runs no code.
         _require_safe(shown, filter(Path.is_file, Path(name).rglob("*")))
     builder = datasets.load_dataset_builder(
         name, **{key: options[key] for key in options.keys() - _ONLY_FOR_LOADING}
@@ -200,17 +203,12 @@ def find_preprocessing(source: Source) -> Callable[[dict[str, Any]], Any] | None
         return Renaming(given, keeps_the_rest=source.reading_version > 1)
     if given is None and "hf_name" not in source.options:
         return None
-    registered = _registered_in_llm_foundry(str(given or source.options.get("hf_name")))
-    return registered or (None if given is None else import_function("preprocessing_fn", given))
+    if find_spec("llmfoundry") is not None:
+        from composer_masking.hosts.composer.extras import registered_preprocessor
 
-
-def _registered_in_llm_foundry(name: str) -> Callable[[dict[str, Any]], Any] | None:
-    """Return llm-foundry's function for one of a few of the hub's data sets, if it is installed."""
-    if find_spec("llmfoundry") is None:
-        return None
-    from llmfoundry.data.finetuning.tasks import dataset_constructor
-
-    return dataset_constructor.get_preprocessing_fn_from_str(None, name)
+        if registered := registered_preprocessor(str(given or source.options.get("hf_name"))):
+            return registered
+    return None if given is None else import_function("preprocessing_fn", given)
 
 
 @dataclass(frozen=True)
@@ -227,7 +225,7 @@ class Renaming:
         named = {**{key.strip(): key for key in values}, **{key: key for key in values}}
         for new, old in self.columns.items():
             if old not in named and new not in _MAY_BE_EMPTY:
-                raise MaskingError(
+                raise NeedsSetting(
                     f"it has no {quote(old)}, which preprocessing_fn maps to {new}",
                     f"fill it in, or mend the mapping: {hint(old, named)}",
                 )

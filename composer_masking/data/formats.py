@@ -7,7 +7,7 @@ from typing import Any
 
 from composer_masking.data.messages import is_message, read_messages
 from composer_masking.data.settings import Reading
-from composer_masking.errors import MaskingError, quote
+from composer_masking.errors import MaskingError, NeedsSetting, quote
 
 CHATS = ("messages", "conversations")
 INSTRUCTION = ("instruction", "input")
@@ -73,12 +73,12 @@ def format_of(values: dict[str, Any], reading: Reading) -> str | None:
         last = read_messages(found[0], values[found[0]], reading.ignore_columns)[-1]
         found = found if last.is_answer else found[1:]
     if len(found) > 1:
-        raise MaskingError(
+        raise NeedsSetting(
             f"it has both {found[0]} and {found[1]}, so it fits two layouts",
             "remove one, or list it in the loader's ignore_columns",
         )
     if found in (["response"], ["completion"]) and "prompt" not in values:
-        raise MaskingError(f"it has {found[0]} but no prompt", _how_to_map(values, "add one"))
+        raise NeedsSetting(f"it has {found[0]} but no prompt", _how_to_map(values, "add one"))
     if found:
         return found[0]
     if "prompt" in values and "rejected" not in values:
@@ -89,7 +89,7 @@ def format_of(values: dict[str, Any], reading: Reading) -> str | None:
         "give prompt and response, instruction and output, messages, text, input_ids and labels, "
         "or prompt, chosen and rejected"
     )
-    raise MaskingError(
+    raise NeedsSetting(
         f"it has only {_listed(values)}, which is no known layout", _how_to_map(values, cure)
     )
 
@@ -101,7 +101,7 @@ def columns_read(format_key: str, values: dict[str, Any]) -> set[str]:
         used.update(INSTRUCTION if asked == "instruction" else [asked])
     for key in _MEANINGFUL:
         if key not in used and values.get(key, "") not in ("", [], {}):
-            raise MaskingError(
+            raise NeedsSetting(
                 f"it has {key}, which would change its meaning but is not read beside {format_key}",
                 "rewrite the row without it, or list it in the loader's ignore_columns",
             )

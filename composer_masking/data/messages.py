@@ -9,7 +9,7 @@ from typing import Any
 
 from composer_masking.data.records import require_sound
 from composer_masking.data.settings import MAX_WEIGHT
-from composer_masking.errors import MaskingError, hint, quote, require_number
+from composer_masking.errors import MaskingError, NeedsSetting, hint, quote, require_number
 
 ASSISTANT = "assistant"
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -204,7 +204,7 @@ def _pop_weight(field: str, values: dict[str, Any]) -> float | None:
     """Return the product of a message's weight keys, or None if it has none."""
     for key in _PARTIAL_MASK_KEYS:
         if values.get(key):
-            raise MaskingError(
+            raise NeedsSetting(
                 f"{field}.{key} would train a part of the message, which is not supported",
                 "give the row as input_ids and loss_mask, or list the key in the loader's "
                 "ignore_columns",
@@ -216,7 +216,7 @@ def _pop_weight(field: str, values: dict[str, Any]) -> float | None:
     ]
     for key in [key for key in _TRAINS_WHEN if key in values]:
         if (flag := values.pop(key)) not in (True, False):
-            raise MaskingError(
+            raise NeedsSetting(
                 f"{field}.{key} is {quote(flag)}",
                 "use true or false, or list the key in the loader's ignore_columns",
             )

@@ -30,7 +30,7 @@ from composer_masking.data.messages import (
 )
 from composer_masking.data.records import SAME_CELLS, Record
 from composer_masking.data.settings import MAX_WEIGHT, Reading, require_source_name
-from composer_masking.errors import MaskingError, quote, require_number
+from composer_masking.errors import MaskingError, NeedsSetting, quote, require_number
 from composer_masking.plan.dataset_info import RowKind
 
 _MAX_TOKEN = 2**31 - 1
@@ -205,7 +205,7 @@ def _history(values: dict[str, Any]) -> list[tuple[str, str]]:
         isinstance(history, list)
         and all(isinstance(pair, list) and len(pair) == 2 for pair in history)
     ):
-        raise MaskingError(
+        raise NeedsSetting(
             f"history is {quote(history)}",
             "give a list of [question, answer] pairs, or list history in the loader's "
             "ignore_columns",
@@ -220,7 +220,7 @@ def _with_system_text(prompt: str, values: dict[str, Any]) -> str:
 
 def _plain_prompt(prompt: Any, values: dict[str, Any]) -> str:
     if values.get("history") and _history(values):
-        raise MaskingError(
+        raise NeedsSetting(
             "it has history, for which a prompt of plain text has no place",
             "give the prompt as messages, or list history in the loader's ignore_columns",
         )
@@ -308,7 +308,7 @@ def _merged(prompt: list[Message], lead: list[Message], field: str) -> list[Mess
     sizes = range(min(len(ours), len(theirs)), 0, -1)
     overlap = next((size for size in sizes if ours[-size:] == theirs[:size]), 0)
     if lead and not overlap and ours[-1][0] == "user":
-        raise MaskingError(
+        raise NeedsSetting(
             f"prompt and {field} begin with different messages, so it is unclear what was asked",
             "make them agree, or list prompt in the loader's ignore_columns",
         )
@@ -354,7 +354,7 @@ def _pair(chosen: str, values: dict[str, Any], reading: Reading) -> list[Body]:
 
 def _label(key: str, label: Any) -> bool:
     if not isinstance(label, bool | int | float) or label not in (0, 1):
-        raise MaskingError(
+        raise NeedsSetting(
             f"{key} is {quote(label)}",
             f"use true for a desirable answer and false for an undesirable one, or list {key} in "
             "the loader's ignore_columns",

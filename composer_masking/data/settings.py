@@ -2,11 +2,12 @@
 
 import math
 import re
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from functools import partial
+from typing import Annotated, Any
 
+from composer_masking.config import Count, Switch, between, checked
 from composer_masking.errors import (
     MaskingError,
     choose,
@@ -17,6 +18,7 @@ from composer_masking.errors import (
     require_known,
     require_number,
     synonym,
+    warn,
 )
 from composer_masking.lookup import read_template
 from composer_masking.terminal import printable
@@ -43,6 +45,37 @@ _IDLE_KEYS = (
     "seq_parallel_replication eos_token_id bos_token_id override_eos_token_id_mismatch_error "
     "override_bos_token_id_mismatch_error"
 ).split()
+_TOO_LONG = ("truncate", "drop", "split", "error")
+_INTEGER_TYPES = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+
+
+def _require_length(name: str, length: Any) -> int:
+    return require_count(
+        name, int(length) if isinstance(length, float) and length.is_integer() else length
+    )
+
+
+def _require_prompt_rule(name: str, rule: Any) -> str:
+    if not re.fullmatch(r"all|none|length>=[1-9][0-9]*", rule := str(rule).strip().lower()):
+        raise MaskingError(f"{name} is {rule!r}", "use 'none', 'all' or 'length>=N'")
+    return rule
+
+
+def _require_names(name: str, names: Any) -> tuple[str, ...]:
+    names = [names] if isinstance(names, str) else names
+    if not (isinstance(names, list | tuple) and all(isinstance(each, str) for each in names)):
+        raise MaskingError(f"{name} is {names!r}", "give a list of names")
+    return tuple(names)
+
+
+def _require_fraction(name: str, fraction: Any) -> float:
+    if require_number(name, fraction, 0, 1) == 1:
+        raise MaskingError(f"{name} is 1, which leaves no row", "use a share such as 0.1")
+    return float(fraction)
+
+
+def _require_ratio(name: str, ratio: Any) -> float | None:
+    return None if ratio == "auto" else require_number(name, ratio, 1, 1e4)
 
 
 @dataclass(frozen=True)
@@ -82,21 +115,21 @@ class Source:
 class Reading:
     """The settings that decide which tokens and weights a row gives."""
 
-    max_seq_len: int
-    decoder_only_format: bool = True
-    target_responses: str = "all"
-    target_prompts: str = "none"
-    too_long: str = "truncate"
-    prompts_only: bool = False
-    as_chat: bool = False
-    ignore_columns: tuple[str, ...] = ()
+    max_seq_len: Annotated[int, _require_length]
+    decoder_only_format: Switch = True
+    target_responses: Annotated[str, partial(choose, allowed=("all", "last"))] = "all"
+    target_prompts: Annotated[str, _require_prompt_rule] = "none"
+    too_long: Annotated[str, partial(choose, allowed=_TOO_LONG)] = "truncate"
+    prompts_only: Switch = False
+    as_chat: Switch = False
+    ignore_columns: Annotated[tuple[str, ...], _require_names] = ()
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    token_encoding_type: str = "int64"
-    validation_fraction: float = 0.0
+    token_encoding_type: Annotated[str, partial(choose, allowed=_INTEGER_TYPES)] = "int64"
+    validation_fraction: Annotated[float, _require_fraction] = 0.0
     #: The ``shuffle_seed``, where it decides which rows are held out.
     validation_seed: int = 0
     #: A run that was started on version 1 has to go on with the same rows, in the same order.
-    reading_version: int = READING_VERSION
+    reading_version: Annotated[int, between(1, READING_VERSION)] = READING_VERSION
 
     @property
     def shortest_trained_prompt(self) -> float:
@@ -111,16 +144,16 @@ class Settings:
 
     sources: tuple[Source, ...]
     reading: Reading
-    shuffle: bool
-    shuffle_seed: int | None
-    packing_ratio: float | None  # None is `auto`.
-    pad_to_multiple_of: int
-    replication: int
-    check_rows: bool | None
     streaming: Mapping[str, Any]
+    shuffle: Switch = True
+    shuffle_seed: Annotated[int | None, partial(require_count, low=0)] = None
+    packing_ratio: Annotated[float | None, _require_ratio] = 1  # None is `auto`.
+    pad_to_multiple_of: Count = 1
+    replication: Count = 1
+    check_rows: Annotated[bool | None, require_bool] = None
     #: Whether this loader reads the rows that ``validation_fraction`` holds out.
-    holdout: bool
-    max_lost: float
+    holdout: Switch = False
+    max_lost: Annotated[float, between(0, 1)] = MAX_LOST
 
     @property
     def is_streamed(self) -> bool:
@@ -142,30 +175,19 @@ def read_settings(dataset: Any, where: str = "dataset", *, holdout: bool = False
         is_near = nearest(key, DATASET_KEYS, cutoff=0.7) or synonym(key, DATASET_KEYS)
         if is_near or key in ("weight", "repeat", "choose"):
             require_known(where, [key], DATASET_KEYS)
-        warnings.warn(f"masked_finetuning ignores {where}.{printable(str(key))}", stacklevel=2)
+        warn(f"masked_finetuning ignores {where}.{printable(str(key))}", key="masked_finetuning")
     if given.get("seq_parallel_replication", 1) != 1:
         raise MaskingError("llm-foundry has no sequence parallelism", "use replication")
-    ratio, seed = given.get("packing_ratio", 1), given.get("shuffle_seed")
-    seed = None if seed is None else require_count(f"{where}.shuffle_seed", seed, 0)
-    checks, sources = given.get("check_rows"), _read_sources(given, where)
-    reading = _read_reading(given, where)
-    max_lost = given.get("max_lost", MAX_LOST if reading.reading_version > 1 else 1)
+    sources, reading = _read_sources(given, where), _read_reading(given, where)
+    options = checked(Settings, given, f"{where}.")
+    options["holdout"] |= holdout
+    if reading.reading_version == 1 and "max_lost" not in given:
+        options["max_lost"] = 1
     settings = Settings(
-        sources=tuple(replace(each, reading_version=reading.reading_version) for each in sources),
-        reading=reading,
-        shuffle=require_bool(f"{where}.shuffle", given.get("shuffle", True)),
-        shuffle_seed=seed,
-        packing_ratio=(
-            None if ratio == "auto" else require_number(f"{where}.packing_ratio", ratio, 1, 1e4)
-        ),
-        pad_to_multiple_of=require_count(
-            f"{where}.pad_to_multiple_of", given.get("pad_to_multiple_of", 1)
-        ),
-        replication=require_count(f"{where}.replication", given.get("replication", 1)),
-        check_rows=None if checks is None else require_bool(f"{where}.check_rows", checks),
+        tuple(replace(each, reading_version=reading.reading_version) for each in sources),
+        reading,
         streaming={key: given[key] for key in _STREAMING_KEYS if key in given},
-        holdout=require_bool(f"{where}.holdout", given.get("holdout", False)) or holdout,
-        max_lost=require_number(f"{where}.max_lost", max_lost, 0, 1),
+        **options,
     )
     if settings.holdout and not settings.reading.validation_fraction:
         raise MaskingError(
@@ -204,44 +226,13 @@ def require_source_name(what: str, name: Any) -> str:
 
 
 def _read_reading(given: dict[str, Any], where: str) -> Reading:
-    def option(name: str) -> tuple[str, Any]:
-        return f"{where}.{name}", given.get(name, getattr(Reading, name, None))
-
-    key, length = option("max_seq_len")
-    is_whole = isinstance(length, float) and length.is_integer()
-    key_of_prompts, prompts = option("target_prompts")
-    if not re.fullmatch(r"all|none|length>=[1-9][0-9]*", prompts := str(prompts).strip().lower()):
-        raise MaskingError(f"{key_of_prompts} is {prompts!r}", "use 'none', 'all' or 'length>=N'")
-    key_of_ignored, ignored = option("ignore_columns")
-    ignored = [ignored] if isinstance(ignored, str) else ignored
-    if not (isinstance(ignored, list | tuple) and all(isinstance(name, str) for name in ignored)):
-        raise MaskingError(f"{key_of_ignored} is {ignored!r}", "give a list of names")
-    key_of_fraction, fraction = option("validation_fraction")
-    if require_number(key_of_fraction, fraction, 0, 1) == 1:
-        raise MaskingError(
-            f"{key_of_fraction} is 1, which leaves no row", "use a share such as 0.1"
-        )
-    arguments = _mapping(*option("chat_template_kwargs"))
+    options = checked(Reading, given, f"{where}.")
+    arguments = _mapping(f"{where}.chat_template_kwargs", given.get("chat_template_kwargs"))
     if "chat_template" in given:
-        arguments["chat_template"] = read_template(*option("chat_template"))
-    reading = Reading(
-        max_seq_len=require_count(key, int(length) if is_whole else length),
-        decoder_only_format=require_bool(*option("decoder_only_format")),
-        target_responses=choose(*option("target_responses"), ("all", "last")),
-        target_prompts=prompts,
-        too_long=choose(*option("too_long"), ("truncate", "drop", "split", "error")),
-        prompts_only=require_bool(*option("prompts_only")),
-        as_chat=require_bool(*option("as_chat")),
-        ignore_columns=tuple(ignored),
-        chat_template_kwargs=arguments,
-        token_encoding_type=choose(
-            *option("token_encoding_type"),
-            [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)],
-        ),
-        validation_fraction=float(fraction),
-        validation_seed=given.get("shuffle_seed", 0) if fraction else 0,
-        reading_version=int(require_number(*option("reading_version"), 1, READING_VERSION)),
-    )
+        arguments["chat_template"] = read_template(f"{where}.chat_template", given["chat_template"])
+    seed = given.get("shuffle_seed", 0) if options["validation_fraction"] else 0
+    reading = Reading(**options, chat_template_kwargs=arguments, validation_seed=seed)
+    key_of_prompts, prompts = f"{where}.target_prompts", reading.target_prompts
     if prompts != "none" and reading.too_long == "split":
         raise MaskingError(
             f"{key_of_prompts} is {prompts!r}, but too_long: split repeats a chat's prompts, which "

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from composer_masking.data.notes import ABOUT_COLUMNS, LIST_THEM, WARNINGS
 from composer_masking.data.settings import MAX_SOURCES, Reading, Source
 from composer_masking.data.tokenizing import TokenRow
-from composer_masking.errors import MaskingError, counted, quote
+from composer_masking.errors import MaskingError, MaskingWarning, NeedsSetting, counted, quote
 from composer_masking.plan.dataset_info import UNNAMED, RowKind, SourceTargets
 
 _MAX_NOTES = 256
@@ -90,7 +90,7 @@ class Summary:
     def require_targets(self, source: Source, reading: Reading) -> None:
         """Refuse a source that would vanish from the run."""
         if not self.useful_rows:
-            why = [message.removeprefix("masked_finetuning ") for message in self.warnings()]
+            why = [part for note in self.problems() for part in note]
             if self.lost:
                 why.append(f"max_seq_len: {self.needed_length} would keep every target")
             because = f"The loader {'; '.join(why)}" if why else "Give a row a weight above 0"
@@ -117,7 +117,12 @@ class Summary:
         for note, (count, where) in later.notes.items():
             self._note(note, count, where)
 
-    def warnings(self) -> Iterator[str]:
+    def warnings(self) -> Iterator[MaskingWarning]:
+        for problem, cure in self.problems():
+            yield MaskingWarning(f"masked_finetuning {problem}", cure, "masked_finetuning")
+
+    def problems(self) -> Iterator[tuple[str, str]]:
+        """Yield what the loader does to some rows that may not be meant, each with its cure."""
         columns: dict[str, list[str]] = {kind: [] for kind in ABOUT_COLUMNS}
         for note, (count, where) in self.notes.items():
             kind, _, detail = note.partition(":")
@@ -126,10 +131,10 @@ class Summary:
             elif kind in WARNINGS:
                 what, cure = WARNINGS[kind]
                 times = counted(count, "row")
-                yield f"masked_finetuning {what} ({times}, first {where}); {detail or cure}"
+                yield f"{what} ({times}, first {where})", detail or cure
         for kind, names in columns.items():
             if names:
-                yield f"masked_finetuning {ABOUT_COLUMNS[kind]}: {', '.join(names)}; {LIST_THEM}"
+                yield f"{ABOUT_COLUMNS[kind]}: {', '.join(names)}", LIST_THEM
 
     def _count_prompts(self, lengths: dict[str, int]) -> None:
         for length, count in lengths.items():
@@ -154,7 +159,7 @@ class Summary:
     def _source(self, name: str, is_named: bool) -> None:
         self.sources[name] = self.sources.get(name, False) or is_named
         if len(self.sources) > MAX_SOURCES:
-            raise MaskingError(
+            raise NeedsSetting(
                 f"with {quote(name)}, the rows name more than the limit of {MAX_SOURCES} sources",
                 "use fewer, or list source in the loader's ignore_columns",
             )

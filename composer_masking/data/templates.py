@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from composer_masking.data.messages import ASSISTANT, Message, plain_message, with_tool_responses
 from composer_masking.data.rows import Chat
-from composer_masking.errors import MaskingError, quote
+from composer_masking.errors import MaskingError, NeedsSetting, quote
 from composer_masking.lookup import read_template
 
 #: Stands in for a text, to show where a template puts it. No filter changes letters and digits.
@@ -134,7 +134,7 @@ class Template:
         _, *after = self.render(probe, 2).split(f"{MARK}1")
         if len(after) != 1:
             fault = "repeats" if after else "drops"
-            raise MaskingError(f"the chat template {fault} the assistant's text", ANOTHER_TEMPLATE)
+            raise NeedsSetting(f"the chat template {fault} the assistant's text", ANOTHER_TEMPLATE)
         tail, middle = after[0], _after_the_answer(self.render(probe, as_prompt=True))
         eos = self._tokenizer.eos_token
         if eos and eos in commonprefix([tail, middle]):

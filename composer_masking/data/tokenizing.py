@@ -19,7 +19,7 @@ from composer_masking.data.records import Record, require_sound
 from composer_masking.data.rows import Body, Chat, Document, Row, Text, Tokens, Turns, read_row
 from composer_masking.data.settings import Reading, Source
 from composer_masking.data.splitting import split_chat, split_document, without_oldest_turns
-from composer_masking.errors import MaskingError, describe_error
+from composer_masking.errors import MaskingError, NeedsSetting, describe_error
 from composer_masking.plan.dataset_info import UNNAMED, WEIGHT_COLUMNS, RowKind
 
 
@@ -191,7 +191,7 @@ class RowTokenizer:
         except MaskingError:
             raise
         except Exception as error:
-            raise MaskingError(f"preprocessing_fn failed: {describe_error(error)!r}") from error
+            raise NeedsSetting(f"preprocessing_fn failed: {describe_error(error)!r}") from error
         return require_sound("what preprocessing_fn returns", values)
 
     def encode(self, text: str) -> list[int]:

@@ -13,7 +13,7 @@ from typing import Any
 from composer_masking.data.messages import ASSISTANT, REASONING_KEYS, Message, plain_message
 from composer_masking.data.rows import Chat
 from composer_masking.data.templates import ANOTHER_TEMPLATE, MARK, Template, holds
-from composer_masking.errors import MaskingError
+from composer_masking.errors import MaskingError, NeedsSetting
 
 # Markup that a tokenizer may not hold as one token, such as <think>.
 _TAG = r"<[^<>\s]+>"
@@ -50,7 +50,7 @@ class TurnFinder:
             return self._verified_turns(chat, first)
         except MaskingError as error:
             if cure := self._find_cure(chat):
-                raise MaskingError(error.problem, cure) from None
+                raise NeedsSetting(error.problem, cure) from None
             raise
 
     def cure_for(self, chat: Chat, fault: str) -> str:
@@ -86,7 +86,7 @@ class TurnFinder:
             if turn.answer.endswith(ending.trailer) and answer.endswith(ending.token or ""):
                 faults = turn.faults if ending.token else (*turn.faults, "no_end_token")
                 return Turn(turn.prompt, answer, "" if ending.missing else ending.trailer, faults)
-        raise MaskingError(
+        raise NeedsSetting(
             f"the chat template does not end {chat.messages[at].field} as it ends other answers, "
             "so no token is known to stop it",
             ANOTHER_TEMPLATE,
@@ -156,7 +156,7 @@ class TurnFinder:
         written = self.template.render(marked, at + 1).rpartition(_END_OF_HISTORY)
         if asked[1] and written[1] and prompt.endswith(asked[2]) and text.endswith(written[2]):
             return asked[2], written[2]
-        raise MaskingError(
+        raise NeedsSetting(
             f"the chat template writes {chat.messages[at].field} without the prompt that it gives "
             "at inference, so the turn cannot be found",
             ANOTHER_TEMPLATE,
@@ -188,7 +188,7 @@ class TurnFinder:
                 # An answer may quote it, and then does not change with it.
                 marked = chat.with_values(before, content=other.values["content"] + MARK)
                 if MARK in self.turn(marked, at).answer:
-                    raise MaskingError(
+                    raise NeedsSetting(
                         f"the chat template writes {other.field} inside the turn of "
                         f"{message.field}, where it would be trained",
                         ANOTHER_TEMPLATE,
@@ -214,7 +214,7 @@ class TurnFinder:
 def _require_once(field: str, count: int) -> None:
     if count != 1:
         fault = "repeats" if count else "drops all or part of"
-        raise MaskingError(
+        raise NeedsSetting(
             f"the chat template {fault} {field}", f"{ANOTHER_TEMPLATE}, or take it out of the row"
         )
 

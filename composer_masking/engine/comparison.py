@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from composer_masking.distributed import Ranks, local_part
 from composer_masking.errors import describe_error
-from composer_masking.families.switches import without_dropout
-from composer_masking.families.transformer import Transformer
+from composer_masking.models.facts import ModelFacts
+from composer_masking.models.switches import without_dropout
 from composer_masking.precision import FLOAT32_TOLERANCE, in_float32, narrowest, sharded_types
 
 # A gradient that is stored in half precision is this many rounding steps off, or less.
@@ -40,7 +40,7 @@ class RunFailed(Exception):
     """The model has raised an error on some rank."""
 
 
-class Comparison:
+class Comparer:
     """Compares results with that of ``reference``. All ranks must make each call.
 
     In bf16, rounding alone moves a real model's gradient by several percent, and would hide a fault
@@ -54,11 +54,11 @@ class Comparison:
         autocast_dtype: torch.dtype | None,
         reference: Callable[[], Tensor],
     ) -> None:
-        transformer = Transformer.inside(model)
-        assert transformer is not None
+        facts = ModelFacts.inside(model)
+        assert facts is not None
         self._model, self._ranks, self._reference = model, ranks, reference
-        self._embedding = transformer.module.get_input_embeddings
-        self.is_in_float32 = not transformer.uses_flash_attention
+        self._embedding = facts.module.get_input_embeddings
+        self.is_in_float32 = not facts.uses_flash_attention
         weights = [*model.parameters()]
         gradient_types = [each.dtype for each in weights if each.requires_grad]
         self._gradient_type = narrowest([*gradient_types, *sharded_types(model)])
@@ -111,7 +111,7 @@ class Comparison:
                 result = function()
         except Exception as raised:
             reason = f"it failed with: {describe_error(raised)}"
-        if any(has_failed for (has_failed,) in self._ranks.gather([reason is not None])):
+        if self._ranks.any(reason is not None):
             raise RunFailed(reason or "it failed on another rank")
         return result
 
@@ -153,9 +153,9 @@ def with_fewer_gradients(model: nn.Module) -> Iterator[None]:
 
     Norms, adapters, the head and the first trained parameter still show a fault in any layer.
     """
-    transformer = Transformer.inside(model)
-    assert transformer is not None
-    head = transformer.module.get_output_embeddings()
+    facts = ModelFacts.inside(model)
+    assert facts is not None
+    head = facts.module.get_output_embeddings()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     kept = {*trained[:1], *(() if head is None else head.parameters())}
     # FSDP has noted which parameters it reduces.

@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from composer_masking.attention.decoding import DecodingAttention, Span
+from composer_masking.attention.decoding import DecodingAttention, PromptSpan
 from composer_masking.engine.host import Host
-from composer_masking.families.adapter import Adapter
 from composer_masking.heads.base import find_logits
-from composer_masking.plan.rows import pad_rows
+from composer_masking.models.driver import ModelDriver
+from composer_masking.plan.columns import pad_rows
 
 
 class Decoder(ABC):
@@ -24,10 +24,10 @@ class Decoder(ABC):
     """
 
     def __init__(
-        self, host: Host, adapter: Adapter, prompts: Sequence[Sequence[int]], max_new_tokens: int
+        self, host: Host, driver: ModelDriver, prompts: Sequence[Sequence[int]], max_new_tokens: int
     ) -> None:
-        assert adapter.transformer is not None
-        self._host, self._adapter, self._transformer = host, adapter, adapter.transformer
+        assert driver.facts is not None
+        self._host, self._driver, self._facts = host, driver, driver.facts
         numbers = {prompt: at for at, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
         self._prompts, self._prompt_of = list(numbers), [numbers[tuple(each)] for each in prompts]
         self._max_new_tokens, self._announces = max_new_tokens, host.is_sharded
@@ -41,10 +41,10 @@ class Decoder(ABC):
         """Return the next logits of the samples that go on, given as indices into the last ones."""
 
     @classmethod
-    def wait_for_the_others(cls, host: Host, adapter: Adapter) -> None:
+    def wait_for_the_others(cls, host: Host, driver: ModelDriver) -> None:
         """Run the model on one token as long as any rank does, where a pass is a collective."""
-        while host.is_sharded and any(is_busy for (is_busy,) in host.ranks.gather([False])):
-            idle = cls(host, adapter, [[0]], 0)
+        while host.is_sharded and host.ranks.any(False):
+            idle = cls(host, driver, [[0]], 0)
             idle._announces = False
             idle.start(1)
 
@@ -56,10 +56,10 @@ class Decoder(ABC):
             # A tied MPT also calls this module with token ids, for the input lookup.
             return (args[0][:, wanted], *args[1:]) if args[0].is_floating_point() else None
 
-        assert self._adapter.output_embedding is not None
+        assert self._driver.output_embedding is not None
         if self._announces:
             self._host.ranks.gather([True])
-        with self._adapter.output_embedding.register_forward_pre_hook(gather):
+        with self._driver.output_embedding.register_forward_pre_hook(gather):
             yield
 
 
@@ -71,14 +71,17 @@ class FlatDecoder(Decoder):
         # Each prompt keeps a position of its own, whose logits give its first token.
         common = min(len(commonprefix(self._prompts)), min(lengths) - 1)
         self._attention = DecodingAttention(
-            self._transformer,
+            self._facts,
             lengths,
             common,
             self._prompt_of,
             self._max_new_tokens,
             self._host.device,
         )
-        whole = [Span(0, 0, common), *(Span(at, common, n) for at, n in enumerate(lengths))]
+        whole = [
+            PromptSpan(0, 0, common),
+            *(PromptSpan(at, common, n) for at, n in enumerate(lengths)),
+        ]
         for spans in _in_passes(whole, max_positions):
             tokens, positions, ends = list[int](), list[int](), list[int]()
             for prompt, start, stop in spans:
@@ -95,9 +98,9 @@ class FlatDecoder(Decoder):
 
     def _run(self, tokens: Tensor, positions: Tensor, wanted: Tensor | slice) -> Tensor:
         inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
-        batch = self._adapter.with_body_inputs({}, inputs, self._host.device)
+        batch = self._driver.with_body_inputs({}, inputs, self._host.device)
         with self._running(wanted), self._attention.in_use():
-            return find_logits(self._adapter.forward_without_loss(batch))[0]
+            return find_logits(self._driver.forward_without_loss(batch))[0]
 
 
 class CachedDecoder(Decoder):
@@ -107,13 +110,13 @@ class CachedDecoder(Decoder):
     _encoded: Tensor | None
 
     def start(self, max_positions: int) -> Tensor:
-        side, device = "right" if self._transformer.has_decoder else "left", self._host.device
+        side, device = "right" if self._facts.has_decoder else "left", self._host.device
         tokens = pad_rows(self._prompts, 0, side=side).to(device)
         self._mask = pad_rows([[1] * len(each) for each in self._prompts], 0, side=side).to(device)
         self._rows = torch.tensor(self._prompt_of, device=device)
         inputs: dict[str, Any] = {"input_ids": tokens}
-        if self._transformer.has_decoder:
-            first = self._transformer.module.generation_config.decoder_start_token_id
+        if self._facts.has_decoder:
+            first = self._facts.module.generation_config.decoder_start_token_id
             inputs["decoder_input_ids"] = torch.full_like(tokens[:, :1], first)
         return self._run(inputs, tokens.shape[1])[self._rows]
 
@@ -126,7 +129,7 @@ class CachedDecoder(Decoder):
             else:
                 self._cache = _take_rows(self._cache, rows)
         inputs = {"past_key_values": self._cache}
-        if self._transformer.has_decoder:
+        if self._facts.has_decoder:
             inputs |= {
                 "encoder_outputs": (self._encoded,),
                 "decoder_input_ids": tokens[running, None],
@@ -139,13 +142,13 @@ class CachedDecoder(Decoder):
         return self._run(inputs, 1)
 
     def _run(self, inputs: dict[str, Any], width: int) -> Tensor:
-        transformer = self._transformer
-        needs_positions = not (transformer.has_decoder or transformer.family.discounts_padding)
-        if needs_positions and "position_ids" in transformer.forward_args:
+        facts = self._facts
+        needs_positions = not (facts.has_decoder or facts.family.discounts_padding)
+        if needs_positions and "position_ids" in facts.forward_args:
             inputs["position_ids"] = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -width:]
         # A ComposerModel would not pass the cache on.
-        model: Any = self._adapter.model
-        is_bare = model is self._transformer.module or hasattr(model, "peft_config")
+        model: Any = self._driver.model
+        is_bare = model is self._facts.module or hasattr(model, "peft_config")
         with self._running(slice(-1, None)):
             outputs = (model if is_bare else model.model)(
                 **inputs, attention_mask=self._mask, use_cache=True
@@ -161,14 +164,14 @@ def _take_rows(tensors: Any, rows: Tensor) -> Any:
     return None if tensors is None else tensors[rows]
 
 
-def _in_passes(spans: list[Span], most: int) -> Iterator[list[Span]]:
+def _in_passes(spans: list[PromptSpan], most: int) -> Iterator[list[PromptSpan]]:
     """Yield the spans in order, cut and grouped so that no pass has more than so many positions."""
-    group: list[Span] = []
+    group: list[PromptSpan] = []
     room = most
     for prompt, start, stop in spans:
         while start < stop:
             size = min(stop - start, room)
-            group.append(Span(prompt, start, start + size))
+            group.append(PromptSpan(prompt, start, start + size))
             start, room = start + size, room - size
             if not room:
                 yield group

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-from composer_masking.families.modifications import Modification, function_of, is_known_hook
-from composer_masking.plan.rows import tensors_in
+from composer_masking.models.modifications import Modification, function_of, is_known_hook
+from composer_masking.plan.columns import tensors_in
 
 _KINDS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 

@@ -1,63 +1,71 @@
 """What the engine needs from a trainer."""
 
-import warnings
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
+from composer_masking.config import Stage
 from composer_masking.distributed import Ranks
-from composer_masking.families.adapter import Adapter
+from composer_masking.errors import WarnOnce
+from composer_masking.models.driver import ModelDriver
 
 
-class WarnOnce:
-    """Gives each warning once. With a ``topic``, only the first message on it is given."""
+class Host:
+    """A trainer's device, ranks and precision, and whatever in it rules a stage of skipping out.
 
-    def __init__(self, *, is_quiet: bool = False) -> None:
-        self._is_quiet = is_quiet
-        self._told: set[str] = set()
+    This class itself runs a model that nothing wraps, under the caller's autocast.
+    """
 
-    def __call__(self, message: str, *, topic: str | None = None) -> None:
-        if not self._is_quiet and (topic or message) not in self._told:
-            self._told.add(topic or message)
-            warnings.warn(message, stacklevel=2)
-
-
-class Host(ABC):
-    """A trainer's device, ranks and precision, and whatever in it rules a stage of skipping out."""
-
-    #: The model with its wrappers, such as DDP.
-    model: nn.Module
-    ranks: Ranks
-    warn: WarnOnce
     #: Whether every forward pass is a collective, as under FSDP.
     is_sharded = False
     #: Whether the trainer has cut each batch into microbatches that must stay as they are.
     cuts_batches = False
     #: What the number of positions in a microbatch must be a multiple of.
     positions_multiple = 1
-    #: What this host's users call the most completions that are sampled at once.
-    sampling_option = "sampling_batch_size"
-    #: The results of start-up checks, which serve each precision that a model runs in.
-    parity_results: dict[Any, dict[str, str | None]]
+    #: What this host's users give the switches of skipping to.
+    name = "Engine"
+    #: What they call the most completions that are sampled at once.
+    sampling_option = "max_positions"
+
+    def __init__(self, model: nn.Module, ranks: Ranks) -> None:
+        #: The model with its wrappers, such as DDP.
+        self.model = model
+        self.ranks, self.warn = ranks, WarnOnce()
+        #: The results of start-up checks, which serve each precision that a model runs in.
+        self.parity_results: dict[Any, dict[str, str | None]] = {}
 
     @property
     def device(self) -> torch.device:
         return self.ranks.device
 
     @property
-    @abstractmethod
-    def autocast_dtype(self) -> torch.dtype | None: ...
+    def autocast_dtype(self) -> torch.dtype | None:
+        kind = self.device.type
+        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
-    @abstractmethod
     def autocast(self, *, allows_fp8: bool = True) -> AbstractContextManager[Any]:
         """Return the context of a forward pass."""
+        # The caller's autocast keeps each weight's cast until it ends. One from another pass would
+        # be stale, or cut off from the graph.
+        torch.clear_autocast_cache()
+        stack = ExitStack()
+        stack.callback(torch.clear_autocast_cache)
+        return stack
 
-    @abstractmethod
-    def to_device(self, batch: Any) -> Any: ...
+    def to_device(self, batch: Any) -> Any:
+        return tree_map_only(Tensor, lambda value: value.to(self.device, non_blocking=True), batch)
+
+    def gradient_sync(self, *, is_last: bool) -> AbstractContextManager[Any]:
+        """Return the context of one microbatch, which says whether the ranks average in it."""
+        return nullcontext()
+
+    def backward(self, loss: Tensor) -> None:
+        with torch.autocast(self.device.type, enabled=False):
+            (loss if self.scaler is None else self.scaler.scale(loss)).backward()
 
     @property
     def scaler(self) -> Any:
@@ -69,7 +77,11 @@ class Host(ABC):
         """The width that memory allows, if the loader says so and pads to less; otherwise 0."""
         return 0
 
-    def unsupported_reasons(self, stage: str, adapter: Adapter) -> Iterator[str]:
+    def warn_of_speed(self, problem: str, topic: str = "") -> None:
+        """Say once that something runs in a slower way, with the same result."""
+        self.warn(f"{self.name}: {problem}. That costs only speed.", key=self.name, topic=topic)
+
+    def obstacles(self, stage: Stage, driver: ModelDriver) -> Iterator[str]:
         """Yield whatever in this trainer would make a stage of skipping inexact."""
         yield from ()
 
@@ -77,8 +89,8 @@ class Host(ABC):
         """Return a number that is equal on ranks with the same rows, where that has to be known."""
         return 0
 
-    def sync_out_of_memory(self) -> None:  # noqa: B027
-        """Meet any rank that has run out of memory, if the trainer retries such a step."""
+    def after_inference(self) -> None:
+        """Do what the trainer needs between passes without gradients and the next collective."""
 
     def root_gathered(self, model: nn.Module) -> AbstractContextManager[None]:
         """Return the context in which ``generate`` finds a sharded model's root weights."""

@@ -20,10 +20,11 @@ from composer_masking.engine.planner import Planner
 from composer_masking.engine.slots import SLOT
 from composer_masking.engine.stages import KNOWN_INPUTS
 from composer_masking.errors import MaskingError, quote, require_count
-from composer_masking.families.adapter import Adapter, HuggingFaceAdapter
-from composer_masking.families.modifications import is_known_hook
 from composer_masking.masks import as_weights, get_token_labels
 from composer_masking.metrics import LOGIT_ROWS
+from composer_masking.models.driver import HuggingFaceDriver, ModelDriver
+from composer_masking.models.modifications import is_known_hook
+from composer_masking.plan.columns import RowBlock, join, signature_of, tensors_in
 from composer_masking.plan.documents import (
     first_tokens,
     position_jumps,
@@ -31,7 +32,6 @@ from composer_masking.plan.documents import (
     without_restated_documents,
 )
 from composer_masking.plan.examples import STAYS_WITH, ExampleBatch
-from composer_masking.plan.rows import RowBlock, form_of, join, tensors_in
 
 #: The column that says which of its rank's mappings a row came in.
 MAPPING = "mapping_number"
@@ -41,8 +41,8 @@ _ENGINE_KEYS = {"loss_mask", "sequence_id", "shift_labels", "row", LOGIT_ROWS, *
 _WHOLE_NUMBERS = {"input_ids", "labels", "attention_mask", "decoder_attention_mask"}
 
 
-class LoopAdapter(HuggingFaceAdapter):
-    """Answers for a model that a loop gives a whole batch. Foreign code may read any key."""
+class LoopDriver(HuggingFaceDriver):
+    """Drives a model that a loop gives its whole batch, so that foreign code may read any key."""
 
     def reaching_the_model(self, batch: Batch) -> set[str]:
         known = super().reaching_the_model(batch)
@@ -56,8 +56,8 @@ class LoopAdapter(HuggingFaceAdapter):
             for module in self.model.modules()
             for number in module._forward_pre_hooks_with_kwargs
         )
-        return self.transformer.takes_any_keyword and (
-            not self.transformer.has_tested_forward
+        return self.facts.takes_any_keyword and (
+            not self.facts.has_tested_forward
             or any(self._untested_holder())
             or bool(self.modifications)
             or not all(map(is_known_hook, hooks))
@@ -89,45 +89,43 @@ class StepRows:
     #: One mapping with all rows, where they can share prefixes. Or the given ones, if the model's
     #: results depend on their shapes.
     pieces: list[Batch]
-    #: Those of each given mapping.
+    #: The counts of each given mapping.
     counts: list[Counts]
 
 
 def read_step(batch: Any, planner: Planner, *, numbers_mappings: bool) -> StepRows:
     """Check the mappings, and join them. ``numbers_mappings`` adds the column ``MAPPING``."""
-    mappings = [as_the_engine_runs_it(each, planner.adapter) for each in mappings_in(batch)]
+    mappings = [as_the_engine_runs_it(each, planner.driver) for each in mappings_in(batch)]
     sources = [planner.read(mapping) for mapping in mappings]
     for number, mapping in enumerate(mappings):
         _require_inputs(mapping)
         if numbers_mappings:
             mapping[MAPPING] = torch.full((len(mapping["labels"]),), number)
     counts = [source.counts for source in sources]
-    is_packed = [_is_packed(source, planner.adapter) for source in sources]
+    is_packed = [_is_packed(source, planner.driver) for source in sources]
     if not planner.stages.trims(sources):
         return StepRows([*mappings], counts)
     if any(is_packed):
         if not (planner.stages.unpacks() and all(map(_can_unpack, compress(sources, is_packed)))):
             return StepRows([*mappings], counts)
         for number in compress(range(len(mappings)), is_packed):
-            rule = planner.adapter.rule(planner.weighting, mappings[number])
+            rule = planner.driver.rule(planner.weighting, mappings[number])
             mappings[number] = unpack(mappings[number], rule, None, keeps_width=False)
             sources[number] = planner.read(mappings[number])
     elif len(mappings) == 1:
         return StepRows([*mappings], counts)
-    blocks = _in_one_form(mappings, sources, planner.adapter)
+    blocks = _in_one_form(mappings, sources, planner.driver)
     return StepRows([join(blocks, planner.weighting.ignore_index)], counts)
 
 
 def read_prompts(
-    prompts: Any, n: int, max_new_tokens: int, seed: int | None, adapter: Adapter, ranks: Ranks
+    prompts: Any, n: int, max_new_tokens: int, seed: int | None, driver: ModelDriver, ranks: Ranks
 ) -> tuple[list[list[int]], Tensor]:
-    """Return each prompt ``n`` times, and uniform draws for each of those. All ranks must call."""
+    """Return each prompt ``n`` times, and uniform draws for each copy. All ranks must call."""
 
     def read() -> tuple[list[list[int]], int]:
         require_count("n", n)
-        checked = _checked_prompts(
-            prompts, require_count("max_new_tokens", max_new_tokens), adapter
-        )
+        checked = _checked_prompts(prompts, require_count("max_new_tokens", max_new_tokens), driver)
         return checked, int(torch.randint(2**48, ())) if seed is None else require_count(
             "seed", seed, 0
         )
@@ -143,7 +141,7 @@ def read_prompts(
     return [prompt for prompt in checked for _ in range(n)], torch.from_numpy(np.stack(draws))
 
 
-def _checked_prompts(prompts: Any, max_new_tokens: int, adapter: Adapter) -> list[list[int]]:
+def _checked_prompts(prompts: Any, max_new_tokens: int, driver: ModelDriver) -> list[list[int]]:
     try:
         checked = [list(map(operator.index, prompt)) for prompt in prompts]
     except TypeError:
@@ -153,30 +151,30 @@ def _checked_prompts(prompts: Any, max_new_tokens: int, adapter: Adapter) -> lis
             f"prompts is {quote(prompts)}",
             "give one or more lists of token ids, none of them empty",
         )
-    adapter.require_tokens({"input_ids": torch.tensor([*chain.from_iterable(checked)])})
-    assert adapter.transformer is not None
-    longest, limit = max(map(len, checked)), adapter.transformer.max_position
+    driver.require_tokens({"input_ids": torch.tensor([*chain.from_iterable(checked)])})
+    assert driver.facts is not None
+    longest, limit = max(map(len, checked)), driver.facts.max_position
     # The last token is drawn, and never run.
-    needed = max(longest, max_new_tokens) if adapter.has_decoder else longest + max_new_tokens - 1
+    needed = max(longest, max_new_tokens) if driver.has_decoder else longest + max_new_tokens - 1
     if limit is not None and needed > limit:
         raise MaskingError(
-            f"a prompt and its completion may need {needed:,} positions, but {adapter.name} has "
+            f"a prompt and its completion may need {needed:,} positions, but {driver.name} has "
             f"only {limit:,}",
             "lower max_new_tokens, or shorten the prompt",
         )
     return checked
 
 
-def as_the_engine_runs_it(mapping: Batch, adapter: Adapter) -> dict[str, Any]:
+def as_the_engine_runs_it(mapping: Batch, driver: ModelDriver) -> dict[str, Any]:
     """Return the mapping without the keys that only repeat its positions, for a flat model type."""
-    is_flat = adapter.layout_without_padding is not None
+    is_flat = driver.layout_without_padding is not None
     return without_restated_documents(mapping) if is_flat else dict(mapping)
 
 
-def _is_packed(source: ExampleBatch, adapter: Adapter) -> bool:
+def _is_packed(source: ExampleBatch, driver: ModelDriver) -> bool:
     """Return whether the model may find documents in these rows, which a mask would hide."""
     rows = source.unmasked
-    may_find = source.shifts and not adapter.attends_across_documents(rows)
+    may_find = source.shifts and not driver.attends_across_documents(rows)
     return may_find and bool(position_jumps(rows).any())
 
 
@@ -190,13 +188,13 @@ def _can_unpack(source: ExampleBatch) -> bool:
 
 
 def _in_one_form(
-    mappings: list[dict[str, Any]], sources: list[ExampleBatch], adapter: Adapter
+    mappings: list[dict[str, Any]], sources: list[ExampleBatch], driver: ModelDriver
 ) -> list[RowBlock]:
     has_weights = any(mapping.get("loss_mask") is not None for mapping in mappings)
     blocks: list[RowBlock] = []
     for mapping, source in zip(mappings, sources, strict=True):
         labels = mapping["labels"]
-        read = {*KNOWN_INPUTS, *adapter.reaching_the_model(mapping), *_ADDED_KEYS}
+        read = {*KNOWN_INPUTS, *driver.reaching_the_model(mapping), *_ADDED_KEYS}
         rows = {key: value for key, value in mapping.items() if key in read and value is not None}
         rows |= {key: rows[key].long() for key in _WHOLE_NUMBERS & rows.keys()}
         rows.setdefault("attention_mask", torch.ones(len(labels), source.widths[0]).long())
@@ -205,7 +203,7 @@ def _in_one_form(
             weights = as_weights("loss_mask", torch.ones(len(labels)) if given is None else given)
             rows["loss_mask"] = weights.double().reshape(len(labels), -1).expand_as(labels)
         blocks.append((rows, source.widths))
-    forms = [form_of(rows, widths, len(rows["labels"])) for rows, widths in blocks]
+    forms = [signature_of(rows, widths, len(rows["labels"])) for rows, widths in blocks]
     for number, form in enumerate(forms):
         if form != forms[0]:
             raise MaskingError(

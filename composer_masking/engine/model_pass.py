@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,10 +14,25 @@ from composer_masking.attention.kernels import Kernel
 from composer_masking.attention.tree import TreeAttention
 from composer_masking.config import Unit
 from composer_masking.errors import MaskingError
-from composer_masking.families.adapter import Adapter, HuggingFaceAdapter
-from composer_masking.heads.base import Head, HeadOutput, LossSpec, ScoredLogits, find_logits
+from composer_masking.heads.base import (
+    Head,
+    HeadOutput,
+    HiddenStates,
+    LossSpec,
+    ScoredLogits,
+    find_logits,
+)
 from composer_masking.loss import ROUTER, Term
+from composer_masking.models.driver import HuggingFaceDriver, ModelDriver
 from composer_masking.plan.layout import Microbatch
+
+
+class Scores(NamedTuple):
+    """A model's results for some targets. The last two are 0 unless a LossSpec wants them."""
+
+    logprobs: Tensor
+    entropies: Tensor
+    values: Tensor
 
 
 class ModelPass:
@@ -25,31 +40,33 @@ class ModelPass:
 
     def __init__(
         self,
-        adapter: Adapter,
+        driver: ModelDriver,
         head: Head,
         microbatch: Microbatch,
         cache: KeyCache,
         kernel: type[Kernel] | None,
+        hidden_states: HiddenStates | None = None,
     ) -> None:
-        self.adapter, self.head, self.microbatch = adapter, head, microbatch
+        self._hidden_states = hidden_states
+        self.driver, self.head, self.microbatch = driver, head, microbatch
         self.device, self._cache = cache.device, cache
-        #: What the backward pass has to reach, for the gradient that the kept keys have been left.
+        #: Tensors that the backward pass must reach, so that the kept keys' gradient flows on.
         self.live: list[Tensor] = []
         self._attention = None
-        if microbatch.tree is not None and adapter.transformer is not None:
-            self._attention = TreeAttention(microbatch.tree, adapter.transformer, cache, kernel)
+        if microbatch.tree is not None and driver.facts is not None:
+            self._attention = TreeAttention(microbatch.tree, driver.facts, cache, kernel)
         self._is_second_pass = cache.awaits(microbatch)
 
     def inputs(self, batch: Any) -> Any:
         """Return what the model gets, for the microbatch's rows on the device."""
         if self.microbatch.body_inputs is not None:
-            batch = self.adapter.with_body_inputs(batch, self.microbatch.body_inputs, self.device)
+            batch = self.driver.with_body_inputs(batch, self.microbatch.body_inputs, self.device)
         return self.head.for_the_model(batch)
 
     def keywords(self, batch: Any, *, with_labels: bool = False) -> dict[str, Any]:
-        """Return those inputs as a Hugging Face model's arguments."""
-        assert isinstance(self.adapter, HuggingFaceAdapter)
-        return self.adapter.keywords(self.inputs(batch), with_labels=with_labels)
+        """Return the result of :meth:`inputs` as a Hugging Face model's arguments."""
+        assert isinstance(self.driver, HuggingFaceDriver)
+        return self.driver.keywords(self.inputs(batch), with_labels=with_labels)
 
     @torch.no_grad()
     def compute_keys(self, batch: Any) -> None:
@@ -58,7 +75,7 @@ class ModelPass:
         with torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "None of the inputs have requires_grad")
             with self._cache.recording(self.microbatch), self.forward():
-                self.adapter.forward_without_loss(self.inputs(batch))
+                self.driver.forward_without_loss(self.inputs(batch))
 
     @contextmanager
     def forward(self) -> Iterator[None]:
@@ -69,8 +86,8 @@ class ModelPass:
             yield
         if self._attention is not None and not self._attention.ran_in_every_layer:
             raise MaskingError(
-                f"{self.adapter.name} did not use the attention that it was given",
-                "set remove_padding: false in skip_masked_tokens",
+                f"{self.driver.name} did not use the attention that it was given",
+                "turn remove_padding off",
             )
 
     @contextmanager
@@ -81,6 +98,7 @@ class ModelPass:
         self._cache.note_backward(self.microbatch)
 
     def read(self, outputs: Any, spec: LossSpec) -> HeadOutput:
+        """Find the targets' predictions in the model's outputs."""
         if self._is_second_pass:
             self.live = [find_logits(outputs)[0, 0, :1].sum()]
         return self.head.read(outputs, self.microbatch, spec)
@@ -90,9 +108,17 @@ class ModelPass:
         own = replace(predictions.cross_entropy_term(), coefficient=spec.own_coefficient)
         return [own, *predictions.teacher_terms(spec)]
 
+    def scores(self, predictions: HeadOutput, spec: LossSpec) -> Scores:
+        """Return one log-probability, entropy and value for each target."""
+        logprobs = predictions.logprobs(spec)
+        values = torch.zeros_like(logprobs.entropies)
+        if spec.value_head is not None and self._hidden_states is not None:
+            values = spec.value_head(self._hidden_states.take(self.microbatch.targets))
+        return Scores(logprobs.values, logprobs.entropies, values)
+
     def router_terms(self, outputs: Any) -> list[Term]:
         """Return the load-balancing loss of a mixture of experts, if it has one."""
-        loss = self.adapter.router_loss(outputs)
+        loss = self.driver.router_loss(outputs)
         return (
             [] if loss is None else [Term(ROUTER, loss, self.microbatch.counts.tokens, Unit.TOKENS)]
         )
@@ -100,12 +126,12 @@ class ModelPass:
     def predict(self, batch: Any, spec: LossSpec) -> HeadOutput:
         """Run the model without its own loss, and read its predictions."""
         with self.forward():
-            return self.read(self.adapter.forward_without_loss(self.inputs(batch)), spec)
+            return self.read(self.driver.forward_without_loss(self.inputs(batch)), spec)
 
     def scored_logits(self, batch: Any) -> ScoredLogits:
         """Run the model without its own loss. Return a function from targets to their logits."""
         with self.forward():
-            outputs = self.adapter.forward_without_loss(self.inputs(batch))
+            outputs = self.driver.forward_without_loss(self.inputs(batch))
             return self.head.scored_logits(outputs, self.microbatch)
 
     @contextmanager

@@ -5,7 +5,7 @@ or evaluated, it compares logits. All ranks run the same passes, on the run's de
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,9 +18,9 @@ from composer_masking.attention.kernels import KERNELS, Kernel
 from composer_masking.attention.sdpa import Rule, Sdpa
 from composer_masking.attention.tree import Paths
 from composer_masking.batches import Batch
-from composer_masking.config import IGNORE_INDEX, WeightingOptions
+from composer_masking.config import WeightingOptions
 from composer_masking.engine.comparison import (
-    Comparison,
+    Comparer,
     Gap,
     RunFailed,
     folded_gradient,
@@ -28,11 +28,13 @@ from composer_masking.engine.comparison import (
 )
 from composer_masking.engine.host import Host
 from composer_masking.engine.model_pass import ModelPass
+from composer_masking.engine.step import Step
 from composer_masking.errors import describe_error
-from composer_masking.families.adapter import Adapter
-from composer_masking.families.switches import in_mode, with_narrow_windows
 from composer_masking.heads.base import ChunkedPredictions, DenseHead, Head, LossSpec, find_logits
 from composer_masking.masks import MaskRule
+from composer_masking.models.driver import ModelDriver
+from composer_masking.models.probe import WIDTH, WINDOW, probe_batch, probe_rows
+from composer_masking.models.switches import in_mode, with_narrow_windows
 from composer_masking.patching import patched
 from composer_masking.plan.costs import Budget
 from composer_masking.plan.examples import read_examples
@@ -40,20 +42,7 @@ from composer_masking.plan.layout import Layout, Microbatch, Padded, PrefixTree
 from composer_masking.plan.plan import Plan, make_plan
 from composer_masking.precision import FLOAT32_TOLERANCE, without_tf32
 
-# A long prefix in common, a short one, and none. The last two rows together are as long as one.
-_ROWS = [
-    [11, 5, 17, 8, 14, 6, 19, 9, 22, 13, 24, 4],
-    [11, 5, 17, 8, 14, 6, 21, 7, 12, 25],
-    [11, 13, 4, 18, 10, 23, 26],
-    [16, 20, 15, 3, 27],
-]
-# These follow the first row's last target, and must change nothing.
-_TAIL = [7, 18, 10]
-# Every row is padded.
-_WIDTH = 16
-# Rows past a real window would take thousands of tokens.
-_WINDOW = 4
-# Microbatches of this size keep a prefix longer than that window, and share one in a row too.
+# Microbatches of this size keep a prefix longer than the probe's window, and share one too.
 _SMALL_BUDGET = Budget(positions=9)
 # For the kernel: branches below kept keys, below each other, and on their own.
 _TREE = PrefixTree(((150, 70), (180, 9), (20, 140), (0, 33)), past=160)
@@ -70,19 +59,23 @@ class ParityCheck:
     """
 
     def __init__(
-        self, host: Host, adapter: Adapter, *, is_trained: bool, excerpt: Batch | None = None
+        self, host: Host, driver: ModelDriver, *, is_trained: bool, excerpt: Batch | None = None
     ) -> None:
-        self._host, self._adapter, self._is_made_up = host, adapter, excerpt is None
-        batch = dict(_made_up_rows(adapter) if excerpt is None else excerpt)
+        self._host, self._driver, self._is_made_up = host, driver, excerpt is None
+        assert driver.facts is not None
+        self._facts = driver.facts
+        batch = dict(
+            excerpt or probe_batch(self._facts.config, has_decoder=self._facts.has_decoder)
+        )
         batch["row"] = torch.arange(len(batch["labels"]))
         # A subclass's own shift is measured only at the first step.
-        shifts = adapter.family.shifts if adapter.loss_shift is None else adapter.loss_shift
-        rule = MaskRule(shift_labels=bool(shifts), is_encoder_decoder=adapter.has_decoder)
+        shifts = driver.family.shifts if driver.loss_shift is None else driver.loss_shift
+        rule = MaskRule(shift_labels=bool(shifts), is_encoder_decoder=driver.has_decoder)
         self._source = read_examples(batch, rule, WeightingOptions())
         # Such a hook may step an optimizer.
-        acts_on_gradients = any(p._post_accumulate_grad_hooks for p in adapter.model.parameters())
+        acts_on_gradients = any(p._post_accumulate_grad_hooks for p in driver.model.parameters())
         self.takes_gradients = (
-            is_trained and adapter.loss_shift is not None and not acts_on_gradients
+            is_trained and driver.loss_shift is not None and not acts_on_gradients
         )
         #: What flat rows attend with.
         self.kernel: type[Kernel] | None = None
@@ -93,12 +86,12 @@ class ParityCheck:
 
     @property
     def can_rearrange(self) -> bool:
-        return self._adapter.can_rearrange(self._source)
+        return self._driver.can_rearrange(self._source)
 
     def failures(
         self, layout: Layout | None, head: Head | None, fallback_head: Head
     ) -> tuple[str | None, str | None]:
-        """Return why each of the two fails, if it does. They are tried together first."""
+        """Return why the layout fails and why the head does, or None for one that passes."""
         if layout and head and self.failure(layout, head) is None:
             return None, None
         return (
@@ -118,12 +111,13 @@ class ParityCheck:
 
     def documents_failure(self) -> str | None:
         """Return why a document that follows another in a row may not run as if it were alone."""
-        tokens, length = self._source.batch["input_ids"][:1, : len(_ROWS[0])], len(_ROWS[0]) // 2
+        tokens = torch.tensor(probe_rows(self._facts.config)[:1])
+        length = tokens.shape[1] // 2
         positions = torch.arange(length).repeat(1, 2)
 
         def second_half(start: int) -> Tensor:
             row = {"input_ids": tokens[:, start:], "position_ids": positions[:, start:]}
-            outputs = self._adapter.forward_without_loss(self._host.to_device(row))
+            outputs = self._driver.forward_without_loss(self._host.to_device(row))
             logits = find_logits(outputs)[0, -length:].float()
             return logits - logits.mean(1, keepdim=True)
 
@@ -141,18 +135,18 @@ class ParityCheck:
             return f"{rows} {failure}"
         return None if gap.is_small else f"{rows} its {what} {gap.error:.1%} off the model's own"
 
-    def _compared_with(self, reference: Callable[[], Tensor]) -> Comparison:
+    def _compared_with(self, reference: Callable[[], Tensor]) -> Comparer:
         host = self._host
-        return Comparison(self._adapter.model, host.ranks, host.autocast_dtype, reference)
+        return Comparer(self._driver.model, host.ranks, host.autocast_dtype, reference)
 
     @contextmanager
     def _trial(self, *, is_training: bool) -> Iterator[None]:
-        model = self._adapter.model
+        model = self._driver.model
         with ExitStack() as stack:
             stack.enter_context(self._host.dry_run(model))
             stack.enter_context(in_mode(model, training=is_training))
             if self._is_made_up:
-                stack.enter_context(with_narrow_windows(model, _WINDOW))
+                stack.enter_context(with_narrow_windows(model, WINDOW))
             if is_training:
                 stack.enter_context(with_fewer_gradients(model))
             for module in () if is_training else model.modules():
@@ -168,7 +162,7 @@ class ParityCheck:
         return kernel is not None and kernel.takes(dtype, size, None)
 
     def kernel_failure(self) -> str | None:
-        """Return why that kernel cannot be trusted, from random tensors shaped like the model's."""
+        """Return why the device's kernel fails on random tensors of the model's shapes."""
         try:
             error = kernel_error(self._host.device, *self._attention_form())
         except Exception as raised:
@@ -179,8 +173,7 @@ class ParityCheck:
         return f"on a tiny input it was {error:.1%} off"
 
     def _attention_form(self) -> tuple[torch.dtype, int, int, int]:
-        assert self._adapter.transformer is not None
-        config = self._adapter.transformer.layer_config
+        config = self._facts.layer_config
         heads = config.num_attention_heads
         return (
             self._comparison.run_type,
@@ -190,75 +183,54 @@ class ParityCheck:
         )
 
     def _run(self, layout: Layout, head: Head, budget: Budget) -> Tensor:
-        host = self._host
-        gathers = None if isinstance(head, DenseHead) else _WIDTH
+        """Return the folded gradient of the mean loss, or else the targets' logits."""
+        model, device = self._driver.model, self._host.device
+        gathers = None if isinstance(head, DenseHead) else WIDTH
         plan = make_plan([self._source], layout, budget, gather_multiple=gathers)
-        cache = KeyCache(plan.outlines, host.device)
 
-        def start(microbatch: Microbatch) -> tuple[ModelPass, Any]:
+        def model_pass(microbatch: Microbatch, cache: KeyCache) -> ModelPass:
             if gathers and microbatch.gathered_positions is None:  # Nearly all are targets.
                 microbatch = replace(microbatch, gathered_positions=microbatch.num_targets)
-            run = ModelPass(self._adapter, head, microbatch, cache, self.kernel)
-            return run, host.to_device(microbatch.batch)
+            return ModelPass(self._driver, head, microbatch, cache, self.kernel)
 
+        # The comparison has chosen the precision, and the trainer's scaler and wrappers stay out.
+        step = Step(Host(model, self._host.ranks), plan, [model_pass])
         # Each run draws the same numbers, and starts with no weight cast by an earlier one.
-        with torch.random.fork_rng([host.device] if host.device.type == "cuda" else []):
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), closing(step):
             torch.clear_autocast_cache()
-            if self.takes_gradients:
-                return self._gradient(plan, start)
-            order = list(plan.in_forward_order)
-            passes = map(start, order)
-            logits = torch.cat([run.scored_logits(batch)(slice(None)) for run, batch in passes])
-        rows = torch.cat([each.batch["row"][each.targets.rows] for each in order])
-        logits = logits.float()[rows.argsort(stable=True)]
-        # A softmax sees only how a position's logits differ from each other.
-        return logits - logits.mean(1, keepdim=True)
+            if not self.takes_gradients:
+                return _in_order_of_rows(step.run(_logits_and_rows, takes_gradients=False))
+            try:
+                with torch.enable_grad():
+                    step.run(partial(self._loss, plan), takes_gradients=True)
+                return folded_gradient(model, device)
+            finally:
+                model.zero_grad(set_to_none=True)
 
-    def _gradient(self, plan: Plan, start: Callable[[Microbatch], tuple[ModelPass, Any]]) -> Tensor:
-        """Return the folded gradient of the mean loss."""
-        model = self._adapter.model
-        try:
-            for before, microbatch in zip(plan.key_passes, plan.cut, strict=True):
-                for run, batch in map(start, before):
-                    run.compute_keys(batch)
-                torch.clear_autocast_cache()  # What was cast without gradients has no graph.
-                share = len(microbatch.targets) / plan.global_counts.targets
-                self._add_gradient(*start(microbatch), _LOSS_SCALE * share)
-            return folded_gradient(model, self._host.device)
-        finally:
-            model.zero_grad(set_to_none=True)
-
-    @torch.enable_grad()
-    def _add_gradient(self, run: ModelPass, batch: Any, scale: float) -> None:
-        """Run backward on the model's own loss, or on a chunked head's stand-in."""
-        adapter, batch = self._adapter, run.head.with_labels(batch, run.microbatch)
+    def _loss(self, plan: Plan, run: ModelPass, batch: Any) -> Tensor:
+        """Return a microbatch's part of the model's own loss, or of a chunked head's stand-in."""
+        driver, batch = self._driver, run.head.with_labels(batch, run.microbatch)
+        scale = _LOSS_SCALE * len(run.microbatch.targets) / plan.global_counts.targets
         with run.forward():
-            outputs = adapter.forward(run.inputs(batch))
-            found = run.read(outputs, LossSpec(gradient_scale=scale))
-        if isinstance(found, ChunkedPredictions):
-            router_loss = adapter.router_loss(outputs)
-            loss = found.means[0] + (0 if router_loss is None else router_loss)
-        else:
-            loss = adapter.loss(outputs, batch)
-        with run.backward(), torch.autocast(run.device.type, enabled=False):
-            (scale * (loss["total"] if isinstance(loss, Mapping) else loss)).backward()
+            outputs = driver.forward(run.inputs(batch))
+            predictions = run.read(outputs, LossSpec(gradient_scale=scale))
+        if isinstance(predictions, ChunkedPredictions):
+            router_loss = driver.router_loss(outputs)
+            return scale * (predictions.means[0] + (0 if router_loss is None else router_loss))
+        loss = driver.loss(outputs, batch)
+        return scale * (loss["total"] if isinstance(loss, Mapping) else loss)
 
 
-def _made_up_rows(adapter: Adapter) -> dict[str, Tensor]:
-    assert adapter.transformer is not None
-    rows = [_ROWS[0] + _TAIL, *_ROWS[1:]]
-    tokens = torch.tensor([row + [0] * (_WIDTH - len(row)) for row in rows])
-    real = tokens != 0
-    tokens %= getattr(adapter.transformer.config, "vocab_size", int(tokens.max()) + 1)
-    labels = tokens.masked_fill(~real, IGNORE_INDEX)
-    labels[0, len(_ROWS[0]) :] = IGNORE_INDEX
-    return {
-        "input_ids": tokens,
-        "attention_mask": real.long(),
-        "sequence_id": real.long() - 1,
-        "labels": labels,
-        **({"decoder_input_ids": tokens} if adapter.has_decoder else {}),
-    }
+def _logits_and_rows(run: ModelPass, batch: Any) -> tuple[Tensor, Tensor]:
+    rows = run.microbatch.batch["row"][run.microbatch.targets.rows]
+    return run.scored_logits(batch)(slice(None)), rows
+
+
+def _in_order_of_rows(results: list[tuple[Tensor, Tensor]]) -> Tensor:
+    logits, rows = map(torch.cat, zip(*results, strict=True))
+    logits = logits.float()[rows.argsort(stable=True)]
+    # A softmax sees only how a position's logits differ from each other.
+    return logits - logits.mean(1, keepdim=True)
 
 
 @torch.inference_mode(False)
@@ -279,7 +251,7 @@ def kernel_error(
         return [output.detach(), *torch.autograd.grad(output, leaves, upstream)]
 
     kernel, paths, errors = KERNELS[device.type], Paths(_TREE, device), []
-    for rule in (Rule(size**-0.5, window=window) for window in (None, _WINDOW)):
+    for rule in (Rule(size**-0.5, window=window) for window in (None, WINDOW)):
         if kernel.takes(dtype, size, rule.window):
             with torch.autocast(device.type, enabled=False), without_tf32():
                 found = results(partial(paths.with_kernel, kernel(rule.scale, rule.window)), dtype)

@@ -1,30 +1,38 @@
 """From each rank's batch to the microbatches that it will run: measure, read, balance and cut."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from typing import Any
 
 from composer_masking.attention.cache import KeyCache
 from composer_masking.batches import by_name
 from composer_masking.config import NO_SKIPPING, SkipOptions, WeightingOptions
 from composer_masking.counting import Counts
+from composer_masking.engine.distillation import Distiller
 from composer_masking.engine.host import Host
 from composer_masking.engine.model_pass import ModelPass
 from composer_masking.engine.rebalance import RebalanceRequest, rebalance
 from composer_masking.engine.runner import ModelRunner
+from composer_masking.engine.slots import SLOT, numbered
 from composer_masking.engine.stages import KNOWN_INPUTS, Choice, Stages
-from composer_masking.families.adapter import Adapter
-from composer_masking.families.transformer import MeasuredLoss
-from composer_masking.heads.base import HeadOutput, LossSpec
+from composer_masking.engine.step import Step
 from composer_masking.masks import get_labels
+from composer_masking.models.driver import ModelDriver
+from composer_masking.models.facts import MeasuredLoss
+from composer_masking.models.vocabulary import require_same_kind
+from composer_masking.plan.columns import join, take_rows
 from composer_masking.plan.costs import Budget
-from composer_masking.plan.examples import ExampleBatch, read_examples, with_groups_released
+from composer_masking.plan.documents import has_packed_rows, marks_documents
+from composer_masking.plan.examples import (
+    ExampleBatch,
+    read_examples,
+    with_groups_released,
+)
 from composer_masking.plan.excerpt import excerpt_of
 from composer_masking.plan.layout import Microbatch
 from composer_masking.plan.plan import Plan, RankStats, make_plan
-from composer_masking.plan.rows import join, take_rows
 
 #: From a batch to its examples. A trainer that cuts its own batches gives one for each piece.
 Reader = Callable[[Any], list[ExampleBatch]]
@@ -33,22 +41,25 @@ Reader = Callable[[Any], list[ExampleBatch]]
 class Planner:
     """Makes the ranks agree on one Plan, for training, evaluation and counting alike.
 
-    ``runners`` has the model's own, then those of any frozen models that run the same microbatches.
+    ``runners`` has the model's own, then those of any frozen models that run the same layout. With
+    a ``distiller``, the second is the teacher, which runs beside the model in each training step.
     Every rank must make each call but :meth:`read`, and an error on one is raised on all.
     """
 
     def __init__(
         self,
         host: Host,
-        adapter: Adapter,
+        driver: ModelDriver,
         weighting: WeightingOptions,
         skipping: SkipOptions = NO_SKIPPING,
         runners: Sequence[ModelRunner] = (),
+        distiller: Distiller | None = None,
     ) -> None:
-        self.host, self.adapter, self.weighting = host, adapter, weighting
-        self.stages = Stages(host, adapter, weighting, skipping, runners)
-        self._frozen = [runner.adapter for runner in runners[1:]]
-        self._runners, self._max_positions = runners, skipping.max_positions
+        self.host, self.driver, self.weighting = host, driver, weighting
+        self.stages = Stages(host, driver, weighting, skipping, runners)
+        self._frozen = [runner.driver for runner in runners[1:]]
+        self.runners, self._max_positions = runners, skipping.max_positions
+        self._distiller = distiller
         self._has_collective_passes = any(runner.is_sharded for runner in runners)
 
     def measure(
@@ -60,7 +71,7 @@ class Planner:
 
     def check_real_rows(self, get_batch: Callable[[], Any]) -> None:
         """Finish each model's start-up check, unless no rank's batch has rows to run it on."""
-        pending = [runner for runner in self._runners if runner.awaits_real_rows]
+        pending = [runner for runner in self.runners if runner.awaits_real_rows]
         if not pending:
             return
         # All ranks run the same rows, so that their passes are the same too.
@@ -84,7 +95,7 @@ class Planner:
     ) -> None:
         """Measure the loss of any model that no test pins, on a row of the batch."""
         pending = [other for other in self._frozen if other.needs_measuring(WeightingOptions())]
-        pending += [self.adapter] if self.adapter.needs_measuring(self.weighting) else []
+        pending += [self.driver] if self.driver.needs_measuring(self.weighting) else []
         if not pending:
             return
         row, has_token_labels, error = None, False, None
@@ -98,19 +109,19 @@ class Planner:
         ranks = self.host.ranks.gather([row is not None, has_token_labels], error)
         if not all(has_row for has_row, _ in ranks):
             return
-        for adapter in pending:
+        for driver in pending:
             found = MeasuredLoss()
             if all(can_measure for _, can_measure in ranks):
-                found = self._measure(adapter, row, transform)
+                found = self._measure(driver, row, transform)
             is_agreed = set(self.host.ranks.gather_objects(found)) == {found}
-            adapter.measured = found if is_agreed else MeasuredLoss()
+            driver.measured = found if is_agreed else MeasuredLoss()
 
     def read(self, batch: Any, *, runs_every_row: bool = False) -> ExampleBatch:
         """Return the batch's examples, with the mask written in as the models need it."""
-        rule = self.adapter.rule(self.weighting, batch)
-        self.adapter.require_tokens(batch)
-        self.adapter.align_metrics(rule)
-        masker = self.adapter.masker(rule, self._frozen)
+        rule = self.driver.rule(self.weighting, batch)
+        self.driver.require_tokens(batch)
+        self.driver.align_metrics(rule)
+        masker = self.driver.masker(rule, self._frozen)
         source = read_examples(batch, rule, self.weighting, masker, runs_every_row=runs_every_row)
         return replace(source, max_seq_len=self.host.max_seq_len)
 
@@ -123,33 +134,43 @@ class Planner:
         may_skip: bool = True,
         may_move: bool = True,
     ) -> Plan:
-        """Plan a step. ``may_move`` lets this rank's rows run on other ranks."""
-        plan = self._plan(batch, budget, read, may_skip=may_skip, may_move=may_move)
-        if not any(rank.has_another_model for rank in plan.ranks):
-            return plan
-        for runner in self._runners:
-            runner.check_again()
-        self.stages.reconsider()
-        self.measure(lambda: plan.sources[0].unmasked)
-        return self._plan(batch, budget, read, may_skip=may_skip, may_move=may_move)
+        """Mask, count, balance and cut this rank's batch, once the models have been measured.
+
+        ``may_move`` lets this rank's rows run on other ranks.
+        """
+        for frozen in self.runners[1:]:
+            require_same_kind(self.driver, frozen.driver, str(frozen.role))
+        #: Plans the latest batch again, with each row on its own rank.
+        self.plan_in_place = partial(self._plan, batch, budget, read, True, False)
+        plan = self._plan(batch, budget, read, may_skip, may_move)
+        if any(rank.has_another_model for rank in plan.ranks):
+            for runner in self.runners:
+                runner.check_again()
+            self.stages.reconsider()
+            self.measure(lambda: plan.sources[0].unmasked)
+            plan = self._plan(batch, budget, read, may_skip, may_move)
+        self._warn_about(plan)
+        return plan
 
     def _plan(
-        self, batch: Any, budget: Budget, read: Reader, *, may_skip: bool, may_move: bool
+        self, batch: Any, budget: Budget, read: Reader, may_skip: bool, may_move: bool
     ) -> Plan:
         ranks, stages = self.host.ranks, self.stages
 
-        def choose(sources: list[ExampleBatch]) -> Choice:
+        def choose(sources: list[ExampleBatch]) -> tuple[Choice, list[ExampleBatch]]:
             choice = stages.choose(sources, budget, may_skip=may_skip)
-            return replace(choice, layout=choice.layout.or_fallback(sources[0], budget))
+            layout = choice.layout.or_fallback(sources[0], budget)
+            if budget.positions is not None and any(e.stays_whole for e in sources[0].examples):
+                sources = [
+                    with_groups_released(each, layout.too_large(each, budget)) for each in sources
+                ]
+            return replace(choice, layout=layout), sources
 
         def plan_for(sources: list[ExampleBatch], num_microbatches: int | None = None) -> Plan:
-            choice = choose(sources)
-            if budget.splits_groups:
-                too_large = partial(choice.layout.too_large, budget=budget)
-                sources = [with_groups_released(each, too_large(each)) for each in sources]
+            choice, sources = choose(sources)
             for source in sources:
-                for adapter in (self.adapter, *self._frozen):
-                    adapter.require_positions(source, choice.layout)
+                for driver in (self.driver, *self._frozen):
+                    driver.require_positions(source, choice.layout)
             return make_plan(
                 sources,
                 budget=budget,
@@ -176,7 +197,8 @@ class Planner:
             if result.parts is None:
                 return loaded
             if result.parts:
-                return read(join(result.parts, self.weighting.ignore_index))
+                rows = join(result.parts, self.weighting.ignore_index)
+                return read(numbered([rows])[0] if SLOT in rows else rows)
             # Its own rows are running elsewhere, and serve here only to make a filler.
             idle = tuple(replace(example, is_needed=False) for example in loaded[0].examples)
             return [replace(loaded[0], examples=idle)]
@@ -184,15 +206,16 @@ class Planner:
         def as_loaded(plan: Plan) -> Plan:
             # A rank reports the counts of its loader's rows, wherever those run.
             counts = Counts.total(source.counts for source in loaded)
-            return plan.among([replace(plan.ranks[0], counts=counts, bytes_sent=result.bytes_sent)])
+            stats = replace(plan.ranks[0], counts=counts, bytes_sent=result.bytes_sent)
+            return replace(plan, ranks=(stats,), has_arrivals=bool(result.parts))
 
         if not self.host.is_sharded:
             return self.agree(lambda: as_loaded(plan_for(read_arrivals())))
 
         # FSDP makes each microbatch last as long as the slowest rank's, so all should be of a size.
         def count_microbatches(sources: list[ExampleBatch]) -> list[float]:
-            layout = choose(sources).layout
-            return [sum(len(layout.cut(source, budget)) for source in sources)]
+            choice, sources = choose(sources)
+            return [sum(len(choice.layout.cut(source, budget)) for source in sources)]
 
         sources, counts = ranks.together(read_arrivals, count_microbatches, 1)
         most = int(max(1, *(count for (count,) in counts)))
@@ -206,7 +229,7 @@ class Planner:
             return replace(
                 plan.ranks[0],
                 fingerprint=self.host.batch_checksum(),
-                has_another_model=any(runner.has_changed for runner in self._runners),
+                has_another_model=any(runner.has_changed for runner in self.runners),
             ).as_numbers(masks)
 
         num_numbers = len(RankStats().as_numbers(masks))
@@ -217,27 +240,59 @@ class Planner:
         counts = self.host.ranks.gather(list(map(len, plan.key_passes)))
         return replace(plan, num_key_passes=tuple(map(int, map(max, zip(*counts, strict=True)))))
 
-    def model_pass(self, runner: ModelRunner, microbatch: Microbatch, cache: KeyCache) -> ModelPass:
-        head = self.stages.head(runner, microbatch)
-        return ModelPass(runner.adapter, head, microbatch, cache, runner.kernel)
-
-    def predict(
-        self, runner: ModelRunner, plan: Plan, spec: LossSpec
-    ) -> Generator[tuple[Microbatch, HeadOutput], None, None]:
-        """Run a plan forward only. Fillers run only where a forward pass is a collective."""
-        fillers = plan.microbatches[len(plan.cut) :] if self.host.is_sharded else ()
-        cache = KeyCache(plan.outlines, self.host.device)
+    @contextmanager
+    def running(
+        self, plan: Plan, model_number: int = 0, stock_microbatches: int = 1
+    ) -> Iterator[Step]:
+        """Yield a Step of one model. What its passes show ends up in ``stages.ruled_out``."""
+        runners = self.runners if self._distiller else [self.runners[model_number]]
+        models = [partial(self._model_pass, runner) for runner in runners]
+        step = Step(self.host, plan, models, self._distiller, stock_microbatches)
         try:
-            for microbatch in chain(plan.in_forward_order, fillers):
-                batch = self.host.to_device(microbatch.batch)
-                yield microbatch, self.model_pass(runner, microbatch, cache).predict(batch, spec)
+            yield step
+            for runner in runners if self.stages.wanted.skips else ():
+                runner.note_modifications()
+            if reason := step.kept_keys_failure():
+                self.stages.turn_off("keep_keys", reason)
         finally:
-            runner.forget_weights()
+            step.close()
+            for runner in runners:
+                runner.forget_weights()
 
-    def _measure(self, adapter: Adapter, row: Any, transform: Callable[[Any], Any]) -> MeasuredLoss:
+    def _model_pass(self, runner: ModelRunner, microbatch: Microbatch, keys: KeyCache) -> ModelPass:
+        head = self.stages.head(runner, microbatch)
+        return ModelPass(runner.driver, head, microbatch, keys, runner.kernel, runner.hidden_states)
+
+    def _warn_about(self, plan: Plan) -> None:
+        """Warn of what keeps a batch from training as its user is likely to expect."""
+        driver, warn, source = self.driver, self.host.warn, plan.sources[0]
+        named = by_name(source.unmasked, self.weighting.target_key)
+        for name in ("mask_document_boundaries", "isolate_documents"):
+            if getattr(self.weighting, name) and not marks_documents(named):
+                warn(
+                    f"{name} does nothing, as the batch has neither sequence_id nor position_ids",
+                    "in llm-foundry's text loader, set dataset.eos_token_id",
+                )
+        mixes = driver.mixes_documents(named, self.runners[0].keeps_documents_apart)
+        if source.shifts and mixes and has_packed_rows(named):
+            warn(
+                f"{driver.name} attends across the documents of a packed row, as it does without "
+                "this library",
+                "to train them apart, set isolate_documents: true in loss_token_weighting or in "
+                "Engine, or do not pack them",
+            )
+        if reason := driver.dependence_on_width(max(rank.width for rank in plan.ranks)):
+            warn(
+                f"the gradient depends on the cut, as {driver.name} has {reason}",
+                "keep max_seq_len within that width, or pad every row to one width",
+            )
+
+    def _measure(
+        self, driver: ModelDriver, row: Any, transform: Callable[[Any], Any]
+    ) -> MeasuredLoss:
         try:
-            with self.host.dry_run(adapter.model):
-                return adapter.measure(transform(self.host.to_device(row)))
+            with self.host.dry_run(driver.model):
+                return driver.measure(transform(self.host.to_device(row)))
         except Exception:
             # The model may have no loss of its own. Its shift then has to be declared.
             return MeasuredLoss()

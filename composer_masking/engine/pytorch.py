@@ -5,26 +5,22 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_map_only
 
 from composer_masking.distributed import Ranks
-from composer_masking.engine.host import Host, WarnOnce
+from composer_masking.engine.host import Host
 from composer_masking.errors import MaskingError
 
 
 class PyTorchHost(Host):
     """Finds a model's ranks and device from its wrappers, and calls backward and syncs for it."""
 
-    sampling_option = "max_positions"
-
     def __init__(self, model: nn.Module, scaler: Any) -> None:
-        self.model, self._scaler, self.warn = model, scaler, WarnOnce()
-        self.parity_results = {}
-        modules = list(model.modules())
+        super().__init__(model, Ranks(torch.device("cpu")))
+        self._scaler, modules = scaler, list(model.modules())
         for module in modules:
             if isinstance(module, nn.DataParallel | FullyShardedDataParallel):
                 raise MaskingError(
@@ -48,31 +44,12 @@ class PyTorchHost(Host):
     def scaler(self) -> Any:
         return self._scaler if self._scaler is not None and self._scaler.is_enabled() else None
 
-    @property
-    def autocast_dtype(self) -> torch.dtype | None:
-        kind = self.device.type
-        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-
-    @contextmanager
-    def autocast(self, *, allows_fp8: bool = True) -> Iterator[None]:
-        # The caller's autocast keeps each weight's cast until it ends. One from another pass would
-        # be stale, or cut off from the graph.
-        torch.clear_autocast_cache()
-        try:
-            yield
-        finally:
-            torch.clear_autocast_cache()
-
-    def to_device(self, batch: Any) -> Any:
-        return tree_map_only(Tensor, lambda value: value.to(self.device, non_blocking=True), batch)
-
     def gradient_sync(self, *, is_last: bool) -> AbstractContextManager[Any]:
-        """Return the context of one microbatch. DDP averages once, and FSDP2 after each."""
+        # DDP averages once, and FSDP2 after each microbatch.
         return nullcontext() if is_last or self._ddp is None else self._ddp.no_sync()
 
-    def backward(self, loss: Tensor) -> None:
-        with torch.autocast(self.device.type, enabled=False):
-            (loss if self.scaler is None else self.scaler.scale(loss)).backward()
+    def after_inference(self) -> None:
+        self.reshard()
 
     @contextmanager
     def root_gathered(self, model: nn.Module) -> Iterator[None]:
@@ -114,7 +91,8 @@ class PyTorchHost(Host):
             if Ranks.world(device).size > 1:
                 self.warn(
                     "the model is under neither DDP nor FSDP2, so this rank's gradient is that of "
-                    "its own rows; to train the ranks together, give Engine the wrapped model"
+                    "its own rows",
+                    "to train the ranks together, give Engine the wrapped model",
                 )
             return Ranks(device)
         if self._ddp.static_graph:

@@ -14,9 +14,9 @@ from torch.utils._pytree import tree_map_only
 
 from composer_masking.distributed import Ranks
 from composer_masking.plan.balancing import destinations, prefix_hashes
-from composer_masking.plan.examples import ExampleBatch, with_pair_members
+from composer_masking.plan.columns import RowBlock, signature_of, take_rows
+from composer_masking.plan.examples import ExampleBatch, with_followers
 from composer_masking.plan.layout import TokenPath
-from composer_masking.plan.rows import RowBlock, form_of, take_rows
 
 
 class RebalanceRequest:
@@ -32,7 +32,7 @@ class RebalanceRequest:
         source = self.source
         if self.paths is None:
             return [-1, 0, 0]
-        form = form_of(source.unmasked, source.widths, len(source.examples))
+        form = signature_of(source.unmasked, source.widths, len(source.examples))
         return [zlib.crc32(form.encode()), *self.hashes.shape]
 
     def parts(self, moves: np.ndarray) -> dict[int, RowBlock]:
@@ -40,7 +40,7 @@ class RebalanceRequest:
         rows: dict[int, list[int]] = {}
         for path, rank in zip(self.paths or [], moves.tolist(), strict=False):
             rows.setdefault(rank, []).extend(
-                example.row for example in with_pair_members([path.example])
+                example.row for example in with_followers([path.example])
             )
         source, batch = self.source, tree_map_only(Tensor, Tensor.cpu, dict(self.source.unmasked))
         return {

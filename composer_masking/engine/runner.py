@@ -9,18 +9,18 @@ from torch import nn
 
 from composer_masking.attention.kernels import KERNELS, Kernel
 from composer_masking.batches import Batch
-from composer_masking.config import SkipOptions
+from composer_masking.config import SkipOptions, Stage
 from composer_masking.engine.hooks import HookWatch
 from composer_masking.engine.host import Host
 from composer_masking.engine.parity import ParityCheck
-from composer_masking.families.adapter import Adapter
-from composer_masking.families.misreading import require_understood
-from composer_masking.families.modifications import Modification
-from composer_masking.families.transformer import shape_of
 from composer_masking.heads import products
-from composer_masking.heads.base import DenseHead, Head
+from composer_masking.heads.base import DenseHead, Head, HiddenStates
 from composer_masking.heads.chunked import ChunkedHead
 from composer_masking.heads.sparse import MergedHead, SparseHead
+from composer_masking.models.driver import ModelDriver
+from composer_masking.models.facts import shape_of
+from composer_masking.models.misreading import require_understood
+from composer_masking.models.modifications import Modification
 from composer_masking.plan.costs import Costs, Rounding
 from composer_masking.plan.flat import Flat
 from composer_masking.plan.layout import Layout, Microbatch, Padded
@@ -47,38 +47,38 @@ class ModelRunner:
     def __init__(
         self,
         host: Host,
-        adapter: Adapter,
+        driver: ModelDriver,
         skipping: SkipOptions,
         *,
         is_trained: bool = False,
         role: str | None = None,
         is_sharded: bool = False,
     ) -> None:
-        self.adapter, self.role = adapter, role
-        if adapter.transformer is not None:
-            require_understood(adapter.transformer.config, adapter.name)
+        self.driver, self.role = driver, role
+        if driver.facts is not None:
+            require_understood(driver.facts.config, driver.name)
         self._host, self._skipping, self._is_trained = host, skipping, is_trained
-        self.is_compiled = _is_compiled(adapter.model if role else host.model)
+        self.is_compiled = _is_compiled(driver.model if role else host.model)
         self.is_sharded = is_sharded if role else host.is_sharded
-        self.skips = skipping.trim_padding or skipping.sparse_logits
-        self.hooks = HookWatch(adapter.model, _around_the_logits(adapter))
+        self.hooks = HookWatch(driver.model, _around_the_logits(driver))
         #: The attention kernel for flat rows, if the start-up check has passed it.
         self.kernel: type[Kernel] | None = None
         #: Whether the model has had modules or settings replaced since its start-up check.
         self.has_changed = False
-        #: Those that have come to light since the run began, and every hook that has acted.
+        self.hidden_states: HiddenStates | None = None
+        #: The patches that have come to light so far, and the hooks that have changed a tensor.
         self._modifications: list[Modification] = []
-        self._failures = host.parity_results.setdefault((adapter.model, is_trained), {})
-        self._structure = adapter.structure()
-        if self.skips:
-            adapter.rescan()
+        self._failures = host.parity_results.setdefault((driver.model, is_trained), {})
+        self._structure = driver.structure()
+        if self._skipping.skips:
+            driver.rescan()
             self.hooks.watch_new_hooks()
             self._check_made_up_rows()
             self.note_modifications()
 
     @property
     def keeps_documents_apart(self) -> bool | None:
-        """Whether it has done so for restarting positions and no mask, if that was measured."""
+        """Whether restarting positions, with no mask, keep documents apart; None if not tried."""
         return self._failures["documents"] is None if "documents" in self._failures else None
 
     @property
@@ -87,34 +87,35 @@ class ModelRunner:
 
     @cached_property
     def sparse_head(self) -> SparseHead:
-        assert self.adapter.output_embedding is not None
-        return SparseHead(self.adapter.output_embedding, keep_hooks=self.is_compiled)
+        assert self.driver.output_embedding is not None
+        return SparseHead(self.driver.output_embedding, keep_hooks=self.is_compiled)
 
     @cached_property
     def merged_head(self) -> MergedHead:
-        assert self.adapter.output_embedding is not None
-        return MergedHead(self.adapter.output_embedding, keep_hooks=self.is_compiled)
+        assert self.driver.output_embedding is not None
+        return MergedHead(self.driver.output_embedding, keep_hooks=self.is_compiled)
 
     @cached_property
     def chunked_head(self) -> ChunkedHead:
-        return ChunkedHead(self.adapter, is_sharded=self.is_sharded, keep_hooks=self.is_compiled)
+        return ChunkedHead(self.driver, is_sharded=self.is_sharded, keep_hooks=self.is_compiled)
 
     def rescan(self) -> None:
         """Look at the model again, which its owner may have changed since the last step."""
-        self.adapter.rescan()
-        if (structure := self.adapter.structure()) != self._structure:
+        self.driver.rescan()
+        if (structure := self.driver.structure()) != self._structure:
             self._structure, self.has_changed = structure, True
             self._remove_heads()
-            self.hooks.follow(_around_the_logits(self.adapter))
+            self.hooks.follow(_around_the_logits(self.driver))
+        self.note_modifications()
 
     def check_again(self) -> None:
         """Repeat the start-up check, after any rank's model has changed. All ranks must call."""
-        self.has_changed, self.adapter.measured = False, None
+        self.has_changed, self.driver.measured = False, None
         self._failures.clear()
         self._check_made_up_rows()
 
     def check_real_rows(self, excerpt: Batch) -> None:
-        """Run all that has passed on made-up rows on these too. All ranks must give the same."""
+        """Try each stage that has passed on made-up rows on real ones, the same on all ranks."""
         parity, failures = self._parity(excerpt), self._failures
         layout, flat, head, chunked = self._candidates(parity)
         layout = None if failures["trim_padding"] else layout
@@ -128,45 +129,51 @@ class ModelRunner:
         failures["real rows"] = None
         self.forget_weights()
 
-    def note_modifications(self) -> bool:
-        """Return whether a newly found modification rules out more than the earlier ones did."""
-        before = {found.is_in_the_body for found in self._modifications}
-        if False in before:
-            return False
-        self._modifications += [
-            found
-            for found in (*self.adapter.modifications, *self.hooks.modifications)
-            if found.is_in_the_body not in before
-        ]
-        return {found.is_in_the_body for found in self._modifications} != before
+    def note_modifications(self) -> None:
+        """Take note of the patches and hooks that rule out more than the earlier ones did."""
+        known = self.modified_parts
+        if False not in known:  # A change outside the body has ruled everything out.
+            self._modifications += [
+                modification
+                for modification in (*self.driver.modifications, *self.hooks.modifications)
+                if modification.is_in_the_body not in known
+            ]
 
-    def found_at_run_time(self, stage: str) -> Iterator[str]:
+    @property
+    def modified_parts(self) -> set[bool]:
+        """``is_in_the_body`` of each modification that has been noted."""
+        return {modification.is_in_the_body for modification in self._modifications}
+
+    def obstacles(self, stage: Stage, *, shifts: bool = True) -> Iterator[str]:
+        """Yield the reasons against a stage that are known before a step. This walks the model."""
+        yield from self.driver.obstacles(stage, shifts=shifts)
+        if stage not in ("trim_padding", "sparse_logits"):
+            yield from self._start_up_failure(stage)
+
+    def late_obstacles(self, stage: Stage) -> Iterator[str]:
         """Yield the reasons against ``trim_padding`` or ``sparse_logits`` that a run has shown."""
-        for found in self._modifications:
-            if stage == "trim_padding" or not found.is_in_the_body:
-                yield found.reason
+        for modification in self._modifications:
+            if stage == "trim_padding" or not modification.is_in_the_body:
+                yield modification.reason
         yield from filter(None, [self._failures.get(stage)])
 
-    def why_not_remove_padding(self) -> Iterator[str]:
-        yield from self.adapter.why_not_remove_padding()
-        yield from self._start_up_failure("remove_padding")
-
-    def why_not_keep_keys(self) -> Iterator[str]:
-        return self._start_up_failure("keep_keys")
-
-    def why_not_chunk(self) -> Iterator[str]:
-        yield from self.adapter.why_not_chunk()
-        yield from self._start_up_failure("chunk_logits")
+    def keep_hidden_states(self) -> None:
+        """From now on, let each pass read the head's inputs, as a value head needs."""
+        if self.hidden_states is None and (head := self.driver.output_embedding) is not None:
+            self.hidden_states = HiddenStates(head)
 
     def gains_by_chunking(self, microbatch: Microbatch) -> bool:
         # A few targets' logits take less memory than the copy of the head that chunks need.
         if microbatch.gathered_positions is None or self.is_compiled:
             return True
-        vocabulary, features = max(map(shape_of, self.adapter.head_parts))
+        vocabulary, features = max(map(shape_of, self.driver.head_parts))
         size = 4 * (microbatch.gathered_positions + 1)
         return size > features or size * vocabulary > products.CHUNK_BYTES
 
     def forget_weights(self) -> None:
+        """Free the tensors that the heads have kept from the latest passes."""
+        if self.hidden_states is not None:
+            self.hidden_states.forget()
         if "chunked_head" in vars(self):
             self.chunked_head.forget_weights()
 
@@ -175,49 +182,53 @@ class ModelRunner:
         self.hooks.close()
 
     def _remove_heads(self) -> None:
+        if self.hidden_states is not None:
+            self.hidden_states.handle.remove()
+            self.hidden_states = None
         for name in {"sparse_head", "merged_head", "chunked_head"} & vars(self).keys():
             vars(self).pop(name).remove_hooks()
 
     @property
     def _has_a_check(self) -> bool:
-        adapter = self.adapter
-        return self.skips and not adapter.has_own_loss and adapter.output_embedding is not None
+        driver = self.driver
+        return (
+            self._skipping.skips and not driver.has_own_loss and driver.output_embedding is not None
+        )
 
     def _parity(self, excerpt: Batch | None = None) -> ParityCheck:
-        parity = ParityCheck(self._host, self.adapter, is_trained=self._is_trained, excerpt=excerpt)
+        parity = ParityCheck(self._host, self.driver, is_trained=self._is_trained, excerpt=excerpt)
         parity.kernel = self.kernel
         return parity
 
     def _check_made_up_rows(self) -> None:
         if not self._has_a_check:
             return
-        parity, adapter = self._parity(), self.adapter
+        parity, driver = self._parity(), self.driver
         if isinstance(self._candidates(parity).rearranged, Flat) and parity.has_a_kernel:
             reason = parity.kernel_failure()
             self.kernel = parity.kernel = None if reason else KERNELS[self._host.device.type]
             if reason:
-                self._host.warn(
-                    "skip_masked_tokens: attention uses SDPA and not PyTorch's flash kernel, "
-                    f"because {reason}. That costs only speed."
+                self._host.warn_of_speed(
+                    f"attention uses SDPA and not PyTorch's flash kernel, because {reason}"
                 )
         if self._failures:  # The model has been checked in another precision, or an earlier fit.
             return
         self._failures.update(self._find_failures(parity))
         unmasked = {"position_ids": torch.zeros(())}
-        if adapter.loss_shift and not adapter.attends_across_documents(unmasked):
+        if driver.loss_shift and not driver.attends_across_documents(unmasked):
             self._failures["documents"] = parity.documents_failure()
         self.forget_weights()
 
     def _candidates(self, parity: ParityCheck) -> _Candidates:
-        adapter, options = self.adapter, self._skipping
-        shifts, kind = bool(adapter.loss_shift), adapter.layout_without_padding
-        trims = options.trim_padding and not any(adapter.why_not_trim(shifts=shifts))
+        driver, options = self.driver, self._skipping
+        shifts, kind = bool(driver.loss_shift), driver.layout_without_padding
+        trims = options.trim_padding and not any(driver.obstacles("trim_padding", shifts=shifts))
         # A router's loss, which only training adds, rules trimming out for training alone.
-        trims &= not (parity.takes_gradients and any(adapter.why_not_regroup()))
-        gathers = options.sparse_logits and not any(adapter.why_not_gather())
+        trims &= not (parity.takes_gradients and any(driver.needs_of_stock_microbatches()))
+        gathers = options.sparse_logits and not any(driver.obstacles("sparse_logits"))
         rearranges = trims and gathers and options.remove_padding
-        rearranges &= not any(adapter.why_not_remove_padding())
-        chunks = gathers and options.chunk_logits and not any(adapter.why_not_chunk())
+        rearranges &= not any(driver.obstacles("remove_padding"))
+        chunks = gathers and options.chunk_logits and not any(driver.obstacles("chunk_logits"))
         return _Candidates(
             trimmed=_IN_ONE_MICROBATCH if trims else None,
             rearranged=kind() if kind and rearranges and parity.can_rearrange else None,
@@ -251,9 +262,9 @@ class ModelRunner:
         return filter(None, [self._failures.get(stage, "it has had no start-up check")])
 
 
-def _around_the_logits(adapter: Adapter) -> list[nn.Module]:
+def _around_the_logits(driver: ModelDriver) -> list[nn.Module]:
     """Return the head's modules, and each module that holds the head."""
-    model, head = adapter.model, adapter.output_embedding
+    model, head = driver.model, driver.output_embedding
     names = model.named_modules(remove_duplicate=False)
     paths = [name.split(".") for name, module in names if module is head]
     holders = {".".join(path[:depth]) for path in paths for depth in range(len(path))}

@@ -13,20 +13,17 @@ from composer_masking.config import SkipOptions
 from composer_masking.engine.decoder import CachedDecoder, Decoder, FlatDecoder
 from composer_masking.engine.host import Host
 from composer_masking.errors import NotFinite
-from composer_masking.families.adapter import Adapter
-from composer_masking.families.switches import in_mode, with_narrow_windows
 from composer_masking.heads.base import LossSpec, find_logits
+from composer_masking.models.driver import ModelDriver
+from composer_masking.models.probe import WINDOW, probe_rows
+from composer_masking.models.switches import in_mode, with_narrow_windows
 from composer_masking.patching import patched
+from composer_masking.plan.columns import pad_rows
 from composer_masking.plan.flat import Flat
-from composer_masking.plan.rows import pad_rows
 
 NO_TOKEN = -1
 # Without `max_positions`, prompts run this many positions at a time.
 _PROMPT_POSITIONS = 4096
-# Two prompts with a common prefix, one of them twice, and the tokens that follow each.
-_PROBE = [[3, 5, 7, 2], [3, 5, 7, 2], [3, 5, 4, 6, 8, 9]], [[4, 9], [6, 2], [7, 5]]
-# The first prompt's tokens go on past this window, and the last starts past it.
-_PROBE_WINDOW = 5
 
 
 class Sampler:
@@ -35,14 +32,16 @@ class Sampler:
     def __init__(
         self,
         host: Host,
-        adapter: Adapter,
+        driver: ModelDriver,
         skipping: SkipOptions,
         spec: LossSpec,
         batch_size: int | None,
     ) -> None:
-        self._host, self._adapter, self._skipping, self._spec = host, adapter, skipping, spec
+        assert driver.facts is not None
+        self._host, self._driver, self._facts = host, driver, driver.facts
+        self._skipping, self._spec = skipping, spec
         # An embedding may be padded past the tokenizer's last id, and no text has such a token.
-        tokenizer = getattr(adapter.model, "tokenizer", None)
+        tokenizer = getattr(driver.model, "tokenizer", None)
         self._vocabulary = spec.vocabulary or (
             tokenizer and max(tokenizer.get_vocab().values()) + 1
         )
@@ -50,13 +49,13 @@ class Sampler:
         self._is_right: dict[type[Decoder], bool] = {}
 
     def __call__(self, prompts: list[list[int]], draws: Tensor, stops: set[int]) -> list[list[int]]:
-        """``draws`` is uniform in [0, 1), of shape (prompts, most tokens)."""
+        """Return a completion of each prompt, from uniform draws of shape (prompts, tokens)."""
         vars(self).pop("decoder", None)  # The model may have been changed since the last call.
         with self._sampling():
             completions = self._sample(prompts, draws.to(self._host.device), stops)
         # Only now, as the other ranks may be waiting in a pass until here.
         has_failed = any(NO_TOKEN in completion for completion in completions)
-        if any(there for (there,) in self._host.ranks.gather([has_failed])):
+        if self._host.ranks.any(has_failed):
             raise NotFinite(
                 "the model's logits hold NaN or infinity, so no token can be drawn",
                 "resume from an earlier checkpoint with a lower learning rate or a wider precision",
@@ -80,7 +79,7 @@ class Sampler:
                     raise
             self._take_less(len(prompts[span]))  # Only here has the error let go of its tensors.
         if self.decoder is not None:
-            self.decoder.wait_for_the_others(self._host, self._adapter)
+            self.decoder.wait_for_the_others(self._host, self._driver)
         return completions
 
     @cached_property
@@ -88,64 +87,68 @@ class Sampler:
         """The fastest decoder that gives the model's own logits on its device, if any does."""
         for decoder in self._candidates():
             if decoder not in self._is_right:
-                with with_narrow_windows(self._adapter.model, _PROBE_WINDOW):
+                with with_narrow_windows(self._driver.model, WINDOW):
                     ranks = self._host.ranks.gather([self._agrees(decoder)])
                 self._is_right[decoder] = all(agrees for (agrees,) in ranks)
             if self._is_right[decoder]:
                 return decoder
-            self._host.warn(
+            self._host.warn_of_speed(
                 f"sampling does without its {decoder.__name__}, whose logits differ from the "
-                "model's own. That costs only speed."
+                "model's own"
             )
         return None
 
     def _candidates(self) -> Iterator[type[Decoder]]:
-        adapter, host = self._adapter, self._host
-        assert adapter.transformer is not None
-        if any(adapter.why_not_gather()):
+        driver, host = self._driver, self._host
+        if any(driver.obstacles("sparse_logits")):
             return
         against_flat = [
-            *adapter.why_not_trim(shifts=True),
-            *adapter.why_not_remove_padding(),
-            *host.unsupported_reasons("remove_padding", adapter),
+            *driver.obstacles("trim_padding", shifts=True),
+            *driver.obstacles("remove_padding"),
+            *host.obstacles("remove_padding", driver),
         ]
-        if adapter.layout_without_padding is Flat and self._skipping.remove_padding:
+        if driver.layout_without_padding is Flat and self._skipping.remove_padding:
             yield from [] if against_flat else [FlatDecoder]
         # Only `generate` can size a cache that does not grow. Under FSDP, a rank that runs its
         # encoder cannot keep step with one that does not.
-        has_fixed_cache = getattr(adapter.transformer.config, "cache_implementation", None)
-        if not (has_fixed_cache or (host.is_sharded and adapter.transformer.has_decoder)):
+        has_fixed_cache = getattr(self._facts.config, "cache_implementation", None)
+        if not (has_fixed_cache or (host.is_sharded and self._facts.has_decoder)):
             yield CachedDecoder
 
     def _agrees(self, kind: type[Decoder]) -> bool:
-        (prompts, following), adapter, device = _PROBE, self._adapter, self._host.device
-        decoder, running = kind(self._host, adapter, prompts, 2), torch.arange(3, device=device)
-        found = [decoder.start(self._positions)]
-        found += [decoder.advance(ids, running) for ids in torch.tensor(following, device=device).T]
-        own = []
+        driver, device = self._driver, self._host.device
+        first, second, third, fourth = probe_rows(self._facts.config)
+        # One prompt comes twice, and its tokens go on past the window. The other starts past it.
+        prompts = [first[: WINDOW - 1], first[: WINDOW - 1], third[: WINDOW + 1]]
+        following = [first[-2:], second[-2:], fourth[-2:]]
+        decoder, running = kind(self._host, driver, prompts, 2), torch.arange(3, device=device)
+        logits = [decoder.start(self._positions)]
+        logits += [
+            decoder.advance(ids, running) for ids in torch.tensor(following, device=device).T
+        ]
+        expected = []
         for prompt, tokens in zip(prompts, following, strict=True):
             inputs = {"input_ids": prompt + tokens}
-            if adapter.transformer is not None and adapter.transformer.has_decoder:
-                first = adapter.transformer.module.generation_config.decoder_start_token_id
-                inputs = {"input_ids": prompt, "decoder_input_ids": [first, *tokens]}
+            if self._facts.has_decoder:
+                start = self._facts.module.generation_config.decoder_start_token_id
+                inputs = {"input_ids": prompt, "decoder_input_ids": [start, *tokens]}
             batch = {key: torch.tensor([ids], device=device) for key, ids in inputs.items()}
             batch["sequence_id"] = torch.zeros_like(batch["input_ids"])  # MPT may need it.
-            own.append(find_logits(adapter.forward_without_loss(batch))[0, -3:].float())
-        ours, theirs = torch.stack(found, 1), torch.stack(own)
-        tolerance = 1e-3 if ours.dtype.itemsize > 2 and not self._host.autocast_dtype else 0.1
-        return bool(torch.dist(ours.float(), theirs) <= tolerance * theirs.norm())
+            expected.append(find_logits(driver.forward_without_loss(batch))[0, -3:].float())
+        decoded, whole = torch.stack(logits, 1), torch.stack(expected)
+        tolerance = 1e-3 if decoded.dtype.itemsize > 2 and not self._host.autocast_dtype else 0.1
+        return bool(torch.dist(decoded.float(), whole) <= tolerance * whole.norm())
 
     @contextmanager
     def _sampling(self) -> Iterator[None]:
-        assert self._adapter.transformer is not None
         with (
             torch.no_grad(),
-            in_mode(self._adapter.model, training=False),
+            in_mode(self._driver.model, training=False),
             self._host.autocast(allows_fp8=False),
             torch.compiler.set_stance("force_eager"),  # Every pass has another shape.
             # A router's loss would be computed in every pass, from a mask that no longer fits.
-            patched(self._adapter.transformer.config, output_router_logits=False)
-            if self._adapter.has_router_loss
+            patched(self._facts.config, output_router_logits=False)
+            if self._driver.has_router_loss
             else nullcontext(),
         ):
             yield
@@ -156,13 +159,14 @@ class Sampler:
         torch.cuda.empty_cache()
         self._host.warn(
             f"sampling ran out of memory, and goes on with {self._batch_size} completions at a "
-            f"time; set {self._host.sampling_option} to that or less to spare the retry",
+            "time",
+            f"set {self._host.sampling_option} to that or less to spare the retry",
             topic="sampling memory",
         )
 
     def _decode(self, prompts: list[list[int]], draws: Tensor, stops: set[int]) -> list[list[int]]:
         assert self.decoder is not None
-        decoder = self.decoder(self._host, self._adapter, prompts, draws.shape[1] - 1)
+        decoder = self.decoder(self._host, self._driver, prompts, draws.shape[1] - 1)
         logits, rows = decoder.start(self._positions), list(range(len(prompts)))
         completions: list[list[int]] = [[] for _ in prompts]
         ends = {*stops, NO_TOKEN}
@@ -181,12 +185,11 @@ class Sampler:
     def _generate(
         self, prompts: list[list[int]], draws: Tensor, stops: set[int]
     ) -> list[list[int]]:
-        model: Any = self._adapter.model
-        assert self._adapter.transformer is not None
+        model: Any = self._driver.model
         with self._host.root_gathered(model):
             return sample_completions(
                 model.generate,
-                self._adapter.transformer.module,
+                self._facts.module,
                 prompts,
                 draws,
                 stop_tokens=stops,
@@ -220,7 +223,7 @@ def draw_tokens(logits: Tensor, draws: Tensor, temperature: float) -> Tensor:
 
 def sample_completions(
     generate: Callable[..., Tensor],
-    transformer: Any,
+    model: Any,
     prompts: Sequence[Sequence[int]],
     draws: Tensor,
     *,
@@ -236,8 +239,8 @@ def sample_completions(
     """
     from transformers import GenerationConfig, LogitsProcessorList
 
-    is_causal = not transformer.config.is_encoder_decoder
-    defaults, side = transformer.generation_config, "left" if is_causal else "right"
+    is_causal = not model.config.is_encoder_decoder
+    defaults, side = model.generation_config, "left" if is_causal else "right"
     stops = sorted(stop_tokens)
     input_ids = pad_rows(prompts, 0, side=side).to(draws.device)
     attention = pad_rows([[1] * len(prompt) for prompt in prompts], 0, side=side)
@@ -250,7 +253,7 @@ def sample_completions(
         drawn.append(tokens)
         return torch.zeros_like(logits).scatter_(1, tokens[:, None].clamp(min=0), 1)
 
-    window = getattr(transformer.config.get_text_config(), "sliding_window", None)
+    window = getattr(model.config.get_text_config(), "sliding_window", None)
     # A model's own top-k or repetition penalty would sample from another policy than is scored.
     config = GenerationConfig(
         max_new_tokens=draws.shape[1],
@@ -260,7 +263,7 @@ def sample_completions(
         use_cache=input_ids.shape[1] + draws.shape[1] <= (window or math.inf),
         decoder_start_token_id=defaults.decoder_start_token_id,
     )
-    with patched(transformer, generation_config=config):
+    with patched(model, generation_config=config):
         generate(
             input_ids=input_ids,
             attention_mask=attention.to(draws.device),

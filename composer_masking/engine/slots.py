@@ -1,4 +1,4 @@
-"""Number a batch's labels, so that each result finds its way back from whatever cut ran it."""
+"""Number a batch's labels, so that each result finds its label again, whatever cut has run it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,30 +14,17 @@ from composer_masking.plan.layout import Microbatch
 SLOT = "label_slot"
 
 
-class LabelSlots:
-    """The labels of some mappings, numbered row by row, and one mapping after another."""
+def numbered(mappings: Sequence[Batch]) -> list[dict[str, Any]]:
+    """Return the mappings with the column ``SLOT``. It counts from 1, as padding fills in 0."""
+    shapes = [get_token_labels(mapping).shape for mapping in mappings]
+    sizes = [shape.numel() for shape in shapes]
+    parts = zip(mappings, shapes, torch.arange(1, sum(sizes) + 1).split(sizes), strict=True)
+    return [{**mapping, SLOT: slots.view(shape)} for mapping, shape, slots in parts]
 
-    def __init__(self, mappings: Sequence[Batch]) -> None:
-        self.mappings = mappings
-        shapes = [get_token_labels(mapping).shape for mapping in mappings]
-        self._sizes = [shape.numel() for shape in shapes]
-        parts = torch.arange(len(self)).split(self._sizes)
-        #: For each mapping, the numbers in the shape of its labels.
-        self.numbers = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
-    def __len__(self) -> int:
-        return sum(self._sizes)
-
-    def numbered(self, only: Tensor | None = None) -> list[dict[str, Any]]:
-        """Return the mappings with the column ``SLOT``. ``only`` selects slots as the targets."""
-        return [
-            {**mapping, SLOT: numbers} | ({} if only is None else {"loss_mask": only[numbers]})
-            for mapping, numbers in zip(self.mappings, self.numbers, strict=True)
-        ]
-
-    def like_the_labels(self, values: Tensor) -> list[Tensor]:
-        """Return one value for each slot as one tensor for each mapping."""
-        return [values[numbers] for numbers in self.numbers]
+def count_slots(mappings: Sequence[Batch]) -> int:
+    """Return the length of a tensor that the slots of these numbered mappings can index."""
+    return 1 + max(int(mapping[SLOT].max()) for mapping in mappings)
 
 
 def slots_of(microbatch: Microbatch) -> Tensor:

@@ -81,6 +81,8 @@ class LossSpec:
     vocabulary: int | None = None
     #: They take two more passes over the logits, so they are 0 unless something logs them.
     wants_entropies: bool = False
+    #: From the last hidden states to one value each, which PPO trains beside the logprobs.
+    value_head: Callable[[Tensor], Tensor] | None = None
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from composer_masking.errors import MaskingError
-from composer_masking.families.adapter import Adapter
-from composer_masking.families.transformer import weights_of
 from composer_masking.heads.base import (
     ChunkedPredictions,
     HookedHead,
@@ -33,6 +31,8 @@ from composer_masking.heads.products import (
     score_in_chunks,
 )
 from composer_masking.heads.sparse import gathered_index, with_gathered_labels
+from composer_masking.models.driver import ModelDriver
+from composer_masking.models.facts import weights_of
 from composer_masking.plan.layout import Microbatch, Targets
 
 
@@ -47,9 +47,9 @@ class _Captured:
 class ChunkedHead(HookedHead):
     """Takes over the LM head's product, and computes it for a chunk of targets at a time."""
 
-    def __init__(self, adapter: Adapter, *, is_sharded: bool, keep_hooks: bool = False) -> None:
+    def __init__(self, driver: ModelDriver, *, is_sharded: bool, keep_hooks: bool = False) -> None:
         super().__init__(keep_hooks=keep_hooks)
-        self._adapter, self._parts = adapter, adapter.head_parts
+        self._driver, self._parts = driver, driver.head_parts
         self._is_sharded = is_sharded
         self._captured: _Captured | None = None
         self._copies: dict[nn.Module, Tensor] = {}
@@ -64,7 +64,7 @@ class ChunkedHead(HookedHead):
     @contextmanager
     def running(self, microbatch: Microbatch, device: torch.device) -> Iterator[None]:
         self._captured = _Captured()
-        self._parts = self._adapter.head_parts  # A schedule may have changed LoRA's scale.
+        self._parts = self._driver.head_parts  # A schedule may have changed LoRA's scale.
         for layer in () if self._handles else self._parts:
             self._handles += [
                 layer.register_forward_pre_hook(self._take_inputs),
@@ -116,9 +116,9 @@ class ChunkedHead(HookedHead):
         if sizes != {torch.Size(microbatch.targets.output_shape).numel()}:
             raise MaskingError(
                 "the model did not compute its logits with its output embedding",
-                "set sparse_logits: false in skip_masked_tokens",
+                "turn sparse_logits off",
             )
-        return PendingLogits(products, self._adapter.logit_transform)
+        return PendingLogits(products, self._driver.logit_transform)
 
     @torch.compiler.disable
     def _take_inputs(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from composer_masking.families.records import LogitTransform
 from composer_masking.heads.base import Logprobs, LossSpec, log_softmax
+from composer_masking.models.records import LogitTransform
 from composer_masking.plan.layout import Targets
 from composer_masking.reductions import widest_float
 

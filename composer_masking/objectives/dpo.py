@@ -8,7 +8,7 @@ from torch import Tensor
 
 from composer_masking.batches import Batch
 from composer_masking.errors import require_number
-from composer_masking.objectives.preferences import Answers, Preferences, sum_by_row
+from composer_masking.objectives.preferences import Answers, Preferences, sum_by_group
 from composer_masking.plan.dataset_info import RowKind
 from composer_masking.reductions import require_same_shape, widest_float
 
@@ -42,13 +42,11 @@ class DPO(Preferences):
     kinds = (RowKind.PAIRS,)
     needs = "DPO needs prompt, chosen and rejected"
     otherwise = "for answers with labels, use objective: kto"
-    scores_one_side = False
 
-    def losses(self, answers: Answers, batch: Batch) -> Tensor:
-        # Both examples of a pair get the pair's loss, and each has half of its weight.
+    def example_losses(self, answers: Answers, batch: Batch) -> Tensor:
         desirable = batch["desirable"]
         chosen, rejected = (
-            sum_by_row(answers.log_ratios * side, batch) for side in (desirable, ~desirable)
+            sum_by_group(answers.log_ratios * side, batch) for side in (desirable, ~desirable)
         )
         return dpo_loss(
             chosen, rejected, beta=self.options.beta, label_smoothing=self.options.label_smoothing

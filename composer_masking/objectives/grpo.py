@@ -3,11 +3,9 @@
 from torch import Tensor
 
 from composer_masking.batches import Batch
-from composer_masking.config import Unit
+from composer_masking.config import PolicyOptions
 from composer_masking.errors import MaskingError
-from composer_masking.loss import Term
-from composer_masking.objectives.base import ObjectiveMetrics, PolicyOutputs, RunContext, term
-from composer_masking.objectives.on_policy import OnPolicy, kl_penalty
+from composer_masking.objectives.on_policy import OnPolicy
 from composer_masking.reductions import widest_float
 
 
@@ -35,18 +33,17 @@ def group_advantages(rewards: Tensor) -> Tensor:
 class GRPO(OnPolicy):
     """Trains each sample by its reward, standardised among the samples of its prompt."""
 
-    def assess(self, batch: Batch, run: RunContext, metrics: ObjectiveMetrics) -> Batch:
-        # A group is whole here. Only afterwards may its samples move to other ranks.
+    def __init__(self, options: PolicyOptions) -> None:
+        super().__init__(options)
+        self.coefficients = {"policy": 1.0} | (
+            {"kl": options.kl_weight} if options.kl_weight else {}
+        )
+
+    def assess(self, batch: Batch) -> Batch:
+        # A prompt's samples are together here. Only afterwards may they move to other ranks.
         groups = batch["reward"].view(-1, self.options.samples_per_prompt)
         advantages = group_advantages(groups).float().view(-1, 1) * (batch["loss_mask"] != 0)
         if self.options.steps_per_rollout == 1:
             return {"advantages": advantages}  # The step itself gives the old log-probabilities.
-        return {"advantages": advantages, "old_logprobs": run.score_policy(batch).logprobs}
-
-    def further_terms(
-        self, outputs: PolicyOutputs, batch: Batch, weights: Tensor, metrics: ObjectiveMetrics
-    ) -> list[Term]:
-        if not self.options.kl_weight:
-            return []
-        penalties = kl_penalty(outputs.logprobs, batch["reference_logprobs"], batch["loss_mask"])
-        return [term("kl", penalties, weights, Unit.TARGETS, self.options.kl_weight)]
+        old = self.context.policy.logprobs(batch, temperature=self.spec.temperature)
+        return {"advantages": advantages, "old_logprobs": old}

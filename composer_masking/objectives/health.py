@@ -1,11 +1,11 @@
 """What a policy's samples say about its run: the numbers that are logged, and the warnings."""
 
-import warnings
 from collections.abc import Sequence
 from statistics import fmean, pstdev
 
 from composer_masking.config import PolicyOptions
-from composer_masking.objectives.base import Sample
+from composer_masking.errors import WarnOnce
+from composer_masking.objectives.rollouts import Sample
 
 # A warning waits for this many steps, or for this many samples.
 _ENOUGH_STEPS, _ENOUGH_SAMPLES = 3, 32
@@ -46,7 +46,7 @@ class SampleWatch:
     def __init__(self, options: PolicyOptions) -> None:
         self._options, self._steps = options, 0
         self._recent: list[Sample] = []
-        self._told: set[str] = set()
+        self._once = WarnOnce()
         self._is_first_look = True
 
     def observe(self, samples: Sequence[Sample]) -> None:
@@ -60,7 +60,8 @@ class SampleWatch:
             self._warn(
                 "unfinished",
                 f"{share:.0%} of the completions are cut off at {self._options.max_new_tokens} "
-                "tokens, so the reward judges unfinished answers; raise max_new_tokens",
+                "tokens, so the reward judges unfinished answers",
+                "raise max_new_tokens",
             )
         if any(each.rewards and set(each.rewards.values()) == {None} for each in recent):
             self._warn("abstain", "every reward gave None for a completion, which counts as 0")
@@ -73,17 +74,16 @@ class SampleWatch:
         for name in samples[0].rewards:
             if len({each.rewards[name] for each in samples} - {None}) == 1:
                 what = f"the reward {name} never varies in the first {len(samples)} completions"
-                self._warn(f"reward {name}", f"{what}, so it teaches nothing; {cure}")
+                self._warn(f"reward {name}", f"{what}, so it teaches nothing", cure)
         is_grouped = self._options.objective == "grpo"
         groups = _rewards_by_prompt(samples) if is_grouped else [[each.reward for each in samples]]
         if all(len(set(group)) == 1 for group in groups):
             what = f"the reward never varies{' within a group' * is_grouped}"
             self._warn(
                 "constant",
-                f"{what} in the first {len(samples)} completions, so nothing is learnt; {cure}",
+                f"{what} in the first {len(samples)} completions, so nothing is learnt",
+                cure,
             )
 
-    def _warn(self, topic: str, message: str) -> None:
-        if topic not in self._told:
-            self._told.add(topic)
-            warnings.warn(f"policy_optimization: {message}", stacklevel=2)
+    def _warn(self, topic: str, problem: str, cure: str = "") -> None:
+        self._once(f"policy_optimization: {problem}", cure, key="policy_optimization", topic=topic)

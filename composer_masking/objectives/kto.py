@@ -1,26 +1,25 @@
 """Kahneman-Tversky optimisation, whose baseline pairs prompts with the answers of other rows."""
 
 import math
-import warnings
-from typing import Any
+from collections import ChainMap
 
 import torch
 from torch import Tensor
 
 from composer_masking.batches import Batch
 from composer_masking.config import IGNORE_INDEX
-from composer_masking.errors import MaskingError, require_number
+from composer_masking.errors import MaskingError, require_number, warn
 from composer_masking.masks import MaskRule, document_starts, real_positions
-from composer_masking.objectives.base import ObjectiveMetrics, RunContext
+from composer_masking.objectives.base import Context
 from composer_masking.objectives.preferences import Answers, Preferences
+from composer_masking.plan.columns import pad_rows
 from composer_masking.plan.dataset_info import RowKind
-from composer_masking.plan.examples import STAYS_WITH
-from composer_masking.plan.rows import pad_rows
 from composer_masking.reductions import masked_mean, require_same_shape, widest_float
 
-RowSegment = dict[str, list[int]]  # A stretch of one row, by batch key.
+#: An example's prompt and its answer, each as lists by batch key.
+Parts = tuple[dict[str, list[int]], dict[str, list[int]]]
 #: For a rank that has to run the model, and has nothing to score.
-SPARE = ({"input_ids": [0], "attention_mask": [1]}, {"labels": [IGNORE_INDEX]})
+_SPARE = ({"input_ids": [0], "attention_mask": [1]}, {"labels": [IGNORE_INDEX]})
 _MOST_IMBALANCE = 1.5
 _PAD_VALUES = {"input_ids": 0, "attention_mask": 0, "labels": IGNORE_INDEX}
 
@@ -92,28 +91,25 @@ class KTO(Preferences):
     kinds = (RowKind.LABELLED, RowKind.PAIRS)
     needs = "KTO needs prompt, completion and label, or prompt, chosen and rejected"
     otherwise = "give it one of those"
-    logged = (*Preferences.logged, "kl_baseline")
     scores_one_side = True
-
     _has_compared_labels = False
 
-    def annotate(self, batch: Batch, run: RunContext, metrics: ObjectiveMetrics) -> Batch:
+    def annotate(self, batch: Batch) -> Batch:
         if not self._has_compared_labels:
             self._has_compared_labels = True
-            self._warn_if_unbalanced(*run.loader.dataset_info.labels)
-        return super().annotate(batch, run, metrics)
+            self._warn_if_unbalanced(*self.context.label_weights)
+        return super().annotate(batch)
 
-    def baseline(self, batches: list[Batch], run: RunContext, metrics: ObjectiveMetrics) -> float:
+    def baseline(self, batches: list[Batch]) -> float:
         # Each prompt gets the answer of the next row, on whichever rank and in whichever batch.
-        rows = [_parts_by_place(batch, run) for batch in batches]
-        mine = {
+        context, policy = self.context, self.context.policy
+        rows = [_parts_by_place(batch, context) for batch in batches]
+        local = {
             (at, place): [answer for _, answer in parts]
             for at, by_place in enumerate(rows)
             for place, parts in by_place.items()
         }
-        answers: dict[tuple[int, int], Any] = {}
-        for theirs in run.ranks.gather_objects(mine):
-            answers.update(theirs)
+        answers = dict(ChainMap(*context.ranks.gather_objects(local)))
         if len(answers) < 2:
             return 0.0  # A lone row could only be paired with itself.
         places = sorted(answers)
@@ -125,18 +121,18 @@ class KTO(Preferences):
                 for place, parts in by_place.items()
                 for side, (prompt, _) in enumerate(parts)
             ]
-            mismatched = join_parts(pairs or [SPARE], run.loader.dataset_info.max_seq_len)
+            mismatched = _joined(pairs or [_SPARE], context.max_seq_len)
             if "sequence_id" in batches[at]:
                 mismatched["sequence_id"] = mismatched["attention_mask"] - 1
-            policy, reference = run.score_policy(mismatched), run.score_reference(mismatched)
-            is_scored = run.rule(mismatched).weights(mismatched).any(1)
-            scored.append((policy.logprobs.sum(1), reference.sum(1), is_scored))
-        columns = (torch.cat(column).to(run.ranks.device) for column in zip(*scored, strict=True))
-        baseline = estimate_kl_baseline(*columns, across_ranks=True)
-        metrics.add("kl_baseline", baseline, baseline.new_ones(()))
-        return baseline.item()
+            logprobs, reference = policy.logprobs(mismatched), self._reference_logprobs(mismatched)
+            is_scored = policy.mask_rule(mismatched).weights(mismatched).any(1)
+            scored.append((logprobs.sum(1), reference.sum(1), is_scored))
+        columns = (torch.cat(each).to(context.ranks.device) for each in zip(*scored, strict=True))
+        baseline = estimate_kl_baseline(*columns, across_ranks=context.ranks.size > 1).item()
+        self._statistics["kl_baseline"] = baseline
+        return baseline
 
-    def losses(self, answers: Answers, batch: Batch) -> Tensor:
+    def example_losses(self, answers: Answers, batch: Batch) -> Tensor:
         return kto_loss(
             answers.log_ratios,
             0 * answers.log_ratios,
@@ -158,24 +154,24 @@ class KTO(Preferences):
         if sides[rare]:
             weight = weights[common] * sides[common] / sides[rare]
             cure = f"set {rare}_weight: {weight:.3g} and {common}_weight: {weights[common]:g}"
-        warnings.warn(
+        warn(
             f"preference_tuning: {sides[rare] / (desirable + undesirable):.0%} of the answers are "
-            f"{rare}, so KTO will mostly learn from the others; {cure}",
-            stacklevel=2,
+            f"{rare}, so KTO will mostly learn from the others",
+            cure,
+            key="preference_tuning",
         )
 
 
-def _parts_by_place(
-    batch: Batch, run: RunContext
-) -> dict[int, list[tuple[RowSegment, RowSegment]]]:
-    by_place: dict[int, list[tuple[RowSegment, RowSegment]]] = {}
-    scored_rows = batch[STAYS_WITH][batch["loss_mask"].any(1)] % 2**32 - 1
-    for row, parts in zip(scored_rows.tolist(), split_rows(batch, run.rule(batch)), strict=True):
-        by_place.setdefault(run.place_of(row), []).append(parts)
+def _parts_by_place(batch: Batch, context: Context) -> dict[int, list[Parts]]:
+    """Return the examples with targets, by their row's place in the global batch."""
+    by_place: dict[int, list[Parts]] = {}
+    rows = batch["group"][batch["loss_mask"].any(1)].tolist()
+    for row, parts in zip(rows, _split(batch, context.policy.mask_rule(batch)), strict=True):
+        by_place.setdefault(context.place_of(row), []).append(parts)
     return by_place
 
 
-def split_rows(batch: Batch, rule: MaskRule) -> list[tuple[RowSegment, RowSegment]]:
+def _split(batch: Batch, rule: MaskRule) -> list[Parts]:
     """Return the unpadded prompt and completion of each row that has a target."""
     scored = rule.weights(batch) != 0
     real = real_positions(batch, "attention_mask", batch["input_ids"], "input_ids")
@@ -204,7 +200,7 @@ def split_rows(batch: Batch, rule: MaskRule) -> list[tuple[RowSegment, RowSegmen
     return rows
 
 
-def join_parts(pairs: list[tuple[RowSegment, RowSegment]], limit: int | None) -> dict[str, Tensor]:
+def _joined(pairs: list[Parts], limit: int | None) -> dict[str, Tensor]:
     """Return a batch of prompts joined to answers, each cut to ``limit`` tokens."""
     return {
         key: pad_rows([(a.get(key, []) + b.get(key, []))[:limit] for a, b in pairs], pad)

@@ -2,27 +2,21 @@
 
 import math
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from composer_masking.batches import Batch
-from composer_masking.config import IGNORE_INDEX, PolicyOptions, Unit
+from composer_masking.config import IGNORE_INDEX, PolicyOptions
+from composer_masking.engine.scoring import logprobs_at
 from composer_masking.errors import require_number
-from composer_masking.loss import Term
-from composer_masking.objectives.base import (
-    ObjectiveMetrics,
-    PolicyObjective,
-    PolicyOutputs,
-    RunContext,
-    Sample,
-    term,
-)
+from composer_masking.objectives.base import Context, Objective
 from composer_masking.objectives.health import SampleWatch, describe_samples
-from composer_masking.objectives.rollouts import Rollouts
+from composer_masking.objectives.rollouts import Rollouts, Sample
+from composer_masking.plan.columns import join
 from composer_masking.plan.dataset_info import RowKind
-from composer_masking.plan.rows import join
 from composer_masking.reductions import apply_mask
 
 # exp overflows float32 at 88, and the square of a gradient, which Adam keeps, at half of that.
@@ -78,7 +72,7 @@ def kl_penalty(logprobs: Tensor, reference_logprobs: Tensor, mask: Tensor) -> Te
     return torch.expm1(log_ratios) - log_ratios
 
 
-class OnPolicy(PolicyObjective):
+class OnPolicy(Objective):
     """An objective that samples from the policy in each step, and trains on a clipped ratio."""
 
     kinds = (RowKind.PROMPTS,)
@@ -88,65 +82,61 @@ class OnPolicy(PolicyObjective):
     )
     prefix = "policy"
     logged: tuple[str, ...] = ("kl", "entropy", "clip_fraction")
+    reads_groups = False
 
     def __init__(self, options: PolicyOptions) -> None:
         super().__init__(options)
-        self.rollouts, self.temperature = Rollouts(options), options.temperature
+        self.spec = replace(logprobs_at(options.temperature), wants_entropies=True)
         self.uses_reference = bool(options.kl_weight) or options.reference is not None
-        self._watch = SampleWatch(options)
+        self._rollouts, self._watch = Rollouts(options), SampleWatch(options)
         #: For each earlier step whose samples are still trained on, every rank's.
         self._earlier: list[list[Batch]] = []
 
     @abstractmethod
-    def assess(self, batch: Batch, run: RunContext, metrics: ObjectiveMetrics) -> Batch:
+    def assess(self, batch: Batch) -> Batch:
         """Return the ``advantages``, and whatever else is fixed once the samples are drawn."""
 
-    @abstractmethod
-    def further_terms(
-        self, outputs: PolicyOutputs, batch: Batch, weights: Tensor, metrics: ObjectiveMetrics
-    ) -> list[Term]: ...
+    def begin(self, context: Context) -> None:
+        super().begin(context)
+        #: All ranks' samples of this step or evaluation, in the order of their rows.
+        self.samples: list[Sample] = []
 
-    def expand(self, batch: Batch, run: RunContext, metrics: ObjectiveMetrics) -> Batch:
-        batch, samples = self.rollouts(batch, run)
-        metrics.samples += samples
-        if run.loader.step is not None:
+    def roll_out(self, batch: Batch) -> Batch:
+        batch, samples = self._rollouts(batch, self.context)
+        self.samples += samples
+        if self.context.step is not None:
             self._watch.observe(samples)
         return batch
 
-    def annotate(self, batch: Batch, run: RunContext, metrics: ObjectiveMetrics) -> Batch:
-        batch = self._with_reference(batch, run)
-        batch = {**batch, **self.assess(batch, run, metrics)}
+    def annotate(self, batch: Batch) -> Batch:
+        batch, context = self._with_reference(batch), self.context
+        batch = {**batch, **self.assess(batch)}
         if self.options.steps_per_rollout == 1:
             return batch
-        # Every rank keeps them all, as a checkpoint holds the first rank's state alone.
-        mine = [kept for step in self._earlier for kept in step[run.place_of(0) :: run.num_shards]]
-        newest: list[Batch] = run.ranks.gather_objects(batch)[:: run.loader.replicas]
+        # Every rank keeps all ranks' samples, as a checkpoint holds the first rank's state alone.
+        share = slice(context.place_of(0), None, context.num_shards)
+        earlier = [kept for step in self._earlier for kept in step[share]]
+        newest: list[Batch] = context.ranks.gather_objects(batch)[:: context.replicas]
         self._earlier = [*self._earlier, newest][1 - self.options.steps_per_rollout :]
         keys = ("input_ids", "labels")
-        parts = [(rows, [rows[key].shape[1] for key in keys]) for rows in (batch, *mine)]
+        parts = [(rows, [rows[key].shape[1] for key in keys]) for rows in (batch, *earlier)]
         return join(parts, IGNORE_INDEX)
 
-    def terms(
-        self, outputs: PolicyOutputs, batch: Batch, weights: Tensor, metrics: ObjectiveMetrics
-    ) -> list[Term]:
-        logprobs, mask = outputs.logprobs, batch["loss_mask"] != 0
+    def losses(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
+        mask, clip_range = batch["loss_mask"] != 0, self.options.clip_range
         old, advantages = batch.get("old_logprobs", logprobs.detach()), batch["advantages"]
-        losses = ppo_policy_loss(
-            logprobs, old, advantages, mask, clip_range=self.options.clip_range
+        is_clipped = torch.expm1(logprobs - old) * advantages.sign() > clip_range
+        self._log("clip_fraction", is_clipped, mask)
+        policy = ppo_policy_loss(logprobs, old, advantages, mask, clip_range=clip_range)
+        return {"policy": policy, **self._measure(logprobs, batch)}
+
+    def evaluate(self, batch: Batch) -> Batch:
+        batch = self.roll_out(batch)
+        (scores,) = self.context.policy.scores(batch, replace(self.spec, value_head=None))
+        self._measure(
+            scores.logprobs, {**self._with_reference(batch), "entropies": scores.entropies}
         )
-        is_clipped = torch.expm1(logprobs - old) * advantages.sign() > self.options.clip_range
-        metrics.add("clip_fraction", is_clipped.float(), mask)
-        self._measure(outputs, batch, metrics)
-        policy = term("policy", losses, weights, Unit.TARGETS)
-        return [policy, *self.further_terms(outputs, batch, weights, metrics)]
-
-    def evaluate(self, batch: Batch, run: RunContext, metrics: ObjectiveMetrics) -> Batch:
-        batch = self.expand(batch, run, metrics)
-        self._measure(run.score_policy(batch), self._with_reference(batch, run), metrics)
         return batch
-
-    def summarise(self, metrics: dict[str, float], samples: list[Sample]) -> dict[str, float]:
-        return super().summarise({**describe_samples(samples), **metrics}, samples)
 
     def state_dict(self) -> dict[str, Any]:
         return {"earlier_rollouts": self._earlier}
@@ -155,13 +145,20 @@ class OnPolicy(PolicyObjective):
         kept = self.options.steps_per_rollout - 1
         self._earlier = state["earlier_rollouts"][-kept:] if kept else []
 
-    def _with_reference(self, batch: Batch, run: RunContext) -> Batch:
+    def _means(self) -> dict[str, float]:
+        return {**describe_samples(self.samples), **super()._means()}
+
+    def _with_reference(self, batch: Batch) -> Batch:
         if not self.uses_reference:
             return batch
-        return {**batch, "reference_logprobs": run.score_reference(batch)}
+        return {**batch, "reference_logprobs": self._reference_logprobs(batch)}
 
-    def _measure(self, outputs: PolicyOutputs, batch: Batch, metrics: ObjectiveMetrics) -> None:
+    def _measure(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
+        """Log the entropy and any ``kl`` from the reference. Return the latter for each label."""
         mask = batch["loss_mask"] != 0
-        metrics.add("entropy", outputs.entropies, mask)
-        if self.uses_reference:
-            metrics.add("kl", kl_penalty(outputs.logprobs, batch["reference_logprobs"], mask), mask)
+        self._log("entropy", batch["entropies"], mask)
+        if not self.uses_reference:
+            return {}
+        penalties = kl_penalty(logprobs, batch["reference_logprobs"], mask)
+        self._log("kl", penalties, mask)
+        return {"kl": penalties}

@@ -11,7 +11,7 @@ from torch import Tensor
 from composer_masking.batches import Batch
 from composer_masking.errors import MaskingError, describe_error, hint
 from composer_masking.lookup import import_function
-from composer_masking.objectives.preferences import Answers, Preferences, sum_by_row
+from composer_masking.objectives.preferences import Answers, Preferences, sum_by_group
 from composer_masking.plan.dataset_info import RowKind
 
 _OF_THE_POLICY = ("chosen", "rejected", "chosen_length", "rejected_length")
@@ -48,10 +48,9 @@ class PairLoss(Preferences):
     kinds = (RowKind.PAIRS,)
     needs = "a loss per pair needs prompt, chosen and rejected"
     otherwise = "for labels, use objective: kto"
-    scores_one_side = False
 
     def __init__(self, options: Any, function: str | Callable[..., Tensor]) -> None:
-        super().__init__(options)
+        super().__init__(options, "" if function in (ipo, simpo) else "pair")
         self.function = function if callable(function) else import_function("objective", function)
         self._names, self._settings = self._read_signature()
         self.uses_reference = any(name in self._names for name in _OF_THE_REFERENCE)
@@ -59,28 +58,22 @@ class PairLoss(Preferences):
             raise MaskingError(f"{self.name} uses no reference", "leave reference out")
         self._require_a_loss_per_pair()
 
-    @property
-    def loss_name(self) -> str:
-        return self.name if self.function in (ipo, simpo) else "pair"
-
-    def losses(self, answers: Answers, batch: Batch) -> Tensor:
+    def example_losses(self, answers: Answers, batch: Batch) -> Tensor:
         desirable = batch["desirable"]
-        # A filler has no pair, and nor has a microbatch that holds only a prompt.
-        (firsts,) = (desirable & (batch["share"] * answers.lengths > 0)).nonzero(as_tuple=True)
+        (firsts,) = (desirable & (batch["share"] > 0)).nonzero(as_tuple=True)
         if not len(firsts):
             return 0 * answers.logprobs
         sums = {"{}": answers.logprobs, "{}_length": answers.lengths}
         if self.uses_reference:
             sums["reference_{}"] = (answers.logprobs - answers.log_ratios).detach()
-        found = self._call(
+        losses = self._call(
             {
-                name.format(side): sum_by_row(values * is_side, batch)[firsts]
+                name.format(side): sum_by_group(values * is_side, batch)[firsts]
                 for name, values in sums.items()
                 for side, is_side in (("chosen", desirable), ("rejected", ~desirable))
             }
         )
-        # Both examples of a pair get the pair's loss, and each has half of its weight.
-        return sum_by_row(torch.zeros_like(answers.logprobs).index_put((firsts,), found), batch)
+        return sum_by_group(torch.zeros_like(answers.logprobs).index_put((firsts,), losses), batch)
 
     def _read_signature(self) -> tuple[set[str], dict[str, float]]:
         """Return the sums that the function names, and the options that it has no default for."""
@@ -103,17 +96,17 @@ class PairLoss(Preferences):
 
     def _call(self, sums: dict[str, Tensor]) -> Tensor:
         try:
-            found = self.function(**{name: sums[name] for name in self._names}, **self._settings)
+            losses = self.function(**{name: sums[name] for name in self._names}, **self._settings)
         except Exception as error:
-            message = f"the objective {self.name} raised {describe_error(error)!r}; mend it"
-            raise MaskingError(message) from error
-        if not (isinstance(found, Tensor) and found.shape == sums["chosen"].shape):
-            what = f"shape {tuple(found.shape)}" if isinstance(found, Tensor) else repr(found)
+            problem = f"the objective {self.name} raised {describe_error(error)!r}"
+            raise MaskingError(problem, "mend it") from error
+        if not (isinstance(losses, Tensor) and losses.shape == sums["chosen"].shape):
+            what = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else repr(losses)
             raise MaskingError(
                 f"the objective {self.name} returned {what} for {len(sums['chosen'])} pairs",
                 "return a tensor with one loss for each, and not their mean",
             )
-        return found.double()
+        return losses.double()
 
     @torch.enable_grad()
     def _require_a_loss_per_pair(self) -> None:
@@ -130,11 +123,11 @@ class PairLoss(Preferences):
                 f"the objective {self.name} has no gradient",
                 "compute it from chosen and rejected with PyTorch's functions",
             )
-        ours, theirs = (
-            torch.cat([found[None], *torch.autograd.grad(found.sum(), policy, retain_graph=True)])
-            for found in (together, apart)
+        joint, separate = (
+            torch.cat([losses[None], *torch.autograd.grad(losses.sum(), policy, retain_graph=True)])
+            for losses in (together, apart)
         )
-        if not torch.allclose(ours, theirs, rtol=1e-4, atol=1e-7, equal_nan=True):
+        if not torch.allclose(joint, separate, rtol=1e-4, atol=1e-7, equal_nan=True):
             raise MaskingError(
                 f"the objective {self.name} gives a pair another loss beside other pairs, so it "
                 "would depend on the microbatch size",

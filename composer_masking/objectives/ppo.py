@@ -1,27 +1,19 @@
 """Proximal policy optimisation. The tensors of its functions are (rows, positions)."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from composer_masking.batches import Batch
-from composer_masking.config import Unit
 from composer_masking.distributed import Ranks
 from composer_masking.errors import MaskingError, require_number
-from composer_masking.families.adapter import Adapter
-from composer_masking.families.transformer import shape_of
-from composer_masking.loss import Term
-from composer_masking.objectives.base import (
-    ObjectiveMetrics,
-    PolicyOutputs,
-    RunContext,
-    Sample,
-    term,
-)
+from composer_masking.models.driver import ModelDriver
+from composer_masking.models.facts import shape_of
 from composer_masking.objectives.on_policy import OnPolicy
-from composer_masking.reductions import apply_mask, masked_var, masked_whiten, safe_divide
+from composer_masking.reductions import apply_mask, masked_var, masked_whiten
 
 
 @torch.no_grad()
@@ -116,99 +108,78 @@ class ValueHead:
 class PPO(OnPolicy):
     """Trains each token by its advantage, which a value head estimates."""
 
-    values: ValueHead
-    logged = (*OnPolicy.logged, "value_loss", "explained_variance")
+    value_head: ValueHead
+    logged = (*OnPolicy.logged, "value_loss")
     #: The sum of the squares of all rewards so far, and their number.
     _squares, _num_rewards = 0.0, 0
 
-    def start(self, model: Any, adapter: Adapter) -> None:
-        super().start(model, adapter)
-        assert adapter.output_embedding is not None
-        layers = adapter.output_embedding.modules()
-        layer = next(
-            module for module in layers if isinstance(module, torch.nn.Linear | torch.nn.Embedding)
-        )
-        self.values = ValueHead(shape_of(layer)[1], self.options.value_lr)
+    def start(self, driver: ModelDriver) -> None:
+        super().start(driver)
+        assert driver.output_embedding is not None
+        layers = driver.output_embedding.modules()
+        layer = next(module for module in layers if isinstance(module, nn.Linear | nn.Embedding))
+        self.value_head = ValueHead(shape_of(layer)[1], self.options.value_lr)
+        self.spec = replace(self.spec, value_head=self.value_head)
+        self.coefficients = {"policy": 1.0, "value": self.options.value_weight}
         self._normalizes = self.options.normalize_rewards
 
-    def assess(self, batch: Batch, run: RunContext, metrics: ObjectiveMetrics) -> Batch:
-        old, mask = run.score_policy(batch), batch["loss_mask"] != 0
-        assert old.values is not None
-        scale = self._reward_scale(metrics.samples) if self._normalizes else 1.0
-        assessed = assess_samples(
-            old.logprobs,
-            old.values,
-            batch.get("reference_logprobs", old.logprobs),
-            (batch["reward"] / scale).float(),
-            mask,
-            run.ranks.device,
-            kl_weight=self.options.kl_weight / scale,
-            gamma=self.options.gamma,
-            lam=self.options.lam,
+    def assess(self, batch: Batch) -> Batch:
+        options, ranks, mask = self.options, self.context.ranks, batch["loss_mask"] != 0
+        (old,) = self.context.policy.scores(batch, self.spec)
+        scale = self._reward_scale() if self._normalizes else 1.0
+        # A sample's reward goes to its last token, and the KL penalty to each.
+        is_last = (mask.flip(1).cumsum(1).flip(1) == 1) * mask
+        log_ratios = old.logprobs - batch.get("reference_logprobs", old.logprobs)
+        rewards = is_last * (batch["reward"] / scale).float()[:, None]
+        rewards = rewards - options.kl_weight / scale * log_ratios
+        advantages, returns = estimate_advantages(
+            rewards, old.values, mask, gamma=options.gamma, lam=options.lam
         )
         unexplained, whole = (
-            masked_var(values.double().to(run.ranks.device), mask, across_ranks=True)
-            for values in (assessed["returns"] - old.values, assessed["returns"])
+            float(masked_var(each.double().to(ranks.device), mask, across_ranks=ranks.size > 1))
+            for each in (returns - old.values, returns)
         )
-        metrics.add("explained_variance", 1 - safe_divide(unexplained, whole), whole > 0)
-        return assessed
+        if whole > 0:
+            self._statistics["explained_variance"] = 1 - unexplained / whole
+        whitened = masked_whiten(advantages.to(ranks.device), mask, across_ranks=ranks.size > 1)
+        return {
+            "old_logprobs": old.logprobs,
+            "old_values": old.values,
+            "advantages": whitened.cpu(),
+            "returns": returns,
+        }
 
     def start_pass(self, loss_scale: float) -> None:
-        self.values.start_pass(loss_scale)
+        super().start_pass(loss_scale)
+        self.value_head.start_pass(loss_scale)
 
-    def further_terms(
-        self, outputs: PolicyOutputs, batch: Batch, weights: Tensor, metrics: ObjectiveMetrics
-    ) -> list[Term]:
-        assert outputs.values is not None
-        columns = (batch[key] for key in ("old_values", "returns", "loss_mask"))
-        losses = ppo_value_loss(outputs.values, *columns, clip_range=self.options.clip_range)
-        metrics.add("value_loss", losses, batch["loss_mask"] != 0)
-        return [term("value", losses, weights, Unit.TARGETS, self.options.value_weight)]
+    def losses(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
+        columns = (batch[key] for key in ("values", "old_values", "returns", "loss_mask"))
+        value_losses = ppo_value_loss(*columns, clip_range=self.options.clip_range)
+        self._log("value_loss", value_losses, batch["loss_mask"] != 0)
+        return {**super().losses(logprobs, batch), "value": value_losses}
 
-    def end_step(self, ranks: Ranks) -> None:
-        self.values.step(ranks)
+    def end_step(self) -> dict[str, float]:
+        self.value_head.step(self.context.ranks)
+        return super().end_step()
 
     def state_dict(self) -> dict[str, Any]:
-        own = {
-            "value_head": self.values.state_dict(),
+        return {
+            **super().state_dict(),
+            "value_head": self.value_head.state_dict(),
             "rewards": (self._squares, self._num_rewards),
             "normalizes": self._normalizes,
         }
-        return {**super().state_dict(), **own}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self.values.load_state_dict(state["value_head"])
+        self.value_head.load_state_dict(state["value_head"])
         self._squares, self._num_rewards = state.get("rewards", (0.0, 0))
         if "normalize_rewards" in self.options.unset:  # The value head has learnt one scale.
             self._normalizes = state.get("normalizes", self._num_rewards > 0)
 
-    def _reward_scale(self, samples: list[Sample]) -> float:
-        # Not their deviation, which would leave the values large if the rewards have a large mean.
-        self._squares += math.fsum(sample.reward**2 for sample in samples)
-        self._num_rewards += len(samples)
+    def _reward_scale(self) -> float:
+        # The root mean square. Their deviation would leave the values large if their mean is.
+        self._squares += math.fsum(sample.reward**2 for sample in self.samples)
+        self._num_rewards += len(self.samples)
         return math.sqrt(self._squares / self._num_rewards) if self._squares else 1.0
-
-
-def assess_samples(
-    logprobs: Tensor,
-    values: Tensor,
-    reference_logprobs: Tensor,
-    scores: Tensor,
-    mask: Tensor,
-    device: torch.device,
-    *,
-    kl_weight: float,
-    gamma: float,
-    lam: float,
-) -> dict[str, Tensor]:
-    """Return PPO's columns. A score rewards its last token, and whitening is over all ranks."""
-    is_last = (mask.flip(1).cumsum(1).flip(1) == 1) * mask
-    rewards = is_last * scores[:, None] - kl_weight * (logprobs - reference_logprobs)
-    advantages, returns = estimate_advantages(rewards, values, mask, gamma=gamma, lam=lam)
-    return {
-        "old_logprobs": logprobs,
-        "old_values": values,
-        "advantages": masked_whiten(advantages.to(device), mask, across_ranks=True).cpu(),
-        "returns": returns,
-    }

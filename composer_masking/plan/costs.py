@@ -24,8 +24,6 @@ class Budget:
     #: Whether the user has chosen ``positions``. What cannot be cut to fit is then refused, where
     #: it would otherwise run alone.
     is_strict: bool = False
-    #: Whether a group of examples that does not fit may be split, as the loss can take that.
-    splits_groups: bool = False
 
     @classmethod
     def of(

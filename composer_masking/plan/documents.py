@@ -10,7 +10,7 @@ from torch import Tensor
 from composer_masking.batches import Batch, TargetKey, by_name, with_values
 from composer_masking.errors import MaskingError
 from composer_masking.masks import MaskRule, document_starts, has_row_labels, real_positions
-from composer_masking.plan.rows import is_per_position, map_columns, take_rows
+from composer_masking.plan.columns import is_per_position, map_columns, take_rows
 
 DOCUMENT_KEYS = ("sequence_id", "position_ids")
 

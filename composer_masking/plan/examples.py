@@ -96,7 +96,7 @@ class Example:
     spans: tuple[range, ...]
     is_needed: bool
     #: The later examples that must run in its microbatch, as the other half of a pair must.
-    pair_members: tuple["Example", ...] = ()
+    followers: tuple["Example", ...] = ()
     #: Whether all its targets, and those of these members, must be in one microbatch.
     stays_whole: bool = False
 
@@ -130,9 +130,9 @@ class ExampleBatch:
         return [side.shape[1] for side in self.real]
 
     @property
-    def group_heads(self) -> list[Example]:
+    def leaders(self) -> list[Example]:
         """The examples that a cut deals out: all but the later members of a pair."""
-        following = {member.row for example in self.examples for member in example.pair_members}
+        following = {member.row for example in self.examples for member in example.followers}
         return [example for example in self.examples if example.row not in following]
 
     @property
@@ -222,10 +222,8 @@ def read_examples(
     )
 
 
-def with_pair_members(group_heads: Iterable[Example]) -> list[Example]:
-    return [
-        example for group_head in group_heads for example in (group_head, *group_head.pair_members)
-    ]
+def with_followers(leaders: Iterable[Example]) -> list[Example]:
+    return [example for leader in leaders for example in (leader, *leader.followers)]
 
 
 def _bind(examples: list[Example], marks: Tensor | None) -> tuple[Example, ...]:
@@ -233,17 +231,15 @@ def _bind(examples: list[Example], marks: Tensor | None) -> tuple[Example, ...]:
     for example, mark in zip(examples, [] if marks is None else marks.tolist(), strict=False):
         if example.is_needed:
             bundles.setdefault(mark, []).append(example)
-    for group_head, *pair_members in bundles.values():
-        examples[group_head.row] = replace(
-            group_head, pair_members=tuple(pair_members), stays_whole=True
-        )
+    for leader, *followers in bundles.values():
+        examples[leader.row] = replace(leader, followers=tuple(followers), stays_whole=True)
     return tuple(examples)
 
 
 def with_groups_released(source: ExampleBatch, heads: Collection[int]) -> ExampleBatch:
     """Return the examples, with no rule against splitting the groups that these rows begin."""
     examples = [
-        replace(example, pair_members=(), stays_whole=False) if example.row in heads else example
+        replace(example, followers=(), stays_whole=False) if example.row in heads else example
         for example in source.examples
     ]
     return replace(source, examples=tuple(examples))

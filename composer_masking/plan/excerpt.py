@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from composer_masking.config import IGNORE_INDEX
+from composer_masking.plan.columns import is_per_position, side_of, take_windows
 from composer_masking.plan.examples import Example, ExampleBatch
-from composer_masking.plan.rows import is_per_position, side_of, take_windows
 
 _MOST_POSITIONS, _COLUMNS = 192, 64
 # So many tokens after a row's last target are taken too. A causal model's loss ignores them.

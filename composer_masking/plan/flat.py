@@ -13,12 +13,13 @@ from torch import Tensor
 
 from composer_masking.config import IGNORE_INDEX, Unit
 from composer_masking.counting import Counts
+from composer_masking.plan.columns import take_windows
 from composer_masking.plan.costs import Budget, Rounding
 from composer_masking.plan.cutting import Piece, StepTree
-from composer_masking.plan.examples import Example, ExampleBatch, with_pair_members
+from composer_masking.plan.examples import Example, ExampleBatch, with_followers
 from composer_masking.plan.layout import (
     Contents,
-    Group,
+    Examples,
     Layout,
     Outline,
     PrefixTree,
@@ -27,7 +28,6 @@ from composer_masking.plan.layout import (
     in_prefix_order,
     rectangle,
 )
-from composer_masking.plan.rows import take_windows
 from composer_masking.plan.trimmed import Trimmed
 
 # Up to this many slots per needed position, attention on whole rows at once is the better deal.
@@ -72,9 +72,9 @@ class Flat(Layout):
 
     def paths(self, source: ExampleBatch) -> list[TokenPath]:
         return [
-            as_one([self._path(source, example) for example in with_pair_members([group_head])])
-            for group_head in source.group_heads
-            if group_head.is_needed
+            as_one([self._path(source, example) for example in with_followers([leader])])
+            for leader in source.leaders
+            if leader.is_needed
         ]
 
     def or_fallback(self, source: ExampleBatch, budget: Budget) -> Layout:
@@ -82,11 +82,11 @@ class Flat(Layout):
             return self
         paths, shared = in_prefix_order(self.paths(source))
         needed = sum(path.length for path in paths) - sum(shared)
-        most_rows = 1 + max(len(example.pair_members) for example in source.examples)
+        most_rows = 1 + max(len(example.followers) for example in source.examples)
         fits = most_rows * source.widths[0] <= (budget.positions or math.inf)
         return self.fallback if fits and source.weights.numel() <= DENSE_RATIO * needed else self
 
-    def cut(self, source: ExampleBatch, budget: Budget) -> list[Group]:
+    def cut(self, source: ExampleBatch, budget: Budget) -> list[Examples]:
         paths, tree = self._tree(source)
         if not paths:
             return []
@@ -113,8 +113,8 @@ class Flat(Layout):
         }
 
     def spread(
-        self, source: ExampleBatch, budget: Budget, cut: list[Group], num_microbatches: int
-    ) -> list[Group]:
+        self, source: ExampleBatch, budget: Budget, cut: list[Examples], num_microbatches: int
+    ) -> list[Examples]:
         pieces = [group.piece for group in cut if isinstance(group, _Segments)]
         if not cut or num_microbatches == 1 or any(piece.num_readers for piece in pieces):
             return cut
@@ -122,7 +122,7 @@ class Flat(Layout):
         limit = max(budget.positions_of(source), *(piece.size for piece in pieces))
         return [_group(paths, piece) for piece in tree.spread(limit, pieces, num_microbatches)]
 
-    def outline(self, source: ExampleBatch, group: Group) -> Outline:
+    def outline(self, source: ExampleBatch, group: Examples) -> Outline:
         assert isinstance(group, _Segments)
         weights, size, num_targets = source.weights.numpy(), 0, 0
         branches: list[tuple[int, int]] = []
@@ -152,7 +152,7 @@ class Flat(Layout):
             merged_positions=None if self.holds_logits or num_scored == num_targets else num_scored,
         )
 
-    def lay_out(self, source: ExampleBatch, group: Group) -> Contents:
+    def lay_out(self, source: ExampleBatch, group: Examples) -> Contents:
         assert isinstance(group, _Segments)
         placed = list(self._place(source, group))
         rows, first_columns = self._rows(source, placed)
@@ -180,7 +180,7 @@ class Flat(Layout):
             body_inputs={"input_ids": padded(tokens), "position_ids": padded(positions)},
         )
 
-    def cheapest_group(self, source: ExampleBatch, budget: Budget) -> Group:
+    def cheapest_group(self, source: ExampleBatch, budget: Budget) -> Examples:
         first = source.examples[0]
         start = first.spans[0].start
         return _Segments(
@@ -191,13 +191,13 @@ class Flat(Layout):
         first_columns = (source.weights != 0).byte().argmax(1).tolist()
 
         def first_target(path: TokenPath) -> int:
-            examples = with_pair_members([path.example])
+            examples = with_followers([path.example])
             return max(min(first_columns[e.row] - 1 - e.spans[0].start for e in examples), 0)
 
         def keepable(path: TokenPath) -> int:
             if not self.keeps_keys:
                 return 0
-            common = len(path.codes) if path.example.pair_members else path.length
+            common = len(path.codes) if path.example.followers else path.length
             return min(common, first_target(path)) if path.example.stays_whole else common
 
         paths = self.paths(source)
@@ -299,7 +299,7 @@ def _group(paths: Sequence[TokenPath], piece: Piece) -> _Segments:
     parts = [
         (example, range(start, stop or _length(example)))
         for path, start, stop in piece.segments
-        for example in with_pair_members([paths[path].example])
+        for example in with_followers([paths[path].example])
     ]
     # A path may have ended among the kept positions above the piece.
     return _Segments([(example, depths) for example, depths in parts if depths], piece)

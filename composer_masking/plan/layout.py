@@ -15,11 +15,11 @@ from composer_masking.batches import by_name
 from composer_masking.config import MeanOver, Unit
 from composer_masking.counting import Counts
 from composer_masking.errors import MaskingError
+from composer_masking.plan.columns import take_rows
 from composer_masking.plan.costs import Budget
-from composer_masking.plan.examples import Example, ExampleBatch, with_pair_members
-from composer_masking.plan.rows import take_rows
+from composer_masking.plan.examples import Example, ExampleBatch, with_followers
 
-Group = Sequence[Example]
+Examples = Sequence[Example]
 
 
 @dataclass(frozen=True)
@@ -190,10 +190,10 @@ class Layout(ABC):
     reorders_rows = True
 
     @abstractmethod
-    def cut(self, source: ExampleBatch, budget: Budget) -> list[Group]:
+    def cut(self, source: ExampleBatch, budget: Budget) -> list[Examples]:
         """Group the examples into microbatches that fit the budget, in the order they will run."""
 
-    def outline(self, source: ExampleBatch, group: Group) -> Outline:
+    def outline(self, source: ExampleBatch, group: Examples) -> Outline:
         """Return the sizes of the microbatch that ``lay_out`` would make of these examples."""
         widths, label_shape = self.widths(source, group), tuple(source.weights.shape[1:])
         if label_shape == (source.widths[-1],):
@@ -205,30 +205,30 @@ class Layout(ABC):
             body_positions=len(group) * sum(widths),
         )
 
-    def widths(self, source: ExampleBatch, group: Group) -> list[int]:
+    def widths(self, source: ExampleBatch, group: Examples) -> list[int]:
         """Return the group's width on each side: the inputs, then any decoder."""
         return source.widths
 
     @abstractmethod
-    def lay_out(self, source: ExampleBatch, group: Group) -> Contents:
+    def lay_out(self, source: ExampleBatch, group: Examples) -> Contents:
         """Make the tensors of one microbatch of these examples."""
 
     @abstractmethod
-    def cheapest_group(self, source: ExampleBatch, budget: Budget) -> Group:
+    def cheapest_group(self, source: ExampleBatch, budget: Budget) -> Examples:
         """Return the least that the model can run, to make a filler."""
 
     def too_large(self, source: ExampleBatch, budget: Budget) -> set[int]:
         """Return the first row of each group that does not fit a microbatch while it is whole."""
         return {
             head.row
-            for head in source.group_heads
-            if self.outline(source, with_pair_members([head])).body_positions
+            for head in source.leaders
+            if self.outline(source, with_followers([head])).body_positions
             > budget.positions_of(source)
         }
 
     def spread(
-        self, source: ExampleBatch, budget: Budget, cut: list[Group], num_microbatches: int
-    ) -> list[Group]:
+        self, source: ExampleBatch, budget: Budget, cut: list[Examples], num_microbatches: int
+    ) -> list[Examples]:
         """Cut again, for a rank that has to run this many microbatches in step with the others."""
         return cut
 
@@ -249,7 +249,7 @@ class Padded(Layout):
     #: What a microbatch's rows × width must be a multiple of, wherever stock's is.
     positions_multiple: int = 1
 
-    def cut(self, source: ExampleBatch, budget: Budget) -> list[Group]:
+    def cut(self, source: ExampleBatch, budget: Budget) -> list[Examples]:
         if not isinstance(budget.rows, int | None):
             raise MaskingError(
                 f"the microbatch size is {budget.rows!r}, and Composer's default split_batch does "
@@ -258,20 +258,18 @@ class Padded(Layout):
             )
         # A classifier need not know how to ignore a label, so its rows without one are left out.
         examples = [
-            example
-            for example in source.group_heads
-            if example.is_needed or not source.has_row_labels
+            example for example in source.leaders if example.is_needed or not source.has_row_labels
         ]
         # A microbatch size counts a pair as one, and positions count each of its rows.
-        rows = 1 + max(len(example.pair_members) for example in source.examples)
+        rows = 1 + max(len(example.followers) for example in source.examples)
         size = max(budget.rows_of(source) // (rows if budget.positions else 1), 1)
         starts = range(0, len(examples), size)
-        return [with_pair_members(examples[start : start + size]) for start in starts]
+        return [with_followers(examples[start : start + size]) for start in starts]
 
-    def lay_out(self, source: ExampleBatch, group: Group) -> Contents:
+    def lay_out(self, source: ExampleBatch, group: Examples) -> Contents:
         return rectangle(source, group, *rows_of(source, group))
 
-    def cheapest_group(self, source: ExampleBatch, budget: Budget) -> Group:
+    def cheapest_group(self, source: ExampleBatch, budget: Budget) -> Examples:
         # A classifier may normalise over its rows, which fails on one.
         fits_one_row = not source.has_row_labels and all(
             width % self.positions_multiple == 0 for width in source.widths
@@ -284,17 +282,17 @@ class AsGiven(Layout):
 
     reorders_rows = False
 
-    def cut(self, source: ExampleBatch, budget: Budget) -> list[Group]:
+    def cut(self, source: ExampleBatch, budget: Budget) -> list[Examples]:
         return [source.examples]
 
-    def lay_out(self, source: ExampleBatch, group: Group) -> Contents:
+    def lay_out(self, source: ExampleBatch, group: Examples) -> Contents:
         return rectangle(source, group, source.batch, source.label_weights)
 
-    def cheapest_group(self, source: ExampleBatch, budget: Budget) -> Group:
+    def cheapest_group(self, source: ExampleBatch, budget: Budget) -> Examples:
         return source.examples
 
 
-def rows_of(source: ExampleBatch, group: Group) -> tuple[Any, dict[MeanOver, Tensor]]:
+def rows_of(source: ExampleBatch, group: Examples) -> tuple[Any, dict[MeanOver, Tensor]]:
     """Return the group's rows of the batch, and of its label weights."""
     rows = [example.row for example in group]
     weights = {over: mask[rows] for over, mask in source.label_weights.items()}
@@ -302,7 +300,7 @@ def rows_of(source: ExampleBatch, group: Group) -> tuple[Any, dict[MeanOver, Ten
 
 
 def rectangle(
-    source: ExampleBatch, group: Group, batch: Any, label_weights: Mapping[MeanOver, Tensor]
+    source: ExampleBatch, group: Examples, batch: Any, label_weights: Mapping[MeanOver, Tensor]
 ) -> Contents:
     """Return a microbatch with one example to a row, and one output position to a label."""
     weights, offset = label_weights[Unit.TARGETS], int(source.shifts)

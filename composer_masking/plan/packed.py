@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from composer_masking.plan.costs import Budget
-from composer_masking.plan.examples import Example, ExampleBatch, with_pair_members
-from composer_masking.plan.layout import Contents, Group, Layout, Outline, TokenPath
+from composer_masking.plan.examples import Example, ExampleBatch, with_followers
+from composer_masking.plan.layout import Contents, Examples, Layout, Outline, TokenPath
 from composer_masking.plan.trimmed import Trimmed
 
 
@@ -28,14 +28,13 @@ class Packed(Layout):
     fallback: Trimmed = Trimmed()
 
     def paths(self, source: ExampleBatch) -> list[TokenPath]:
-        needed = (example for example in source.group_heads if example.is_needed)
+        needed = (example for example in source.leaders if example.is_needed)
         return [
-            TokenPath(example, sum(map(_length, with_pair_members([example]))))
-            for example in needed
+            TokenPath(example, sum(map(_length, with_followers([example])))) for example in needed
         ]
 
     def or_fallback(self, source: ExampleBatch, budget: Budget) -> Layout:
-        if any(example.pair_members for example in source.examples):
+        if any(example.followers for example in source.examples):
             return self.fallback
         cut, costs = self.cut(source, budget), self.fallback.costs
         packed = sum(
@@ -45,7 +44,7 @@ class Packed(Layout):
         trimmed = self.fallback.cost(source, self.fallback.cut(source, budget))
         return self if packed < trimmed else self.fallback
 
-    def cut(self, source: ExampleBatch, budget: Budget) -> list[Group]:
+    def cut(self, source: ExampleBatch, budget: Budget) -> list[Examples]:
         needed = [example for example in source.examples if example.is_needed]
         if not needed:
             return []
@@ -65,7 +64,7 @@ class Packed(Layout):
         step = math.ceil(len(rows) / math.ceil(len(rows) / fitting))
         return [_Rows(rows[start : start + step]) for start in range(0, len(rows), step)]
 
-    def outline(self, source: ExampleBatch, group: Group) -> Outline:
+    def outline(self, source: ExampleBatch, group: Examples) -> Outline:
         rows = _rows_of(group)
         shape = len(rows), self._width(source, rows)
         return replace(
@@ -75,7 +74,7 @@ class Packed(Layout):
             is_rearranged=True,
         )
 
-    def lay_out(self, source: ExampleBatch, group: Group) -> Contents:
+    def lay_out(self, source: ExampleBatch, group: Examples) -> Contents:
         apart, rows = self.fallback.lay_out(source, group), _rows_of(group)
         shape, width = apart.targets.output_shape, self._width(source, rows)
         is_needed = torch.arange(shape[1]) < torch.tensor(list(map(_length, group)))[:, None]
@@ -112,7 +111,7 @@ class Packed(Layout):
             },
         )
 
-    def cheapest_group(self, source: ExampleBatch, budget: Budget) -> Group:
+    def cheapest_group(self, source: ExampleBatch, budget: Budget) -> Examples:
         return [replace(source.examples[0], spans=(range(1),))]
 
     def _width(self, source: ExampleBatch, rows: list[list[Example]]) -> int:
@@ -126,5 +125,5 @@ def _length(example: Example) -> int:
     return max(example.spans[0].stop - 1, 1)
 
 
-def _rows_of(group: Group) -> list[list[Example]]:
+def _rows_of(group: Examples) -> list[list[Example]]:
     return group.rows if isinstance(group, _Rows) else [list(group)]

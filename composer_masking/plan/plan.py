@@ -12,10 +12,10 @@ from composer_masking.batches import by_name, with_values
 from composer_masking.config import CustomMask, MeanOver, Unit
 from composer_masking.counting import Counts
 from composer_masking.errors import MaskingError
+from composer_masking.plan.columns import take_rows
 from composer_masking.plan.costs import Budget
 from composer_masking.plan.examples import ExampleBatch
-from composer_masking.plan.layout import AsGiven, Contents, Group, Layout, Microbatch, Outline
-from composer_masking.plan.rows import take_rows
+from composer_masking.plan.layout import AsGiven, Contents, Examples, Layout, Microbatch, Outline
 
 # Up to this many positions per target, gathering them would cost more than it saves.
 DENSE_HEAD_RATIO = 1.05
@@ -113,6 +113,10 @@ class Plan:
     extra_fillers: int = 0
     #: Under FSDP, how many passes for keys each rank makes before each microbatch.
     num_key_passes: tuple[int, ...] = ()
+    #: Whether balancing has dealt this rank's rows anew, so that ``sources`` is not its own batch.
+    has_arrivals: bool = False
+    #: The positions of all ranks that have run once before, for a loss over groups that are split.
+    scored_positions: int = 0
 
     def among(self, ranks: Sequence[RankStats]) -> "Plan":
         """Return this rank's plan, once it has heard from every rank."""
@@ -218,7 +222,7 @@ class Plan:
             "loss_generating": int(counts.targets),
             "padding": int(counts.padding),
             "body_positions": self.body_positions,
-            "no_grad_positions": self.kept_positions,
+            "no_grad_positions": self.kept_positions + self.scored_positions,
             "head_positions": self.head_positions,
             "shared_positions": self.shared_positions,
         }
@@ -265,7 +269,7 @@ def make_plan(
             merged_positions=outline.merged_positions and rounded(outline.merged_positions),
         )
 
-    def groups_of(source: ExampleBatch) -> list[Group]:
+    def groups_of(source: ExampleBatch) -> list[Examples]:
         groups = layout.cut(source, budget)
         return (
             groups
@@ -280,23 +284,17 @@ def make_plan(
     )
     needed = max((microbatch.body_positions for microbatch in cut), default=0)
     if budget.is_strict and needed > (budget.positions or needed):
-        raise _too_long(needed, budget, sources[0], is_flat=any(each.tree for each in cut))
+        raise MaskingError(
+            f"an example needs {needed:,} positions, but max_positions is {budget.positions:,}",
+            "raise max_positions or shorten the example, as only the flat layout can cut inside an "
+            "example, and only with keep_keys",
+        )
     first, filler = sources[0], None
     if first.masker is not None:
         cheapest = layout.outline(first, layout.cheapest_group(first, budget))
         filler = for_the_head(_as_filler(cheapest, first, first.masker.ignored_label))
     stats = RankStats.of(sources, cut, filler)
     return Plan(sources, cut, filler, (stats,), reduction, layout.reorders_rows)
-
-
-def _too_long(needed: int, budget: Budget, source: ExampleBatch, *, is_flat: bool) -> MaskingError:
-    cause = "only the flat layout can cut inside an example, and only with keep_keys"
-    if is_flat and any(example.stays_whole for example in source.examples):
-        cause = "DPO and KTO need a row's answers in one microbatch"
-    return MaskingError(
-        f"an example needs {needed:,} positions, but max_positions is {budget.positions:,}",
-        f"raise max_positions or shorten the example, as {cause}",
-    )
 
 
 def _as_filler(outline: Outline, source: ExampleBatch, ignored_label: int) -> Outline:

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from composer_masking.plan.columns import is_per_position, map_columns, side_of
 from composer_masking.plan.costs import Budget, Costs, Rounding
-from composer_masking.plan.examples import Example, ExampleBatch, with_pair_members
-from composer_masking.plan.layout import Contents, Group, Layout, TokenPath, rectangle, rows_of
-from composer_masking.plan.rows import is_per_position, map_columns, side_of
+from composer_masking.plan.examples import Example, ExampleBatch, with_followers
+from composer_masking.plan.layout import Contents, Examples, Layout, TokenPath, rectangle, rows_of
 
 # Tensor cores want multiples of 8.
 WIDTH_MULTIPLE = 8
@@ -31,34 +31,29 @@ class Trimmed(Layout):
     def paths(self, source: ExampleBatch) -> list[TokenPath]:
         return [
             TokenPath(
-                group_head,
-                sum(
-                    sum(self.widths(source, [example]))
-                    for example in with_pair_members([group_head])
-                ),
+                leader,
+                sum(sum(self.widths(source, [example])) for example in with_followers([leader])),
             )
-            for group_head in source.group_heads
-            if group_head.is_needed
+            for leader in source.leaders
+            if leader.is_needed
         ]
 
-    def cut(self, source: ExampleBatch, budget: Budget) -> list[Group]:
-        return self._cut(
-            source, budget, math.ceil(len(source.group_heads) / budget.rows_of(source))
-        )
+    def cut(self, source: ExampleBatch, budget: Budget) -> list[Examples]:
+        return self._cut(source, budget, math.ceil(len(source.leaders) / budget.rows_of(source)))
 
     def spread(
-        self, source: ExampleBatch, budget: Budget, cut: list[Group], num_microbatches: int
-    ) -> list[Group]:
+        self, source: ExampleBatch, budget: Budget, cut: list[Examples], num_microbatches: int
+    ) -> list[Examples]:
         free = replace(self, costs=replace(self.costs, microbatch=0))
         cut = free._cut(source, budget, num_microbatches)
         # The largest comes first on every rank, so that like meets like.
         return sorted(cut, key=lambda group: self.cost(source, [group]), reverse=True)
 
-    def cost(self, source: ExampleBatch, cut: list[Group]) -> float:
+    def cost(self, source: ExampleBatch, cut: list[Examples]) -> float:
         rows = (len(group) * self._row_cost(self.widths(source, group)) for group in cut)
         return sum(rows) + len(cut) * self.costs.microbatch
 
-    def lay_out(self, source: ExampleBatch, group: Group) -> Contents:
+    def lay_out(self, source: ExampleBatch, group: Examples) -> Contents:
         batch, label_weights = rows_of(source, group)
         widths, full = self.widths(source, group), source.widths
         if widths == full:
@@ -77,12 +72,12 @@ class Trimmed(Layout):
         )
         return rectangle(source, group, batch, label_weights)
 
-    def cheapest_group(self, source: ExampleBatch, budget: Budget) -> Group:
+    def cheapest_group(self, source: ExampleBatch, budget: Budget) -> Examples:
         return [
             min(source.examples, key=lambda example: example.spans[0].stop - self._start(example))
         ]
 
-    def widths(self, source: ExampleBatch, group: Group) -> list[int]:
+    def widths(self, source: ExampleBatch, group: Examples) -> list[int]:
         needed = [
             max(example.spans[side].stop - self._start(example) for example in group)
             for side in range(len(source.widths))
@@ -96,22 +91,20 @@ class Trimmed(Layout):
     def _row_cost(self, widths: Sequence[int]) -> int:
         return round(sum(map(self.costs.of_sequence, widths)))
 
-    def _cut(self, source: ExampleBatch, budget: Budget, max_groups: int) -> list[Group]:
-        needed = [example for example in source.group_heads if example.is_needed]
+    def _cut(self, source: ExampleBatch, budget: Budget, max_groups: int) -> list[Examples]:
+        needed = [example for example in source.leaders if example.is_needed]
         if not needed:
             return []
-        widths = {
-            example.row: self.widths(source, with_pair_members([example])) for example in needed
-        }
+        widths = {example.row: self.widths(source, with_followers([example])) for example in needed}
 
-        def cut_sorted_by(side: int) -> list[Group]:
+        def cut_sorted_by(side: int) -> list[Examples]:
             order = sorted(needed, key=lambda example: widths[example.row][side], reverse=True)
             # No one order sorts both sides of a seq2seq batch. The widest row still to come bounds
             # each side from above, and is exact for the sorted one.
             sides = zip(*(widths[example.row] for example in order[::-1]), strict=True)
             bounds = list(zip(*(accumulate(column, max) for column in sides), strict=True))[::-1]
             # A microbatch size counts a pair as one, and positions count each of its rows.
-            rows = (1 + len(each.pair_members) * bool(budget.positions) for each in order[::-1])
+            rows = (1 + len(each.followers) * bool(budget.positions) for each in order[::-1])
             most_rows = list(accumulate(rows, max))[::-1]
             cut = cheapest_cut(
                 [count * sum(bound) for count, bound in zip(most_rows, bounds, strict=True)],
@@ -120,7 +113,7 @@ class Trimmed(Layout):
                 row_costs=list(map(self._row_cost, bounds)),
                 price=self.costs.microbatch,
             )
-            return [with_pair_members(order[start:end]) for start, end in pairwise(cut)]
+            return [with_followers(order[start:end]) for start, end in pairwise(cut)]
 
         cuts = [cut_sorted_by(side) for side in range(len(source.widths))]
         return cuts[0] if len(cuts) == 1 else min(cuts, key=lambda cut: self.cost(source, cut))

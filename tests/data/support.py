@@ -2,11 +2,10 @@ import itertools
 import json
 import warnings
 
-import composer_masking
 from composer_masking.config import LoaderOptions
 from composer_masking.data.loader import build_loader
+from tests.support.ranks import place
 from tests.support.templates import chat_tokenizer
-from tests.support.tiny import HAS_COMPOSER
 
 
 class Loaded:
@@ -15,13 +14,11 @@ class Loaded:
         dataset = {"max_seq_len": 2048, "shuffle": False, **dataset}
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            options = {"dataset": dataset, "pin_memory": False, **(loader or {})}
-            if HAS_COMPOSER:  # It also finds this process's rank.
-                build = composer_masking.build_masked_finetuning_loader
-                self.spec = build(self.tokenizer, batch_size, **options)
-                self.loader = self.spec.dataloader
-            else:
-                self.loader = build_loader(self.tokenizer, batch_size, LoaderOptions(**options))
+            options = LoaderOptions(dataset, **{"pin_memory": False, **(loader or {})})
+            rank, size = place()
+            self.loader = build_loader(
+                self.tokenizer, batch_size, options, rank=rank, world_size=size
+            )
             self.batches = list(self.loader)
         self.batch = self.batches[0]
         self.warnings = [str(each.message) for each in caught if "masked_" in str(each.message)]

@@ -1,22 +1,19 @@
-"""The cache of tokens, remote files, and ranks that do not find the same data."""
+"""The cache of tokens, and ranks that do not find the same data."""
 
-import functools
-import http.server
+import contextlib
 import multiprocessing
 import os
 import sys
-import threading
 import time
 from unittest import mock
 
 import datasets
 import pytest
-from composer.utils import dist
 
 from composer_masking import MaskingError
 from composer_masking.data import prepared
-from composer_masking.data.streams import Streams
-from tests.data.support import Loaded, write_jsonl, write_shards
+from tests.data.support import Loaded, write_jsonl
+from tests.support.ranks import place
 
 ROWS = [{"prompt": "p", "response": letter} for letter in "abcdefghij"]
 
@@ -26,16 +23,16 @@ def answers(**dataset):
 
 
 @pytest.fixture
+def builds(monkeypatch):
+    monkeypatch.setattr(prepared, "_build", spy := mock.Mock(wraps=prepared._build))
+    return spy
+
+
+@pytest.fixture
 def cached(tmp_path):
     """The keys of a data set whose cache is in a folder of its own."""
     path = write_jsonl(tmp_path / "rows.jsonl", ROWS)
     return {"data_files": str(path), "hf_kwargs": {"cache_dir": str(tmp_path / "cache")}}
-
-
-@pytest.fixture
-def builds(monkeypatch):
-    monkeypatch.setattr(prepared, "_build", spy := mock.Mock(wraps=prepared._build))
-    return spy
 
 
 @pytest.fixture
@@ -110,58 +107,29 @@ def test_no_worker_outlives_a_kill_to_hold_the_lock(cached, two_processes, tmp_p
     assert answers(**cached) == "abcdefghij"
 
 
-@pytest.fixture
-def address(tmp_path):
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
-
-
-def test_a_remote_file_is_tokenized_again_only_when_it_changes(address, builds, tmp_path):
-    dataset = {"hf_name": address, "hf_kwargs": {"cache_dir": str(tmp_path / "cache")}}
-    for rows in (ROWS[:2], ROWS[:2], ROWS[2:4]):
-        write_jsonl(tmp_path / "train.jsonl", rows)
-        assert answers(**dataset) == "".join(row["response"] for row in rows)
-    assert builds.call_count == 2
-    write_jsonl(tmp_path / "train.jsonl", [{"text": 1}])
-    with pytest.raises(MaskingError, match=f"{address}/train.jsonl, line 1"):
-        answers(**dataset)
-
-
 def refusal(**dataset):
     with pytest.raises(MaskingError) as raised:
         Loaded(**dataset)
     return str(raised.value)
 
 
-def test_ranks_share_a_download_or_its_failure(address, two_ranks, tmp_path):
-    first, second = two_ranks.run(refusal, hf_name=address, timeout=30)
-    assert first == second and "has no file for the split 'train'" in first
-    write_jsonl(tmp_path / "train.jsonl", ROWS[:4])
-    assert two_ranks.run(answers, hf_name=address, timeout=30) == ["ac", "bd"]
-
-
-def refusal_with_a_fault_on_the_last_rank(owner, name, **dataset):
-    owner = {"datasets": datasets, "streams": Streams}[owner]
-    effect = ConnectionError("no route") if dist.get_global_rank() else getattr(owner, name)
-    with mock.patch.object(owner, name, autospec=True, side_effect=effect):
+def refusal_with_a_fault_on_the_last_rank(function, **dataset):
+    fault = mock.patch(function, autospec=True, side_effect=ConnectionError("no route"))
+    with fault if place()[0] else contextlib.nullcontext():
         return refusal(**dataset)
 
 
+def assert_one_error_on_all(two_ranks, function, **dataset):
+    first, second = two_ranks.run(refusal_with_a_fault_on_the_last_rank, function, **dataset)
+    assert first == second and "on rank 1" in first and "no route" in first
+
+
 def refusal_of_each_ranks_file(paths):
-    return refusal(data_files=paths[dist.get_global_rank()])
+    return refusal(data_files=paths[place()[0]])
 
 
 def test_one_ranks_trouble_with_the_data_is_one_error_on_all(cached, two_ranks, tmp_path):
-    shards = write_shards(tmp_path / "shards", ROWS, prompt="str", response="str")
-    for fault, dataset in [
-        (("datasets", "load_dataset_builder"), cached),
-        (("streams", "get_item"), {"local": shards}),
-    ]:
-        first, second = two_ranks.run(refusal_with_a_fault_on_the_last_rank, *fault, **dataset)
-        assert first == second and "on rank 1" in first and "no route" in first
+    assert_one_error_on_all(two_ranks, "datasets.load_dataset_builder", **cached)
     older = str(write_jsonl(tmp_path / "older.jsonl", ROWS[::-1]))
     messages = two_ranks.run(refusal_of_each_ranks_file, [cached["data_files"], older])
     assert all("different versions" in message for message in messages)

@@ -7,7 +7,7 @@ import datasets
 import pytest
 
 from composer_masking import MaskingError
-from composer_masking.hosts.composer.loader import require_usable
+from composer_masking.data.usage import require_usable
 from tests.data.support import Loaded, chat, write_jsonl
 from tests.support.templates import chat_tokenizer, with_merges
 
@@ -104,7 +104,7 @@ def test_a_pair_is_one_row_of_two_examples(load, row):
     loaded = load([row], "mistral")
     assert loaded.trained == [[(" a" + END, 1)], [(" bc" + END, 1)]]
     assert loaded.batch["desirable"].tolist() == [True, False]
-    assert loaded.spec.get_num_samples_in_batch(loaded.batch) == 1
+    assert loaded.batch["num_samples"].sum() == 1
 
 
 @pytest.mark.parametrize(
@@ -338,7 +338,8 @@ def test_a_label_judges_the_last_answer_in_any_layout(load, row):
     loaded = load([row])
     assert (loaded.trained, loaded.batch["desirable"].tolist()) == ([[("d" + END, 1)]], [False])
     with pytest.raises(MaskingError, match="with a label, which a plain fine-tune cannot use"):
-        require_usable(loaded.loader.dataset_info, None, is_training=True)
+        run = dict.fromkeys(["trained", "has_decoder", "weighting", "objective"])
+        require_usable(loaded.loader.dataset_info, is_training=True, **run)
 
 
 ALPACA = "S\n\n### Instruction:\na\n\n### Response:\nb\n\n### Instruction:\nc\n\n### Response:\n"

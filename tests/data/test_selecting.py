@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from composer_masking import MaskingError
 from composer_masking.data import chats
-from tests.data.support import Loaded, chat, write_jsonl, write_shards
-from tests.support.foundry import example, train_yaml
+from tests.data.support import Loaded, chat, write_jsonl
 from tests.support.templates import byte_tokenizer
 
 END = "<|im_end|>"
@@ -94,19 +93,8 @@ def test_a_selection_that_cannot_be_made(load, dataset, message):
 
 
 def test_shards_cannot_be_held_out(tmp_path):
-    shards = write_shards(tmp_path, [{"text": "a"}], text="str")
     with pytest.raises(MaskingError, match="a split of their own"):
-        Loaded(local=shards, validation_fraction=0.1)
-
-
-def test_a_held_out_loader_with_another_seed_is_refused(tiny_hub):
-    dataset = "{data_files: '${variables.data}', max_seq_len: 512, validation_fraction: 0.2}"
-    overrides = [
-        "train_loader.dataset={validation_fraction: 0.2, shuffle_seed: 1}",
-        f"eval_loader={{name: masked_finetuning, holdout: true, dataset: {dataset}}}",
-    ]
-    with pytest.raises(MaskingError, match="would score rows that are trained"):
-        train_yaml(*example(tiny_hub, "chat", "eval_first=true", *overrides))
+        Loaded(local=str(tmp_path), validation_fraction=0.1)
 
 
 @pytest.mark.parametrize("limit", [2, 5, 26, 27, 28])
@@ -183,3 +171,18 @@ def test_max_lost_gives_the_length_that_keeps_every_target(load, too_long):
     with pytest.raises(MaskingError, match="max_lost is 0"):
         load(rows, BYTES, max_lost=0, **options | {"max_seq_len": length - 1})
     assert len(load(rows, BYTES, max_lost=1, **options).trained) == 1
+
+
+def test_an_automatic_packing_ratio_fills_the_rows(load):
+    loaded = load(
+        [{"prompt": "1+1=", "response": "2"}] * 30,
+        max_seq_len=30,
+        packing_ratio="auto",
+        batch_size=2,
+    )
+    assert [len(batch["labels"]) for batch in loaded.batches] == [10, 10, 10]
+
+
+def test_workers_give_the_same_batches(load):
+    rows = [{"prompt": "p", "response": letter} for letter in "abcde"]
+    assert load(rows, batch_size=2, loader={"num_workers": 2}).texts == load(rows).texts

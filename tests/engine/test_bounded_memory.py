@@ -7,13 +7,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from composer_masking import Engine, SkipMaskedTokens
+from composer_masking import Engine
 from composer_masking.plan.flat import Flat
-from tests.support import models, tiny
-from tests.support.engine import assert_as_stock, gradient_of, step, stock_gradient
+from tests.support import tiny
+from tests.support.engine import assert_as_stock, step, stock_gradient
 from tests.support.reference import language_model_reference, relative_error
 from tests.support.runs import assert_exact
-from tests.support.training import train
 
 
 def behind_a_prefix(num_rows, prefix, tail=8):
@@ -36,8 +35,7 @@ def test_planning_makes_no_microbatch_and_each_copies_only_its_own_columns():
     assert sum(each.batch["labels"].numel() for each in plan.microbatches) < 1.1 * 10 * 1008
 
 
-@pytest.mark.parametrize("is_under_composer", [False, True])
-def test_a_trained_prefix_needs_one_row_of_logits_for_each_position(is_under_composer):
+def assert_one_row_of_logits_for_each_position(train):
     model, batch = long_llama(), behind_a_prefix(16, 100)
     options, sizes = {"max_positions": 32, "chunk_logits": False}, []
     expected = language_model_reference(model, batch)
@@ -47,13 +45,14 @@ def test_a_trained_prefix_needs_one_row_of_logits_for_each_position(is_under_com
 
     note.__module__ = "torch.utils.hooks"  # Or the head would keep every logit for it.
     model.lm_head.register_forward_hook(note)
-    if is_under_composer:
-        run = train(models.wrap(model), batch, [SkipMaskedTokens(**options)], reads_logits=False)
-    else:
-        run = step(model, batch, **options)
+    run = train(model, batch, **options)
     assert_exact([run], expected)
     assert run.last("tokens/step/head_positions") == run.last("tokens/step/body_positions") < 220
     assert max(sizes[-8:]) <= 32 and len(run.shapes) <= 12
+
+
+def test_a_trained_prefix_needs_one_row_of_logits_for_each_position():
+    assert_one_row_of_logits_for_each_position(step)
 
 
 class LargestTensor(TorchDispatchMode):
@@ -109,21 +108,15 @@ def test_full_rows_under_eager_attention_keep_no_scores():
     assert "remove_padding" in assert_as_stock(model, batch)[0].stages
 
 
-def error_in_bf16(host, max_positions):
+def assert_as_accurate_in_bf16_as_one_microbatch(train):
     model, batch = long_llama().bfloat16(), behind_a_prefix(1, 249)
     expected = stock_gradient(long_llama().bfloat16().float(), batch)
-    if host == "stock":
-        return relative_error(stock_gradient(model, batch), expected)
-    if host == "composer":
-        algorithms = [SkipMaskedTokens(max_positions=max_positions)]
-        return relative_error(train(models.wrap(model), batch, algorithms).gradients[0], expected)
-    Engine(model, max_positions=max_positions).forward_backward(batch)
-    return relative_error(gradient_of(model), expected)
+    error = relative_error(train(model, batch, max_positions=2).gradients[0], expected)
+    assert error < 1.2 * relative_error(stock_gradient(model, batch), expected)
 
 
-@pytest.mark.parametrize("host", ["engine", "composer"])
-def test_many_microbatches_in_bf16_are_as_accurate_as_one(host):
-    assert error_in_bf16(host, 2) < 1.2 * error_in_bf16("stock", None)
+def test_many_microbatches_in_bf16_are_as_accurate_as_one():
+    assert_as_accurate_in_bf16_as_one_microbatch(step)
 
 
 def test_their_sum_is_whole_when_ddp_averages_it(two_ranks):

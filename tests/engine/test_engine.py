@@ -3,8 +3,6 @@
 import contextlib
 import copy
 import functools
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -13,18 +11,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from composer_masking import Engine, MaskingError, get_token_counts
-from tests.engine.test_families import NO_SKIPPING, TREE, expected
-from tests.support import batches, models, reference
+from tests.models.test_families import NO_SKIPPING, TREE, expected
+from tests.support import batches, reference
 from tests.support.cases import CASES, WEIGHTED, expected_for
 from tests.support.engine import bare, gradient_of, step
 from tests.support.reference import language_model_reference, relative_error
 from tests.support.runs import TOLERANCE, assert_exact
-from tests.support.training import exact, train
-
-HUGGING_FACE_CASES = [name for name, case in CASES.items() if isinstance(case.model, str)]
 
 
-@pytest.mark.parametrize("name", HUGGING_FACE_CASES)
+@pytest.mark.parametrize("name", CASES)
 def test_every_case_is_exact_with_and_without_skipping(name):
     case = CASES[name]
     runs = [
@@ -33,43 +28,6 @@ def test_every_case_is_exact_with_and_without_skipping(name):
     ]
     assert_exact(runs, expected_for(name))
     assert not any(run.warned("is off") for run in runs)
-
-
-WITHOUT_COMPOSER = """
-import sys
-sys.modules.update(dict.fromkeys(["composer", "llmfoundry", "streaming"]))
-import torch, transformers
-from composer_masking import Engine, collate_completions
-
-sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-torch.manual_seed(0)
-model = transformers.LlamaForCausalLM(transformers.LlamaConfig(9, num_hidden_layers=1, **sizes))
-batch = collate_completions([[1], [1, 2]], [[2, 3, 4], [3, 4]])
-engine, optimizer = Engine(model), torch.optim.AdamW(model.parameters(), lr=0.05)
-for _ in range(20):
-    result = engine.forward_backward(batch)
-    optimizer.step()
-    optimizer.zero_grad()
-assert result.loss < 0.1 and result.counts["body_positions"] == 3, result
-"""
-
-
-def test_it_trains_without_composer_llm_foundry_or_streaming():
-    done = subprocess.run([sys.executable, "-c", WITHOUT_COMPOSER], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-
-
-def test_a_loop_has_the_losses_that_composer_has():
-    loader = [batches.with_loss_mask(batches.causal(seed=seed)) for seed in range(4)]
-    model, losses = bare("llama"), []
-    engine, optimizer = Engine(model), torch.optim.SGD(model.parameters(), lr=0.5)
-    for batch in loader:
-        losses.append(engine.forward_backward(batch).loss)
-        optimizer.step()
-        optimizer.zero_grad()
-    run = train("llama", loader, exact(skip=True), lr=0.5)
-    assert losses == pytest.approx(run.logs["loss/train/total"], rel=TOLERANCE)
-    assert losses[1] != pytest.approx(expected("llama", loader[1]).losses["total"], rel=1e-3)
 
 
 def in_pieces(batch, bounds):
@@ -180,7 +138,7 @@ def test_evaluation_has_no_dropout_and_leaves_the_mode_and_the_gradient_alone(na
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", ["llama", "lora_head"])
 def test_autocast_and_a_scaler(name, dtype):
-    model = models.build_model(name).to(dtype).float()
+    model = bare(name).to(dtype).float()
     right = language_model_reference(model, TREE)
     scaler = torch.amp.GradScaler("cpu", init_scale=1024, enabled=dtype == torch.float16)
     run = step(model, TREE, dtype=dtype, scaler=scaler, max_positions=64)
@@ -222,14 +180,6 @@ def test_gradient_checkpointing(name, use_reentrant):
     assert (result.counts["shared_positions"] > 0) == (name != "t5")
 
 
-def test_a_router_loss_is_trained_as_under_composer():
-    ours = step("mixtral_router", WEIGHTED, max_positions=2 * batches.WIDTH)
-    composers = train("mixtral_router", WEIGHTED, exact(skip=True), microbatch_size=2)
-    assert relative_error(ours.gradients[0], composers.gradients[0]) <= TOLERANCE
-    assert ours.last("loss/train/total") == pytest.approx(composers.last("loss/train/total"))
-    assert ours.last("loss/train/total") > composers.last("loss/train/cross_entropy") + 0.01
-
-
 class PassesKeywordsOn(transformers.GPT2LMHeadModel):
     def forward(self, input_ids, **others):
         return super().forward(input_ids, **others)
@@ -253,7 +203,7 @@ def test_a_hook_that_starts_to_act_makes_the_step_run_again_or_be_refused():
     for engine in engines:
         engine.plan(TREE)
     model.model.layers[0].mlp.register_forward_hook(adds_the_column)
-    right = language_model_reference(models.wrap(copy.deepcopy(model)), TREE).gradient
+    right = language_model_reference(copy.deepcopy(model), TREE).gradient
     with pytest.warns(UserWarning, match="trim_padding is off, because the hook adds_the_column"):
         engines[0].forward_backward(TREE)
     assert relative_error(gradient_of(model), right) <= TOLERANCE

@@ -9,9 +9,9 @@ import torch
 from composer_masking import Engine, MaskingError
 from composer_masking.attention import cache
 from composer_masking.heads.products import PendingLogits
-from tests.engine.test_families import NO_SKIPPING, TREE, expected, quirky
+from tests.models.test_families import NO_SKIPPING, TREE, expected, quirky
 from tests.plan.test_flat import batch_of
-from tests.support import batches, kernels, models, tiny
+from tests.support import batches, kernels, tiny
 from tests.support.cases import CASES, expected_for
 from tests.support.engine import bare, gradient_of, step
 from tests.support.marks import quick_only
@@ -138,8 +138,8 @@ def test_a_gradient_that_is_not_carried_fails_the_start_up_check(monkeypatch):
 def test_a_gradient_that_is_left_waiting_is_noticed():
     engine = Engine(model := bare("llama"), max_positions=32)
     engine.plan(TREE)
-    backward, calls = engine._host.backward, iter(range(len(engine.plan(TREE).cut) - 1, -99, -1))
-    engine._host.backward = lambda loss: backward(loss) if next(calls) else None
+    backward, calls = engine.host.backward, iter(range(len(engine.plan(TREE).cut) - 1, -99, -1))
+    engine.host.backward = lambda loss: backward(loss) if next(calls) else None
     with pytest.warns(UserWarning, match="a backward pass did not reach the kept keys"):
         engine.forward_backward(TREE)
     assert relative_error(gradient_of(model), expected("llama", TREE).gradient) <= TOLERANCE
@@ -147,7 +147,7 @@ def test_a_gradient_that_is_left_waiting_is_noticed():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_precision_is_no_worse_than_without_skipping(dtype):
-    model = models.build_model("llama").to(dtype).float()
+    model = bare("llama").to(dtype).float()
     right = language_model_reference(model, TREE).gradient
     scaler = torch.amp.GradScaler("cpu", init_scale=1024, enabled=dtype == torch.float16)
     own, cut = (

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from composer_masking import Engine
-from tests.engine.test_families import NO_SKIPPING, TREE, expected
+from tests.models.test_families import NO_SKIPPING, TREE, expected
 from tests.support import batches
 from tests.support.cases import CASES, expected_for
 from tests.support.engine import bare, gradient_of, parallel, step

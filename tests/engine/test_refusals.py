@@ -1,22 +1,34 @@
 """Bad input stops the Engine on every rank with one clear error, and before any gradient."""
 
+import math
 from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from transformers.loss import loss_utils
 
 from composer_masking import Engine, MaskingError
-from tests.algorithms.test_refusals import BAD_BATCHES, is_last_rank
-from tests.families.test_modifications import smoothed_cross_entropy
-from tests.support import models, tiny, zoo
+from tests.support import tiny, zoo
 from tests.support.batches import causal
 from tests.support.engine import bare, step
+from tests.support.ranks import is_last_rank
 from tests.support.runs import assert_refused, rank_rows
-from tests.support.shims import fsdp_on_cpu
+from tests.support.sharding import fsdp2_on_cpu
 
+BAD_BATCHES = {
+    "no 'labels'": lambda batch: {"input_ids": batch["input_ids"]},
+    "loss_mask has shape": lambda batch: {**batch, "loss_mask": batch["labels"][:, 1:] > 0},
+    "attention_mask is a tensor": lambda b: {**b, "attention_mask": b["attention_mask"][1:]},
+    "loss_mask holds -100": lambda batch: {**batch, "loss_mask": batch["labels"]},
+    "loss_mask holds nan": lambda batch: {**batch, "loss_mask": batch["labels"] * math.nan},
+    "labels holds -1 but": lambda batch: {**batch, "labels": batch["labels"].clamp(min=-1)},
+    "source has 1 entries": lambda batch: {**batch, "source": ["web"]},
+    "is a tuple": lambda batch: (batch["input_ids"], batch["labels"]),
+    "decoder_only_format: true": lambda batch: {**batch, "decoder_input_ids": batch["input_ids"]},
+}
 ONLY_HERE = {
     "the batch is a list, and no mapping": lambda batch: [],
     "no tensor 'input_ids'": lambda batch: {"labels": batch["labels"]},
@@ -60,6 +72,10 @@ def test_a_bad_batch_for_a_sharded_model_that_has_yet_to_be_measured(two_ranks, 
     assert_refused(two_ranks.run(step_with_one_bad_rank, message, "persimmon", "fsdp2"), message)
 
 
+def smoothed_cross_entropy(source, target, num_items_in_batch=None, ignore_index=-100, **_):
+    return F.cross_entropy(source, target, ignore_index=ignore_index, label_smoothing=0.2)
+
+
 def test_a_loss_that_is_not_the_cross_entropy():
     model, words = bare("llama"), "is not the plain cross-entropy of its logits"
     with mock.patch.object(loss_utils, "fixed_cross_entropy", smoothed_cross_entropy):
@@ -82,7 +98,6 @@ def with_tuples():
     [
         (lambda: torch.nn.Linear(1, 1), {}, "is a Linear; give a Hugging Face model"),
         (lambda: "gpt2", {}, "is a str; give a Hugging Face model"),
-        (lambda: models.build_model("llama"), {}, "is a HuggingFaceModel; give a Hugging Face"),
         (
             lambda: tiny.tiny_transformer("llama", auto_class=transformers.AutoModel),
             {},
@@ -105,7 +120,7 @@ def test_bad_arguments(model, options, message):
 
 
 def refuse_wrappers():
-    with fsdp_on_cpu():
+    with fsdp2_on_cpu():
         partly = bare("llama")
         fully_shard(partly.model.layers[0], mesh=torch.distributed.init_device_mesh("cpu", (2,)))
         with pytest.raises(MaskingError, match="and then on the whole model"):

@@ -11,9 +11,9 @@ from composer_masking.engine.decoder import CachedDecoder, FlatDecoder
 from composer_masking.engine.pytorch import PyTorchHost
 from composer_masking.engine.sampler import Sampler
 from composer_masking.errors import MaskingError
-from composer_masking.families.adapter import HuggingFaceAdapter
 from composer_masking.heads.base import LossSpec
-from tests.engine.test_families import FLAT_CASES, quirky
+from composer_masking.models.driver import HuggingFaceDriver
+from tests.models.test_families import FLAT_CASES, quirky
 from tests.support import tiny, trainers
 
 SYSTEM = [5, 9, 2, 7, 7, 3, 8]
@@ -24,8 +24,8 @@ STOPS = {1, 2, 3, 4, 5}
 
 
 def sampler_of(model, batch_size=None, **skipping):
-    host, adapter = PyTorchHost(model, None), HuggingFaceAdapter(model)
-    return Sampler(host, adapter, SkipOptions(**skipping), LossSpec(temperature=0.8), batch_size)
+    host, driver = PyTorchHost(model, None), HuggingFaceDriver(model)
+    return Sampler(host, driver, SkipOptions(**skipping), LossSpec(temperature=0.8), batch_size)
 
 
 @torch.no_grad()
@@ -97,7 +97,7 @@ def test_out_of_memory_halves_the_batch_and_draws_the_same(is_flat):
             raise torch.OutOfMemoryError("CUDA out of memory")
 
     model.lm_head.register_forward_hook(hold_two)
-    with pytest.warns(UserWarning, match="set sampling_batch_size to 3 or less"):
+    with pytest.warns(UserWarning, match="with 3 completions at a time; set max_positions"):
         assert sampler(PROMPTS, DRAWS, STOPS) == expected
     count = len(failures)
     assert sampler(PROMPTS, DRAWS, STOPS) == expected and len(failures) == count

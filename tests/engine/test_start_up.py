@@ -9,7 +9,7 @@ import transformers
 
 from composer_masking import Engine, collate_completions
 from composer_masking.attention.tree import TreeAttention
-from composer_masking.engine.comparison import Comparison
+from composer_masking.engine.comparison import Comparer
 from composer_masking.precision import in_float32, rounding_tolerance, without_tf32
 from tests.support import batches, kernels, tiny
 from tests.support.engine import assert_as_stock, gradient_of, step, stock_gradient
@@ -22,13 +22,13 @@ HALF_TYPES = [torch.bfloat16, torch.float16]
 
 def gaps_of(run):
     """Call ``run``, and return the Gap of each comparison that it makes."""
-    gaps, gap = [], Comparison.gap
+    gaps, gap = [], Comparer.gap
 
     def noting(*args):
         gaps.append(gap(*args))
         return gaps[-1]
 
-    with mock.patch.object(Comparison, "gap", noting):
+    with mock.patch.object(Comparer, "gap", noting):
         run()
     return gaps
 

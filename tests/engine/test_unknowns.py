@@ -13,7 +13,7 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from composer_masking import Engine, MaskingError
 from composer_masking.distributed import Ranks
-from composer_masking.families.transformer import masks_follow_positions
+from composer_masking.models.facts import masks_follow_positions
 from tests.support import batches, loaded, tiny
 from tests.support.engine import assert_as_stock, bare, gradient_of, step, stock_gradient
 from tests.support.reference import relative_error

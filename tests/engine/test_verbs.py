@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from hypothesis import strategies as st
 
 from composer_masking import Engine, MaskingError, collate_completions
-from composer_masking.objectives.distillation import distillation_loss
+from composer_masking.engine.distillation import distillation_loss
 from tests.support import tiny
 from tests.support.engine import bare, gradient_of, parallel
 from tests.support.reference import relative_error
@@ -21,8 +21,7 @@ SYSTEM = [5, 9, 14, 3, 22, 17, 8, 30]
 PROMPTS = [SYSTEM + tail for tail in ([4, 6], [4, 6], [7], [7], [11, 12, 13], [11, 12, 13])]
 PROMPTS += [[20, 21]] * 2
 ANSWERS = [[2, 3, 4], [2, 9], [10] * 14, [12, 3], [6], [7, 7, 8, 9], [15, 16, 17], [18]]
-needs_fsdp = pytest.mark.skipif(not tiny.HAS_COMPOSER, reason="its shims are for PyTorch 2.7")
-SETUPS = ["ddp", pytest.param("fsdp2", marks=needs_fsdp)]
+SETUPS = ["ddp", "fsdp2"]
 
 
 def pairs(model="llama"):
@@ -265,10 +264,13 @@ def test_a_teacher(max_positions):
         engine.forward_backward(batch, loss=dpo)
 
 
+STOPS = (1, 7, 20, 33)  # The first is the EOS.
+
+
 def sample(model="llama", prompts=PROMPTS[::2], setup=None, seed=3, **options):
     with parallel(bare(model), setup) as whole, warnings.catch_warnings(action="error"):
         warnings.filterwarnings("ignore", "^(?!sampling)")
-        return Engine(whole, **options).sample(prompts, 3, 12, 0.9, seed, stop_tokens=[7])
+        return Engine(whole, **options).sample(prompts, 3, 12, 0.9, seed, stop_tokens=STOPS[1:])
 
 
 def completions_in(batch):
@@ -283,9 +285,9 @@ def test_samples_are_a_batch_to_train_on(model):
     assert all(batch[key].equal(given[key]) for key in given) and len({*map(str, completions)}) > 9
     right = own_logprobs(bare(model).double(), batch, 0.9).float()
     torch.testing.assert_close(batch["logprobs"], right)
-    assert batch["finished"].tolist() == [tokens[-1] in (1, 7) for tokens in completions]
+    assert batch["finished"].tolist() == [tokens[-1] in STOPS for tokens in completions]
     for tokens, has_finished in zip(completions, batch["finished"], strict=True):
-        assert not {1, 7} & {*tokens[:-1]} and (has_finished or len(tokens) == 12)
+        assert not {*STOPS} & {*tokens[:-1]} and (has_finished or len(tokens) == 12)
     assert 0 < batch["finished"].sum() < 12
 
 

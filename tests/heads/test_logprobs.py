@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from composer_masking.families.records import LogitTransform
 from composer_masking.heads import products
 from composer_masking.heads.base import LossSpec
 from composer_masking.heads.products import logprobs_in_chunks
+from composer_masking.models.records import LogitTransform
 
 TARGETS, FEATURES, VOCABULARY = 10, 4, 7
 

@@ -10,13 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from composer_masking import Engine
 from tests.support.reference import relative_error
 from tests.support.runs import TOLERANCE, Run, flatten, rank_rows
-from tests.support.tiny import HAS_COMPOSER
-
-if HAS_COMPOSER:
-    from tests.support.models import build_model
-    from tests.support.shims import fsdp_on_cpu
-else:
-    from tests.support.tiny import build_model
+from tests.support.sharding import fsdp2_on_cpu
+from tests.support.tiny import build_model
 
 
 def bare(model):
@@ -35,7 +30,7 @@ def parallel(model, setup, mesh_shape=None, head_apart=False, **options):
     if setup != "fsdp2":
         yield DistributedDataParallel(model, **options) if setup else model
         return
-    with fsdp_on_cpu(2):
+    with fsdp2_on_cpu():
         shape = mesh_shape or (torch.distributed.get_world_size(),)
         names = ("replicate", "shard")[-len(shape) :]
         mesh = torch.distributed.init_device_mesh("cpu", shape, mesh_dim_names=names)

@@ -14,8 +14,27 @@ from tests.support.tiny import HAS_COMPOSER
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["tests.support.training" if HAS_COMPOSER else "tests.support.trainers"]
+    ["tests.hosts.composer.support.training" if HAS_COMPOSER else "tests.support.trainers"]
 )
+
+
+def place():
+    """This process's rank, and how many there are."""
+    if not torch.distributed.is_initialized():
+        return 0, 1
+    return torch.distributed.get_rank(), torch.distributed.get_world_size()
+
+
+def is_last_rank():
+    rank, size = place()
+    return rank == size - 1
+
+
+def silence_stderr():
+    """Returns a descriptor of the stream as it was."""
+    before = os.dup(2)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    return before
 
 
 class Ranks:
@@ -65,7 +84,7 @@ class Ranks:
 
 
 def _serve(rank, size, port, pipe):
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # pytest cannot capture it. Errors are sent back.
+    silence_stderr()  # pytest cannot capture it. Errors are sent back.
     become_local_rank(rank, size, port)
     if HAS_COMPOSER:
         from composer.utils import dist

@@ -9,7 +9,7 @@ import torch
 import transformers
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
-from composer_masking.families.records import FAMILIES, FLAT
+from composer_masking.models.records import FAMILIES, FLAT
 
 VOCAB = 40
 SEQ2SEQ = {"t5", "mt5", "bart", "mbart", "marian", "pegasus", "m2m_100"}

@@ -221,12 +221,6 @@ class InspectReport(LoaderReport):
         return any(loader.findings for loader in (self, *self.eval_loaders))
 
 
-@dataclass(frozen=True)
-class Setup:
-    loader: str
-    has_weighting: bool
-
-
 class FindingCounts:
     """How often each kind was seen, and one case of it."""
 
@@ -265,11 +259,11 @@ class FindingCounts:
                 self._first[kind] = where, self._first[kind][1]
                 del self.unplaced[kind]
 
-    def findings(self, setup: Setup) -> Iterator[Finding]:
+    def findings(self, loader: str, has_weighting: bool) -> Iterator[Finding]:
         for kind, (_, one, several) in KINDS.items():
             if count := self.counts[kind]:
                 description = one if count == 1 else several
-                cure = self._cures.get(kind) or _cure(kind, setup)
+                cure = self._cures.get(kind) or _cure(kind, loader, has_weighting)
                 if kind == "last_batch_dropped" and self.loses_every_row:
                     description += " Every row is dropped."
                     cure = "set drop_last: false, or lower the batch size"
@@ -282,13 +276,13 @@ def _holds(sequence: Sequence[int], tokens: Sequence[int]) -> bool:
     return bool(tokens) and any(sequence[at : at + len(tokens)] == tokens for at in starts)
 
 
-def _cure(kind: str, setup: Setup) -> str:
-    ours = _OURS if setup.loader == "finetuning" else None
+def _cure(kind: str, loader: str, has_weighting: bool) -> str:
+    ours = _OURS if loader == "finetuning" else None
 
     def either(*cures: str | None) -> str:
         return ", or ".join(filter(None, cures))
 
-    weighting = None if setup.has_weighting else "add loss_token_weighting"
+    weighting = None if has_weighting else "add loss_token_weighting"
     return {
         **{note: cure for note, (_, cure) in WARNINGS.items()},
         "answers_cut": "raise max_seq_len",
@@ -305,7 +299,7 @@ def _cure(kind: str, setup: Setup) -> str:
         "boundary_split": "end the prompt where a token ends; a space belongs to the answer",
         "column_ignored": (
             "name it weight or loss_mask, and keep it through any preprocessing_fn"
-            if setup.loader == "masked_finetuning"
+            if loader == "masked_finetuning"
             else f"{_OURS}, which reads weight and loss_mask"
         ),
         "column_unread": LIST_THEM,

@@ -3,9 +3,9 @@
 from rich.console import Console
 from rich.text import Text
 
-from composer_masking.audit.foundry.config import TRAIN_LOADER
 from composer_masking.audit.inspect.findings import KINDS, InspectReport, LoaderReport, RowReport
 from composer_masking.audit.inspect.spans import span_table
+from composer_masking.audit.yamls.reading import TRAIN_LOADER
 from composer_masking.errors import counted
 from composer_masking.terminal import make_table, print_list, printable
 

@@ -2,14 +2,15 @@
 
 import io
 from abc import abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import asdict, fields
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
 from composer import Algorithm, Evaluator, Event, Logger, State
+from torch import nn
 
 from composer_masking.config import (
     DistillationOptions,
@@ -20,13 +21,12 @@ from composer_masking.config import (
     SkipOptions,
     WeightingOptions,
 )
-from composer_masking.engine.host import WarnOnce
-from composer_masking.errors import MaskingError
-from composer_masking.hosts.composer.adapters import adapter_for
+from composer_masking.errors import MaskingError, WarnOnce
 from composer_masking.hosts.composer.checkpoints import save_all_trained_weights
+from composer_masking.hosts.composer.drivers import driver_for
 from composer_masking.hosts.composer.evaluation import Evaluation
 from composer_masking.hosts.composer.fit import Fit, StepOptions
-from composer_masking.hosts.composer.frozen import Teacher, name_of
+from composer_masking.hosts.composer.frozen import FrozenModel, name_of
 from composer_masking.hosts.composer.link import (
     Metrics,
     TrainerLink,
@@ -35,7 +35,7 @@ from composer_masking.hosts.composer.link import (
 )
 from composer_masking.hosts.composer.outputs import log_groups_by_name
 from composer_masking.hosts.composer.reference import Reference, ReferenceOrigin
-from composer_masking.hosts.composer.step import train_step
+from composer_masking.hosts.composer.training import train_step
 from composer_masking.lookup import function_name
 from composer_masking.objectives.base import build_objective
 from composer_masking.objectives.preferences import Preferences
@@ -47,6 +47,7 @@ EVENTS = (
     Event.BATCH_END,
     Event.FIT_END,
     Event.EVAL_STANDALONE_START,
+    Event.EVAL_START,
     Event.EVAL_BATCH_START,
     Event.EVAL_BEFORE_FORWARD,
     Event.EVAL_END,
@@ -71,7 +72,8 @@ class StepAlgorithm(Options, Algorithm):
         return event in EVENTS and step_algorithms(state)[0] is self
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
-        handle_event(event, state, logger, collect_options(step_algorithms(state)))
+        if options := collect_options(state.algorithms):
+            handle_event(event, state, logger, options)
 
     @abstractmethod
     def configure(self, options: StepOptions) -> None:
@@ -112,7 +114,7 @@ class SkipMaskedTokens(SkipOptions, StepAlgorithm):
     SkipMaskedTokens(trim_padding=True, sparse_logits=True, balance_ranks=False)
     """
 
-    _shown_only_if_set = {option.name for option in fields(SkipOptions)[2:]}
+    _shown_only_if_set = SkipOptions.names()[2:]
 
     def configure(self, options: StepOptions) -> None:
         options.skipping = SkipOptions.of(self)
@@ -130,37 +132,41 @@ class Distillation(DistillationOptions, StepAlgorithm):
 
     _shown_only_if_set = ("divergence",)
 
-    @cached_property
-    def loaded_teacher(self) -> Teacher:
-        return Teacher(DistillationOptions.of(self))
+    #: The teacher of the latest fit. One from a config is built only once.
+    frozen: FrozenModel | None = None
 
     def configure(self, options: StepOptions) -> None:
-        options.teacher = self.loaded_teacher
+        options.distillation = self
+
+    def load_teacher(self, state: State, student: nn.Module) -> FrozenModel:
+        if self.frozen is None or not isinstance(self.teacher, Mapping):
+            self.frozen = FrozenModel(self.teacher, "teacher", state, student)
+        return self.frozen
 
 
 class TuningAlgorithm(ObjectiveOptions, StepAlgorithm):
-    """An algorithm that puts a PolicyObjective in place of the model's own loss."""
+    """An algorithm that puts a Objective in place of the model's own loss."""
 
     reference: Any
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.policy_objective = build_objective(self)
-        uses_reference = self.policy_objective.uses_reference
+        self.built_objective = build_objective(self)
+        uses_reference = self.built_objective.uses_reference
         self.loaded_reference = Reference(self.reference) if uses_reference else None
 
     def configure(self, options: StepOptions) -> None:
-        if options.policy_objective is not None:
+        if options.objective is not None:
             raise MaskingError(
                 "preference_tuning and policy_optimization are both listed", "keep one"
             )
-        options.policy_objective, options.reference = self.policy_objective, self.loaded_reference
+        options.objective, options.reference = self.built_objective, self.loaded_reference
 
     def state_dict(self) -> dict[str, Any]:
         reference = self.loaded_reference
         origin = asdict(reference.origin) if reference and reference.origin else None
         # As bytes, which a sharded checkpoint stores whole, whatever the shapes inside.
-        torch.save({**self.policy_objective.state_dict(), "origin": origin}, saved := io.BytesIO())
+        torch.save({**self.built_objective.state_dict(), "origin": origin}, saved := io.BytesIO())
         return {
             **super().state_dict(),
             "format_version": TUNING_STATE_VERSION,
@@ -179,7 +185,7 @@ class TuningAlgorithm(ObjectiveOptions, StepAlgorithm):
         if state["objective"] != function_name(self.objective):
             return
         saved = torch.load(io.BytesIO(state["state"]))
-        self.policy_objective.load_state_dict(saved)
+        self.built_objective.load_state_dict(saved)
         if reference is not None and version == 1:
             reference.resume_version_1()
         elif reference is not None:
@@ -210,11 +216,11 @@ class PolicyOptimization(PolicyOptions, TuningAlgorithm):
 
 def handle_event(event: Event, state: State, logger: Logger, options: StepOptions) -> None:
     """Answer one of the Trainer's events on behalf of all the algorithms in a run."""
-    objective, reference = options.policy_objective, options.reference
+    objective, reference = options.objective, options.reference
     if event == Event.INIT:
         save_all_trained_weights(state.model)
         if objective is not None:
-            objective.start(state.model, adapter_for(state.model))
+            objective.start(driver_for(state.model))
         if reference is not None:
             reference.snapshot(state.model, load_arguments_of(state, logger))
         return
@@ -224,8 +230,8 @@ def handle_event(event: Event, state: State, logger: Logger, options: StepOption
     # A fit that ended in an exception never reached FIT_END.
     if event in (Event.FIT_START, Event.FIT_END):
         link.restore()
-    if event == Event.FIT_START or link.adapter is None:
-        link.options, link.adapter, link.warn = options, adapter_for(link.model), WarnOnce()
+    if event == Event.FIT_START or link.options is None:
+        link.options, link.warn = options, WarnOnce()
         log_groups_by_name(state, logger, hide_empty_steps=True)
         link.surround_evaluations(partial(_evaluation, state, options))
     if event == Event.FIT_START:
@@ -234,6 +240,8 @@ def handle_event(event: Event, state: State, logger: Logger, options: StepOption
         link.direct_steps(partial(train_step, link.fit))
     elif event == Event.BATCH_END:
         link.fit.end_step(logger)
+    elif event == Event.EVAL_START:
+        link.evaluation.start()
     elif event == Event.EVAL_BATCH_START:
         link.evaluation.start_batch()
     elif event == Event.EVAL_BEFORE_FORWARD:
@@ -253,19 +261,21 @@ def step_algorithms(state: State) -> list[StepAlgorithm]:
     return [algorithm for algorithm in state.algorithms if isinstance(algorithm, StepAlgorithm)]
 
 
-def collect_options(algorithms: list[StepAlgorithm]) -> StepOptions:
+def collect_options(listed: Iterable[Algorithm]) -> StepOptions | None:
+    """Return what this library's algorithms among these ask for, or None if there are none."""
     options = StepOptions()
+    algorithms = [algorithm for algorithm in listed if isinstance(algorithm, StepAlgorithm)]
     kinds = [type(algorithm) for algorithm in algorithms]
     for algorithm in algorithms:
         if kinds.count(type(algorithm)) > 1:
             raise MaskingError(f"{type(algorithm).__name__} is listed twice", "keep one")
         algorithm.configure(options)
-    objective, reduction = options.policy_objective, options.weighting.reduction
-    if objective is not None and options.teacher is not None:
+    objective, reduction = options.objective, options.weighting.reduction
+    if objective is not None and options.distillation is not None:
         raise MaskingError(f"distillation cannot be added to {objective.name}", "keep one of them")
     if isinstance(objective, Preferences) and reduction != "token_mean":
         raise MaskingError(f"{objective.name} is always a mean over rows", "leave reduction out")
-    return options
+    return options if algorithms else None
 
 
 def _without_addresses(name: str, value: Any) -> Any:

@@ -1,7 +1,6 @@
 """Show what a policy wrote: as a table in Composer's loggers, and in a JSONL file."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,19 +8,16 @@ from composer import Logger, State
 
 from composer_masking.distributed import on_rank_zero
 from composer_masking.errors import MaskingError
-from composer_masking.objectives.base import PolicyObjective, Sample
+from composer_masking.objectives.base import Objective
+from composer_masking.objectives.on_policy import OnPolicy
 from composer_masking.terminal import printable
 
 
 def log_completions(
-    state: State,
-    logger: Logger,
-    objective: PolicyObjective,
-    samples: Sequence[Sample],
-    loader: str = "train",
+    state: State, logger: Logger, objective: Objective, loader: str = "train"
 ) -> None:
     """Log a step's or an evaluation's samples, if they are due. All ranks must call."""
-    if not samples:
+    if not (isinstance(objective, OnPolicy) and objective.samples):
         return
     interval, path = objective.options.completions_interval, objective.options.completions_file
     step = int(state.timestamp.batch)
@@ -37,7 +33,7 @@ def log_completions(
             "reward": sample.reward,
             **{f"reward/{name}": value for name, value in sample.rewards.items()},
         }
-        for sample in samples
+        for sample in objective.samples
     ]
     if interval:
         cells = [list(map(_as_text, row.values())) for row in rows]

@@ -16,19 +16,20 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from composer_masking.batches import TargetKey, by_name
+from composer_masking.engine.model_pass import ModelPass
 from composer_masking.engine.planner import Planner
-from composer_masking.engine.policy import PolicyRunner
 from composer_masking.engine.runner import ModelRunner
 from composer_masking.errors import MaskingError
 from composer_masking.heads.base import LossSpec, TargetScores
 from composer_masking.hosts.composer.completions import log_completions
-from composer_masking.hosts.composer.fit import StepOptions, make_policy_runner
+from composer_masking.hosts.composer.fit import StepOptions
 from composer_masking.hosts.composer.host import ComposerHost, has_microbatch_transforms
 from composer_masking.hosts.composer.link import TrainerLink
 from composer_masking.hosts.composer.outputs import update_metric
 from composer_masking.hosts.composer.readers import readers_of_evaluation
+from composer_masking.hosts.composer.tuning import ComposerVerbs
 from composer_masking.masks import DECODER_KEYS
-from composer_masking.objectives.base import ObjectiveMetrics
+from composer_masking.objectives.base import Objective
 from composer_masking.patching import patched
 from composer_masking.plan.costs import Budget
 from composer_masking.plan.dataset_info import dataset_info_of
@@ -51,43 +52,44 @@ class Evaluation:
     def __init__(self, state: State, options: StepOptions) -> None:
         self._state, self._link, self._options = state, TrainerLink.of(state), options
         fit, self._weighting = self._link.fit, replace(options.weighting, terms={})
-        self._runner: ModelRunner | None = fit.step.runner if fit else None
-        self._policy: PolicyRunner | None = fit.policy if fit else None
-        self._planner = Planner(ComposerHost(state), self._link.adapter, self._weighting)
-        self._metrics: ObjectiveMetrics | None = None
-        self._unsupported_reason: str | None = None
+        self._runner: ModelRunner | None = fit.runner if fit else None
+        self._verbs: ComposerVerbs | None = fit.verbs if fit else None
+        self._planner = Planner(ComposerHost(state), self._link.driver, self._weighting)
+        #: The run's objective, if this loader has the rows that it needs.
+        self._objective: Objective | None = None
+        self._obstacle: str | None = None
         self._may_skip = self._has_targets = self._skips = self._is_uncut = False
 
     @contextmanager
     def running(self, evaluator: Evaluator, metrics: Mapping[str, Metric]) -> Iterator[None]:
-        self._evaluator, options, adapter = evaluator, self._options, self._link.adapter
-        objective, info = options.policy_objective, dataset_info_of(evaluator.dataloader.dataloader)
+        self._evaluator, options, driver = evaluator, self._options, self._link.driver
+        objective, info = options.objective, dataset_info_of(evaluator.dataloader.dataloader)
         with ExitStack() as stack:
             is_automatic = evaluator.auto_microbatching
             stack.enter_context(patched(self._link, evaluator_finds_its_size=is_automatic))
             if objective and info and info.kinds.keys() <= set(objective.kinds):
-                if self._policy is None:
-                    policy: Any = make_policy_runner(self._state, options, self._own_runner(stack))
-                    self._policy = stack.enter_context(closing(policy))
-                self._metrics = self._policy.new_metrics()
-            adapter.rescan()
-            if options.skipping.sparse_logits and not any(adapter.why_not_gather()):
-                self._unsupported_reason = next(self._unsupported_reasons(evaluator, metrics), None)
-                if self._unsupported_reason is None:
+                if self._verbs is None:
+                    verbs = ComposerVerbs(self._state, options, self._own_runner(stack))
+                    self._verbs = stack.enter_context(closing(verbs))
+                self._objective = objective
+            driver.rescan()
+            if options.skipping.sparse_logits and not any(driver.obstacles("sparse_logits")):
+                self._obstacle = next(self._obstacles(evaluator, metrics), None)
+                if self._obstacle is None:
                     self._take_over_the_cut(stack)
             yield
 
     def _own_runner(self, stack: ExitStack) -> ModelRunner:
         if self._runner is None:
-            runner = ModelRunner(self._planner.host, self._link.adapter, self._options.skipping)
+            runner = ModelRunner(self._planner.host, self._link.driver, self._options.skipping)
             self._runner = stack.enter_context(closing(runner))
         return self._runner
 
     def _take_over_the_cut(self, stack: ExitStack) -> None:
-        adapter, runners = self._link.adapter, [self._own_runner(stack)]
+        driver, runners = self._link.driver, [self._own_runner(stack)]
         host = ComposerHost(self._state, is_quiet=True)  # Training has said which stages are off.
-        self._planner = Planner(host, adapter, self._weighting, self._options.skipping, runners)
-        self._may_skip, model = True, adapter.model
+        self._planner = Planner(host, driver, self._weighting, self._options.skipping, runners)
+        self._may_skip, model = True, driver.model
         self._own_forward, self._own_update = model.eval_forward, model.update_metric
         stack.enter_context(patched(self._evaluator.dataloader, split_batch=self._split))
         stack.enter_context(patched(model, eval_forward=self._run, update_metric=self._update))
@@ -98,11 +100,14 @@ class Evaluation:
         size = evaluator.device_eval_microbatch_size
         return Budget.of(size, most, is_found=evaluator.auto_microbatching)
 
+    def start(self) -> None:
+        if self._objective is not None and self._verbs is not None:
+            self._verbs.begin(lambda: (self._budget, True))
+
     def start_batch(self) -> None:
         planner, state, error = self._planner, self._state, None
-        if self._policy is not None and self._metrics is not None:
-            run = self._policy.context(self._budget)
-            state.batch = self._policy.objective.evaluate(state.batch, run, self._metrics)
+        if self._objective is not None:
+            state.batch = self._objective.evaluate(state.batch)
         self._has_targets = _has_targets(state.batch, planner.weighting.target_key)
         batch = state.batch if self._has_targets else None
         planner.measure(lambda: batch)
@@ -116,36 +121,33 @@ class Evaluation:
         self._skips = all(agrees for (agrees,) in planner.host.ranks.gather([may_skip], error))
         if masked is not None and not (self._skips or planner.weighting.isolate_documents):
             state.batch = masked
-        if self._has_targets and self._unsupported_reason is not None:
+        if self._has_targets and self._obstacle is not None:
             self._link.warn(
-                f"skip_masked_tokens: evaluation skips nothing, because {self._unsupported_reason}."
+                f"skip_masked_tokens: evaluation skips nothing, because {self._obstacle}.",
+                key="skip_masked_tokens",
             )
 
     def before_forward(self) -> None:
         # Documents become rows only now, once Composer has dropped any row that it repeated.
         planner, state = self._planner, self._state
         if self._has_targets and planner.weighting.isolate_documents and not self._skips:
-            rule = planner.adapter.rule(planner.weighting, state.batch)
+            rule = planner.driver.rule(planner.weighting, state.batch)
             batch = unpack(state.batch, rule, planner.weighting.target_key, keeps_width=False)
             state.batch = self._masked(batch)
 
     def end(self, logger: Logger) -> None:
-        if self._policy is not None and self._metrics is not None:
-            objective, label = self._policy.objective, self._evaluator.label
-            objective.end_evaluation(self._policy.context(self._budget), self._metrics)
-            values = self._policy.summarise(self._metrics)
-            log_completions(self._state, logger, objective, self._metrics.samples, label)
+        if self._objective is not None:
+            values, label = self._objective.end_evaluation(), self._evaluator.label
+            log_completions(self._state, logger, self._objective, label)
             logger.log_metrics({f"metrics/{label}/{key}": value for key, value in values.items()})
             self._state.eval_metric_values.update(values)
 
-    def _unsupported_reasons(
-        self, evaluator: Evaluator, metrics: Mapping[str, Metric]
-    ) -> Iterator[str]:
+    def _obstacles(self, evaluator: Evaluator, metrics: Mapping[str, Metric]) -> Iterator[str]:
         if evaluator.dataloader.split_batch is not default_split_batch:
             yield "its DataSpec has a split_batch of its own"
         if has_microbatch_transforms(evaluator.dataloader):
             yield "its DataSpec has microbatch_transforms"
-        yield from readers_of_evaluation(self._state, self._planner.adapter, metrics)
+        yield from readers_of_evaluation(self._state, self._planner.driver, metrics)
 
     def _read(self, batch: Any) -> list[ExampleBatch]:
         return [self._planner.read(batch, runs_every_row=True)]
@@ -156,7 +158,7 @@ class Evaluation:
 
     def _has_every_input(self, batch: Any) -> bool:
         # Without its labels, a seq2seq model cannot derive its decoder's inputs.
-        return not self._planner.adapter.has_decoder or bool(set(DECODER_KEYS[1:]) & batch.keys())
+        return not self._planner.driver.has_decoder or bool(set(DECODER_KEYS[1:]) & batch.keys())
 
     def _split(self, batch: Any, microbatch_size: Any) -> Any:
         # Composer's second call for a batch is the one that drops the repeated row.
@@ -169,14 +171,12 @@ class Evaluation:
         if not self._is_uncut:
             return self._own_forward(batch, outputs)
         self._is_uncut = False
-        assert self._runner is not None
         # If a rank's only row is a repeated one, Composer discards all that the rank has scored.
         may_move = len(batch["labels"]) > 1
         batch = DeviceCPU().batch_to_device(batch)
         plan = self._planner.plan(batch, self._budget, self._read, may_move=may_move)
-        predicted = self._planner.predict(self._runner, plan, LossSpec())
-        # Unlike a loop's variable, map lets go of one microbatch's logits before it makes the next.
-        return _AllScores(map(lambda pair: pair[1].scores(), predicted))  # noqa: C417
+        with self._planner.running(plan) as step:
+            return _AllScores(step.run(_scores, takes_gradients=False))
 
     def _update(self, batch: Any, outputs: Any, metric: Metric) -> Any:
         if not isinstance(outputs, _AllScores):
@@ -184,6 +184,10 @@ class Evaluation:
         for scores in outputs:
             update_metric(metric, scores)
         return {}
+
+
+def _scores(run: ModelPass, batch: Any) -> TargetScores:
+    return run.predict(batch, LossSpec()).scores()
 
 
 def _has_targets(batch: Any, target_key: TargetKey) -> bool:

@@ -16,9 +16,7 @@ from composer.models import HuggingFaceModel
 from composer_masking.config import ExportOptions
 from composer_masking.distributed import on_rank_zero
 from composer_masking.errors import MaskingError, NotFinite
-from composer_masking.families.switches import in_mode
 from composer_masking.heads.base import find_logits
-from composer_masking.hosts.composer.adapters import adapter_for
 from composer_masking.hosts.composer.checkpoints import save_all_trained_weights
 from composer_masking.hosts.composer.host import ComposerHost
 from composer_masking.hosts.composer.link import TrainerLink
@@ -30,6 +28,7 @@ from composer_masking.hosts.composer.saving import (
     require_the_same_model,
     write_parts,
 )
+from composer_masking.models.switches import in_mode
 from composer_masking.plan.dataset_info import dataset_info_of
 from composer_masking.precision import rounding_tolerance, sharded_types
 
@@ -154,7 +153,7 @@ class ModelExport(ExportOptions, Callback):
         probe, losses, tolerance = self._probe(state)
         answers, staging = preview(state), self.path / ".partial"
         trained, saved = (
-            adapter_for(TrainerLink.of(state).model).transformer,
+            TrainerLink.of(state).driver.facts,
             {"step": int(state.timestamp.batch), **score},
         )
         assert trained is not None
@@ -182,16 +181,16 @@ class ModelExport(ExportOptions, Callback):
 
     def _probe(self, state: State) -> tuple[dict[str, torch.Tensor], torch.Tensor, float]:
         """Return a row, the trained model's losses on it, and how far the saved one's may be."""
-        host, adapter = ComposerHost(state), adapter_for(TrainerLink.of(state).model)
-        tokenizer, model = adapter.model.tokenizer, adapter.model
+        host, driver = ComposerHost(state), TrainerLink.of(state).driver
+        tokenizer, model = driver.model.tokenizer, driver.model
         tokens = torch.tensor([tokenizer.encode(_PROBE)[:24] if tokenizer else range(2, 12)])
         probe = {
             "input_ids": tokens,
-            **({"decoder_input_ids": tokens} if adapter.has_decoder else {}),
+            **({"decoder_input_ids": tokens} if driver.has_decoder else {}),
         }
         batch = host.to_device({**probe, "sequence_id": torch.zeros_like(tokens)})  # For MPT.
         with host.dry_run(model), in_mode(model, training=False):
-            losses = losses_of(find_logits(adapter.forward_without_loss(batch)), probe)
+            losses = losses_of(find_logits(driver.forward_without_loss(batch)), probe)
         if not all(
             is_finite for (is_finite,) in host.ranks.gather([bool(losses.isfinite().all())])
         ):

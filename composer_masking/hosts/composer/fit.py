@@ -1,8 +1,8 @@
 """What lasts for one ``fit()`` of one Trainer, and serves each of its steps."""
 
 import math
-import warnings
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -11,15 +11,14 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from composer_masking.config import NO_SKIPPING, SkipOptions, Unit, WeightingOptions
-from composer_masking.engine.policy import PolicyRunner, PolicyStep
+from composer_masking.engine.distillation import Distiller
+from composer_masking.engine.losses import StepLoss
+from composer_masking.engine.planner import Planner
 from composer_masking.engine.runner import ModelRunner
-from composer_masking.engine.step import StepRunner
-from composer_masking.errors import MaskingError
+from composer_masking.errors import MaskingError, warn
 from composer_masking.hosts.composer.completions import log_completions
-from composer_masking.hosts.composer.frozen import Teacher
 from composer_masking.hosts.composer.host import (
     ComposerHost,
-    declared_replicas,
     tensor_parallel_rows_agree,
 )
 from composer_masking.hosts.composer.inference import LossInference
@@ -27,13 +26,12 @@ from composer_masking.hosts.composer.link import TrainerLink
 from composer_masking.hosts.composer.memory import MemoryWatch
 from composer_masking.hosts.composer.readers import readers_of_training
 from composer_masking.hosts.composer.reference import Reference
-from composer_masking.objectives.base import LoaderContext, PolicyObjective
-from composer_masking.objectives.distillation import DistillationObjective
+from composer_masking.hosts.composer.tuning import ComposerVerbs
+from composer_masking.objectives.base import Objective
+from composer_masking.plan.columns import take_rows
 from composer_masking.plan.costs import Budget
-from composer_masking.plan.dataset_info import dataset_info_of
 from composer_masking.plan.examples import ExampleBatch
 from composer_masking.plan.plan import Plan
-from composer_masking.plan.rows import take_rows
 
 
 @dataclass
@@ -42,33 +40,42 @@ class StepOptions:
 
     weighting: WeightingOptions = field(default_factory=WeightingOptions)
     skipping: SkipOptions = NO_SKIPPING
-    teacher: Teacher | None = None
-    policy_objective: PolicyObjective | None = None
+    #: The algorithm itself, which loads the teacher.
+    distillation: Any = None
+    objective: Objective | None = None
     reference: Reference | None = None
 
 
 class Fit:
-    """Holds the engine's StepRunner, and has Composer hand it whole batches."""
+    """Plans each step with the engine, and has Composer hand it whole batches."""
 
     def __init__(self, state: State, link: TrainerLink, options: StepOptions) -> None:
         self.state, self.link, self.data_spec = state, link, link.data_spec
-        self.adapter, self.weighting = link.adapter, options.weighting
-        self._max_positions = options.skipping.max_positions
-        readers = partial(readers_of_training, state, self.adapter)
+        self.driver, self.weighting, self.objective = (
+            link.driver,
+            options.weighting,
+            options.objective,
+        )
+        self._max_positions, skipping = options.skipping.max_positions, options.skipping
+        readers = partial(readers_of_training, state, self.driver)
         self.host = ComposerHost(state, self.data_spec, readers)
         self.inference = LossInference(self.weighting)
-        has_terms = bool(options.teacher or options.policy_objective)
+        has_terms = bool(options.distillation or options.objective)
         self.memory = MemoryWatch(state, link, has_terms=has_terms)
-        teacher = None
-        if options.teacher is not None:
-            frozen = options.teacher.load(state, self.adapter)
-            objective = DistillationObjective(options.teacher.options, self.adapter, frozen.adapter)
-            teacher = frozen.runner(self.host, options.skipping), objective
-        self.step = StepRunner(
-            self.host, self.adapter, self.weighting, options.skipping, teacher=teacher
+        teachers, distiller = [], None
+        if (distillation := options.distillation) is not None:
+            teacher = distillation.load_teacher(state, self.driver.model)
+            distiller = Distiller(
+                distillation, self.driver, teacher.driver, is_sharded=teacher.is_sharded
+            )
+            teachers = [teacher.runner(self.host, skipping)]
+        self.runner = ModelRunner(self.host, self.driver, skipping, is_trained=True)
+        self.planner = Planner(
+            self.host, self.driver, self.weighting, skipping, [self.runner, *teachers], distiller
         )
-        self.policy = make_policy_runner(state, options, self.step.runner)
-        self.policy_step: PolicyStep | None = None
+        self.verbs = ComposerVerbs(state, options, self.runner) if self.objective else None
+        #: The step's batch with the objective's columns, which SAM or a retry runs several times.
+        self._annotated: Any = None
         self._counting_error: Exception | None = None
         self._num_empty_steps = 0
 
@@ -82,22 +89,30 @@ class Fit:
             get_num_samples_in_batch=self._count_samples,
         )
 
-    def plan(self, batch: Any) -> Plan:
-        """Plan the device batch, and agree on that with the other ranks."""
-        transform = self.data_spec.microbatch_transforms
-        may_skip = not self.memory.is_on or self._max_positions is not None
-        self.step.rescan()
-        self.step.planner.measure(lambda: self._pieces(batch)[0], transform)
-        if self.policy_step is not None:
-            batch = self.policy_step.start_pass(batch, self._budget, may_skip=may_skip)
-        plan = self.step.plan(batch, self._budget, self._read, may_skip=may_skip)
+    def plan(self, batch: Any) -> tuple[Plan, StepLoss | None]:
+        """Plan the device batch with the other ranks. Return the plan, and any objective's loss."""
+        planner, (budget, may_skip), step_loss = self.planner, self._limits(), None
+        planner.stages.rescan()
+        planner.measure(lambda: self._pieces(batch)[0], self.data_spec.microbatch_transforms)
+
+        def make_plan(mappings: Sequence[Any], may_move: bool) -> Plan:
+            (rows,) = mappings
+            return planner.plan(rows, budget, self._read, may_skip=may_skip, may_move=may_move)
+
+        if self.objective is None or self.verbs is None:
+            plan = make_plan([batch], True)
+        else:
+            self._annotated = self._annotated or self.objective.annotate(batch)
+            spec = replace(self.objective.spec, vocabulary=self.verbs.vocabulary)
+            step_loss = StepLoss(self.objective, self._annotated, spec, planner)
+            plan = step_loss.plan(make_plan)
         if plan.reorders_rows and not tensor_parallel_rows_agree(self.state, plan):
             raise MaskingError(
                 "ranks of one tensor-parallel group got different batches, so trimming would give "
                 "them different shapes",
                 "set trim_padding: false in skip_masked_tokens",
             )
-        return self.memory.guard(plan)
+        return self.memory.guard(plan), step_loss
 
     def stock_microbatches(self, plan: Plan) -> int:
         """Return how many microbatches Composer would have cut these rows into."""
@@ -105,24 +120,18 @@ class Fit:
             return len(plan.sources)
         if self._max_positions is not None:
             return 1
-        return sum(
-            math.ceil(len(rows.examples) / self._budget.rows_of(rows)) for rows in plan.sources
-        )
-
-    def end_pass(self) -> None:
-        self.step.end_pass()
-        if self.policy is not None:
-            self.policy.forget()
+        budget, _ = self._limits()
+        return sum(math.ceil(len(rows.examples) / budget.rows_of(rows)) for rows in plan.sources)
 
     def end_step(self, logger: Logger) -> None:
         state, plan = self.state, self.link.plan
         assert plan is not None
         self.memory.note_step(plan)
-        if self.policy_step is not None:
-            logger.log_metrics(self.policy_step.end())
-            log_completions(state, logger, self.policy_step.objective, self.policy_step.samples)
+        if self.objective is not None:
+            logger.log_metrics(self.objective.end_step())
+            log_completions(state, logger, self.objective)
         last = plan.microbatches.outlines[-1]
-        is_unrepresentative = plan.reorders_rows or self.policy or not last.num_targets
+        is_unrepresentative = plan.reorders_rows or self.objective or not last.num_targets
         if is_unrepresentative and isinstance(state.loss, Tensor):
             # kill_loss_spike and fdiff_metrics take the last microbatch's loss for the step's.
             state.loss = state.loss.new_tensor(state.total_loss_dict["loss/train/total"])
@@ -136,30 +145,31 @@ class Fit:
             )
 
     def close(self) -> None:
-        self.step.close()
-        if self.policy is not None:
-            self.policy.close()
+        for runner in self.planner.runners:
+            runner.close()
+        if self.verbs is not None:
+            self.verbs.close()
         if self._num_empty_steps > 1:
-            warnings.warn(f"{self._num_empty_steps} steps had no targets", stacklevel=2)
+            warn(f"{self._num_empty_steps} steps had no targets")
 
-    @property
-    def _budget(self) -> Budget:
+    def _limits(self) -> tuple[Budget, bool]:
         size, is_found = self.state.device_train_microbatch_size, self.state.auto_microbatching
-        return self.link.budget or Budget.of(size, self._max_positions, is_found=bool(is_found))
+        budget = self.link.budget or Budget.of(size, self._max_positions, is_found=bool(is_found))
+        return budget, not self.memory.is_on or self._max_positions is not None
 
     def _transform(self, batch: Any) -> Any:
         # Composer skips this for the batches that a resumed run has already seen.
-        batch = self.data_spec.batch_transforms(batch)
-        if self.policy is not None:
-            self.policy_step = PolicyStep(self.policy)
-            batch = self.policy_step.expand(batch, self._budget)
+        batch, self._annotated = self.data_spec.batch_transforms(batch), None
+        if self.verbs is not None:
+            self.verbs.begin(self._limits)
+            batch = self.verbs.objective.roll_out(batch)
         # Before the batch's first event, so that no callback takes its passes for the step's.
-        self.step.planner.check_real_rows(lambda: self._pieces(batch)[0])
+        self.planner.check_real_rows(lambda: self._pieces(batch)[0])
         return batch
 
     def _read(self, batch: Any) -> list[ExampleBatch]:
         counting_error, self._counting_error = self._counting_error, None
-        read = partial(self.step.planner.read, runs_every_row=self.host.cuts_batches)
+        read = partial(self.planner.read, runs_every_row=self.host.cuts_batches)
         sources = list(map(read, self._pieces(batch)))
         if counting_error is not None:
             # Only now, as our own errors say more: taking a row finds a column of another length.
@@ -195,37 +205,3 @@ class Fit:
         except Exception as error:
             self._counting_error = self._counting_error or error
             return 0
-
-
-def make_policy_runner(
-    state: State, options: StepOptions, policy: ModelRunner
-) -> PolicyRunner | None:
-    """Return None if the run has no PolicyObjective. All ranks must call."""
-    if (objective := options.policy_objective) is None:
-        return None
-
-    def describe_loader() -> LoaderContext:
-        if (dataset_info := dataset_info_of(state.dataloader)) is None:
-            raise MaskingError(
-                f"{objective.name} reads its rows through the loader masked_finetuning",
-                "set the loader's name to that",
-            )
-        is_training = state.dataloader is state.train_dataloader
-        step = int(state.timestamp.batch) if is_training else None
-        return LoaderContext(dataset_info, declared_replicas(state), state.rank_zero_seed, step)
-
-    host, frozen = (
-        ComposerHost(state),
-        options.reference and options.reference.load(state, policy.adapter),
-    )
-    reference = frozen.runner(host, options.skipping) if frozen else None
-    return PolicyRunner(
-        host,
-        objective,
-        options.weighting,
-        options.skipping,
-        policy,
-        reference,
-        describe_loader,
-        vocabulary=options.reference.vocabulary if options.reference else None,
-    )

@@ -10,13 +10,12 @@ from composer.distributed.prepare_distributed import parallelize_composer_model
 from composer.utils import FSDPConfig, reproducibility
 from torch import nn
 
-from composer_masking.config import DistillationOptions, SkipOptions
+from composer_masking.config import SkipOptions
 from composer_masking.engine.host import Host
 from composer_masking.engine.runner import ModelRunner
 from composer_masking.errors import MaskingError, describe_error
-from composer_masking.families.adapter import Adapter
-from composer_masking.families.switches import freeze_beside
-from composer_masking.hosts.composer.adapters import adapter_for
+from composer_masking.hosts.composer.drivers import driver_for
+from composer_masking.models.switches import freeze_beside
 from composer_masking.patching import patched
 
 ModelOrConfig = nn.Module | Mapping[str, Any]
@@ -41,23 +40,10 @@ class FrozenModel:
             _shard(model, role, state)
         else:
             state.device.module_to_device(model)
-        self.adapter = adapter_for(model.eval())
+        self.driver = driver_for(model.eval())
 
     def runner(self, host: Host, skipping: SkipOptions) -> ModelRunner:
-        return ModelRunner(host, self.adapter, skipping, role=self.role, is_sharded=self.is_sharded)
-
-
-class Teacher:
-    """Distillation's options, and its teacher. One from a config is built only once."""
-
-    def __init__(self, options: DistillationOptions) -> None:
-        self.options = options
-        self.frozen: FrozenModel | None = None
-
-    def load(self, state: State, student: Adapter) -> FrozenModel:
-        if self.frozen is None or not isinstance(self.options.teacher, Mapping):
-            self.frozen = FrozenModel(self.options.teacher, "teacher", state, student.model)
-        return self.frozen
+        return ModelRunner(host, self.driver, skipping, role=self.role, is_sharded=self.is_sharded)
 
 
 def name_of(model: ModelOrConfig) -> str:

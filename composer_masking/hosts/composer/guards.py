@@ -10,9 +10,9 @@ from torch import Tensor
 from composer_masking.batches import Batch, by_name
 from composer_masking.config import WeightingOptions
 from composer_masking.errors import MaskingError
-from composer_masking.families.adapter import Adapter
+from composer_masking.models.driver import ModelDriver
+from composer_masking.plan.columns import ENCODER_KEYS
 from composer_masking.plan.layout import Microbatch
-from composer_masking.plan.rows import ENCODER_KEYS
 
 _COUNTED_KEYS = ("labels", "loss_mask", "attention_mask", "decoder_attention_mask")
 
@@ -86,7 +86,7 @@ class TargetGuard:
     """Notices a change to a microbatch's labels or masks after its targets were counted."""
 
     def __init__(self, batch: Any, weighting: WeightingOptions, deferred: DeferredErrors) -> None:
-        self._target_key, self._deferred = weighting.target_key, deferred
+        self._target_key, self.deferred = weighting.target_key, deferred
         masks = (weighting.terms[over.name] for over in weighting.custom_masks)
         named = self._by_name(batch)
         self._before = {
@@ -110,11 +110,11 @@ class TargetGuard:
             if before is not None and after is not None and after.shape == before.shape:
                 before = before.to(after.device, non_blocking=True)
                 changed = (after != before) & ~(after.isnan() & before.isnan())
-                self._deferred.refuse(message, when=changed.any())
+                self.deferred.refuse(message, when=changed.any())
             elif (before is not None and after is not None) or (
                 before is not after and (fixed is None or key in fixed)
             ):
-                self._deferred.refuse(message)
+                self.deferred.refuse(message)
                 can_run = False
         return can_run
 
@@ -128,10 +128,12 @@ class TargetGuard:
 class InputGuard:
     """Notices a change to inputs that a layout has already rearranged, where it would be lost."""
 
-    def __init__(self, microbatch: Microbatch, adapter: Adapter, deferred: DeferredErrors) -> None:
-        self._deferred, batch = deferred, microbatch.batch
+    def __init__(
+        self, microbatch: Microbatch, driver: ModelDriver, deferred: DeferredErrors
+    ) -> None:
+        self.deferred, batch = deferred, microbatch.batch
         is_rearranged = microbatch.body_inputs is not None
-        self._keys = {*ENCODER_KEYS, *adapter.forward_args} - {"labels"} if is_rearranged else ()
+        self._keys = {*ENCODER_KEYS, *driver.forward_args} - {"labels"} if is_rearranged else ()
         self._before = {
             key: batch[key].clone() for key in self._keys if isinstance(batch.get(key), Tensor)
         }
@@ -142,4 +144,4 @@ class InputGuard:
             changed: Tensor | bool = before is not after
             if before is not None and isinstance(after, Tensor) and after.shape == before.shape:
                 changed = (after != before.to(after.device, non_blocking=True)).any()
-            self._deferred.retry_if(RetryReason.INPUTS, when=changed)
+            self.deferred.retry_if(RetryReason.INPUTS, when=changed)

@@ -13,14 +13,16 @@ from composer.distributed.shared_utils import generate_oom_hook
 from composer.utils import dist
 from torch.distributed.fsdp import FSDPModule
 
+from composer_masking.config import Stage
 from composer_masking.distributed import Ranks
-from composer_masking.engine.host import Host, WarnOnce
-from composer_masking.families.adapter import Adapter
+from composer_masking.engine.host import Host
+from composer_masking.errors import WarnOnce
 from composer_masking.hosts.composer.link import TrainerLink
+from composer_masking.models.driver import ModelDriver
 from composer_masking.patching import inherits
+from composer_masking.plan.columns import tensors_in
 from composer_masking.plan.dataset_info import max_seq_len_of
 from composer_masking.plan.plan import Plan
-from composer_masking.plan.rows import tensors_in
 
 # Transformer Engine's fp8 layers refuse any other number of positions.
 FP8_MULTIPLE = 16
@@ -38,6 +40,8 @@ class ComposerHost(Host):
     ``readers`` yields whatever else reads a microbatch or its logits, and may rely on their shapes.
     """
 
+    name, sampling_option = "skip_masked_tokens", "sampling_batch_size"
+
     def __init__(
         self,
         state: State,
@@ -46,8 +50,8 @@ class ComposerHost(Host):
         *,
         is_quiet: bool = False,
     ) -> None:
+        super().__init__(state.model, ranks_of(state))
         self._state, self._link, self._readers = state, TrainerLink.of(state), readers
-        self.model, self.ranks = state.model, ranks_of(state)
         self.warn = WarnOnce(is_quiet=True) if is_quiet else self._link.warn
         self.is_sharded, kept = state.fsdp_enabled, self._link.parity_results
         self.parity_results = {} if kept is None else kept
@@ -78,7 +82,7 @@ class ComposerHost(Host):
         is_found = self._state.auto_microbatching or self._link.evaluator_finds_its_size
         return 0 if is_found else max_seq_len_of(self._state.dataloader)
 
-    def unsupported_reasons(self, stage: str, adapter: Adapter) -> Iterator[str]:
+    def obstacles(self, stage: Stage, driver: ModelDriver) -> Iterator[str]:
         state, degree = self._state, tensor_parallel_degree(self._state)
         if stage == "trim_padding":
             if self.cuts_batches:
@@ -90,8 +94,8 @@ class ComposerHost(Host):
             yield from self._readers()
         elif stage == "sparse_logits":
             layer_plan = getattr(state.tp_config, "layer_plan", None) or {}
-            head = adapter.output_embedding
-            for name, module in adapter.model.named_modules():
+            head = driver.output_embedding
+            for name, module in driver.model.named_modules():
                 if module is head and name.replace("._fsdp_wrapped_module", "") in layer_plan:
                     yield "the LM head is split by tensor parallelism"
             yield from self._readers()
@@ -114,7 +118,7 @@ class ComposerHost(Host):
             checksum = zlib.crc32(raw.numpy().tobytes(), checksum)
         return checksum
 
-    def sync_out_of_memory(self) -> None:
+    def after_inference(self) -> None:
         if self._state.dataloader is self._state.train_dataloader:
             retry_if_any_rank_is_out_of_memory(self._state)
 

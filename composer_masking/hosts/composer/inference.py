@@ -15,14 +15,14 @@ from torch.autograd.function import BackwardCFunction
 from composer_masking.batches import by_name
 from composer_masking.config import MeanOver, Unit, WeightingOptions
 from composer_masking.errors import MaskingError
-from composer_masking.families.adapter import Adapter
 from composer_masking.heads.base import Head, HeadOutput, LossSpec, Predictions
 from composer_masking.hosts.composer.guards import DeferredErrors, RetryReason
 from composer_masking.hosts.composer.outputs import LazyOutputs
 from composer_masking.loss import Edge, Node, edge_of, nodes_behind, rounding_error
+from composer_masking.models.driver import ModelDriver
+from composer_masking.plan.columns import take_rows
 from composer_masking.plan.layout import Microbatch
 from composer_masking.plan.plan import Plan
-from composer_masking.plan.rows import take_rows
 from composer_masking.reductions import SEQUENCE_MARK
 
 LONE_ENTRY = "loss"
@@ -38,7 +38,7 @@ class ForwardPass:
 
     plan: Plan
     microbatch: Microbatch
-    adapter: Adapter
+    driver: ModelDriver
     head: Head
     outputs: Any
     loss_mask: Tensor | None  # The weights as the model's own loss got them, if it did.
@@ -114,7 +114,7 @@ class LossInference:
 
     def mean_of(self, name: str, value: Tensor, forward: ForwardPass) -> Mean:
         """Return what a scalar is, where ``terms`` leaves it a mean over the targets."""
-        if not (forward.adapter.has_own_loss and forward.microbatch.targets):
+        if not (forward.driver.has_own_loss and forward.microbatch.targets):
             return EVEN_MEAN
         known = (name, forward.loss_mask is not None)
         if known not in self._means:
@@ -246,10 +246,10 @@ def is_opaque(node: Node) -> bool:
 
 
 def traced_loss_mask(
-    adapter: Adapter, plan: Plan, microbatch: Microbatch, batch: Any, device: torch.device
+    driver: ModelDriver, plan: Plan, microbatch: Microbatch, batch: Any, device: torch.device
 ) -> Tensor | None:
     """Return weights that ask for a gradient, so that the graph shows which entries used them."""
-    if not (adapter.has_own_loss and isinstance(batch, Mapping)):
+    if not (driver.has_own_loss and isinstance(batch, Mapping)):
         return None
     if plan.reduction == "sequence_mean":
         weights = microbatch.weights.float().to(device, non_blocking=True)

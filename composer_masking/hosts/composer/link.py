@@ -10,7 +10,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
-from functools import partial
+from functools import cached_property, partial
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -24,9 +24,10 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from composer_masking.counting import get_num_tokens_in_batch
-from composer_masking.engine.host import WarnOnce
-from composer_masking.errors import MaskingError
+from composer_masking.errors import MaskingError, WarnOnce
+from composer_masking.hosts.composer.drivers import driver_for
 from composer_masking.hosts.composer.reference import LoadArguments
+from composer_masking.models.driver import ModelDriver
 from composer_masking.patching import Patches
 from composer_masking.plan.costs import Budget
 from composer_masking.plan.plan import Plan
@@ -72,7 +73,7 @@ def after(moment: Event | str) -> HookPoint:
     return HookPoint(moment, True)
 
 
-class StepDriver:
+class StepCursor:
     """Drives a generator that yields each HookPoint at which it wants to go on.
 
     That lets a step be written from top to bottom although Composer runs the loop. The step's state
@@ -123,7 +124,7 @@ class MicrobatchLoop:
 
     def run(self, steps: StepGenerator) -> Any:
         trainer, trainer_class = self._trainer, self._trainer.__class__
-        driver, run_event = StepDriver(steps), trainer.engine.run_event
+        driver, run_event = StepCursor(steps), trainer.engine.run_event
         patches = Patches()
         patches.set(
             trainer.engine, "run_event", lambda event: driver.around(event, run_event, event)
@@ -176,7 +177,6 @@ class TrainerLink:
         self.evaluator_finds_its_size = False
         # Kept here for the algorithms, which several Trainers may share.
         self.options: Any = None
-        self.adapter: Any = None
         self.fit: Any = None
         self.evaluation: Any = None
         #: What `check` cuts a step by, where that is not the run's own budget.
@@ -192,6 +192,11 @@ class TrainerLink:
     def model(self) -> nn.Module:
         """The ComposerModel, outside any DDP wrapper."""
         return self._trainer._original_model
+
+    @cached_property
+    def driver(self) -> ModelDriver:
+        """The model's driver, which keeps what has been measured until the fit ends."""
+        return driver_for(self.model)
 
     @property
     def data_spec(self) -> DataSpec:
@@ -251,6 +256,7 @@ class TrainerLink:
     def restore(self) -> None:
         """Undo all that was done for a fit."""
         self._patches.close()
+        vars(self).pop("driver", None)
         fit, self.fit = self.fit, None
         if fit is not None:
             fit.close()

@@ -5,10 +5,7 @@ Composer tells a loader nothing about its run, so the check runs when a Trainer 
 
 import inspect
 import traceback
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,33 +16,19 @@ from composer.utils import dist
 
 from composer_masking.config import DEFAULT_SEED, IGNORE_INDEX, LoaderOptions
 from composer_masking.counting import get_token_counts
-from composer_masking.errors import (
-    MaskingError,
-    counted,
-    yaml_key,
-)
-from composer_masking.hosts.composer.adapters import adapter_for, stock_owner
-from composer_masking.hosts.composer.fit import StepOptions
+from composer_masking.data.usage import needs_weighting, require_usable
+from composer_masking.hosts.composer.drivers import stock_owner
 from composer_masking.hosts.composer.host import ranks_of
 from composer_masking.hosts.composer.link import TrainerLink, running_trainer
 from composer_masking.hosts.composer.outputs import log_groups_by_name
 from composer_masking.lookup import beside
 from composer_masking.metrics import LossPerSource
-from composer_masking.objectives.on_policy import OnPolicy
+from composer_masking.plan.columns import take_rows
 from composer_masking.plan.dataset_info import (
     NUM_SAMPLES,
     DatasetInfo,
-    RowKind,
     dataset_info_of,
 )
-from composer_masking.plan.rows import take_rows
-
-_run_seed = ContextVar("run_seed", default=DEFAULT_SEED)
-_LINES_TO_ADD = {
-    RowKind.PAIRS: "preference_tuning: {objective: dpo}",
-    RowKind.LABELLED: "preference_tuning: {objective: kto}",
-    RowKind.PROMPTS: "policy_optimization: {objective: grpo, reward: module:function}",
-}
 
 
 def _taking_loader_options(build: Callable[..., DataSpec]) -> Callable[..., DataSpec]:
@@ -53,7 +36,7 @@ def _taking_loader_options(build: Callable[..., DataSpec]) -> Callable[..., Data
     own = list(inspect.signature(build).parameters.values())[:2]
     added = inspect.signature(LoaderOptions).parameters.values()
     build.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
-    return yaml_key("masked_finetuning")(build)
+    return build
 
 
 @_taking_loader_options
@@ -65,20 +48,24 @@ def build_masked_finetuning_loader(
     Its batches have ``input_ids``, ``attention_mask``, ``labels``, ``loss_mask``, ``source_id``
     and ``where``.
     """
-    # Imported late, as llm-foundry loads this module whenever it looks up any loader.
-    from composer_masking.data.loader import build_loader
-
     # llm-foundry passes on the loader's own values alone.
     path, seed = _foundrys("train_from_yaml", "yaml_path"), _foundrys("train", "seed")
     with beside(path and Path(path)):
-        loader: Any = build_loader(
-            tokenizer,
-            device_batch_size,
-            LoaderOptions(*args, **kwargs),
-            rank=dist.get_global_rank(),
-            world_size=dist.get_world_size(),
-            seed=_run_seed.get() if seed is None else seed,
+        options = LoaderOptions(*args, **kwargs)
+        return build_spec(
+            tokenizer, device_batch_size, options, DEFAULT_SEED if seed is None else seed
         )
+
+
+def build_spec(tokenizer: Any, batch_size: int, options: LoaderOptions, seed: int) -> DataSpec:
+    """Build this rank's loader, whose rows come in the order of a run with this seed."""
+    # Imported late, as llm-foundry loads this module whenever it looks up any loader.
+    from composer_masking.data.loader import build_loader
+
+    rank, world_size = dist.get_global_rank(), dist.get_world_size()
+    loader: Any = build_loader(
+        tokenizer, batch_size, options, rank=rank, world_size=world_size, seed=seed
+    )
     has_decoder = loader.dataset_info.has_decoder
     return DataSpec(
         loader,
@@ -86,16 +73,6 @@ def build_masked_finetuning_loader(
         get_num_samples_in_batch=_count_rows,
         get_num_tokens_in_batch=partial(get_token_counts, is_encoder_decoder=has_decoder),
     )
-
-
-@contextmanager
-def with_run_seed(seed: int) -> Iterator[None]:
-    """Have the loaders that are built meanwhile order their rows as a run of this seed does."""
-    token = _run_seed.set(seed)
-    try:
-        yield
-    finally:
-        _run_seed.reset(token)
 
 
 def _foundrys(function: str, variable: str) -> Any:
@@ -128,9 +105,14 @@ class LoaderValidator:
             _add_loss(state)
         _add_loss_per_source(state, link.model, dataset_info, is_training)
         if (id(state), state.dataloader_label) not in self._validated:
-            require_usable(dataset_info, link.options, is_training=is_training)
-            require_same_format(dataset_info, adapter_for(link.model).has_decoder)
-            require_disjoint(dataset_info_of(state.train_dataloader), dataset_info)
+            require_usable(
+                dataset_info,
+                trained=dataset_info_of(state.train_dataloader),
+                is_training=is_training,
+                has_decoder=link.driver.has_decoder,
+                weighting=link.options and link.options.weighting,
+                objective=link.options and link.options.objective,
+            )
             if is_training and dataset_info.chat_template is not None:
                 # Every export then has the template that was trained, a borrowed one too.
                 dataset_info.tokenizer.chat_template = dataset_info.chat_template
@@ -140,91 +122,11 @@ class LoaderValidator:
         if is_training and link.options is None:
             mask = batch["loss_mask"]  # A stream may not have been read ahead.
             if ((mask != 0) & (mask != 1)).any():
-                raise _needs_weighting("a batch")
+                raise needs_weighting("a batch")
         is_cut_by_composer = link.options is None or not is_training
         if is_cut_by_composer and (state.fsdp_enabled or state.auto_microbatching):
             return _as_long_as_the_others(batch, state)
         return batch
-
-
-def require_usable(
-    dataset_info: DatasetInfo, options: StepOptions | None, *, is_training: bool
-) -> None:
-    """Refuse rows that the run cannot train on. ``options`` is None without our algorithms."""
-    objective, holdout = options.policy_objective if options else None, dataset_info.holdout
-    if holdout.fraction and holdout.is_read == is_training:
-        warnings.warn(
-            "the train loader reads only the held-out rows; move holdout to the eval_loader"
-            if is_training
-            else "an eval_loader reads the rows that are trained, and not those that are held out; "
-            "give it holdout: true",
-            stacklevel=2,
-        )
-    for kind, where in dataset_info.kinds.items():
-        if objective is not None and kind not in objective.kinds:
-            if is_training or kind != RowKind.ANSWERS:
-                raise MaskingError(
-                    f"{where} has {kind.value}, but {objective.needs}", objective.otherwise
-                )
-        elif objective is None and kind != RowKind.ANSWERS:
-            raise MaskingError(
-                f"{where} has {kind.value}, which a plain fine-tune cannot use",
-                "give it a response and no label, or add this under algorithms:\n  "
-                f"{_LINES_TO_ADD[kind]}",
-            )
-    if isinstance(objective, OnPolicy):
-        _require_room(dataset_info, objective.options.max_new_tokens)
-    if is_training and options is None and dataset_info.first_weight:
-        raise _needs_weighting(dataset_info.first_weight)
-    is_per_sequence = options is not None and options.weighting.reduction == "sequence_mean"
-    if is_training and is_per_sequence and dataset_info.first_row_weight:
-        warnings.warn(
-            f"the weight of {dataset_info.first_row_weight} has no effect, as sequence_mean gives "
-            "every example the same weight; use token_mean or sequence_sum",
-            stacklevel=2,
-        )
-
-
-def _require_room(dataset_info: DatasetInfo, max_new_tokens: int) -> None:
-    """Refuse a source with more prompts than ``max_lost`` allows that nothing is sampled for."""
-    # A causal prompt's length counts its first sampled token.
-    further = 0 if dataset_info.has_decoder else max_new_tokens - 1
-    for source in dataset_info.targets:
-        counts, limit = source.prompt_lengths, dataset_info.max_seq_len
-        lost = sum(count for length, count in counts.items() if length + further > limit)
-        if lost > dataset_info.max_lost * (total := sum(counts.values())):
-            raise MaskingError(
-                f"{source.label} loses {lost:,} of its {counted(total, 'prompt')} at max_seq_len "
-                f"{limit} with max_new_tokens {max_new_tokens}, and max_lost is "
-                f"{dataset_info.max_lost:g}",
-                f"set max_seq_len to {max(counts) + further} to keep them all, or raise max_lost",
-            )
-
-
-def require_disjoint(trained: DatasetInfo | None, other: DatasetInfo) -> None:
-    """Refuse a held-out loader that may read rows of the train loader."""
-    ours, theirs = other.holdout, (trained or other).holdout
-    if ours.is_read and (ours.seed != theirs.seed or ours.fraction > theirs.fraction):
-        raise MaskingError(
-            "a loader with holdout has another validation_fraction or shuffle_seed than the train "
-            "loader, so it would score rows that are trained",
-            "give both the same",
-        )
-
-
-def require_same_format(dataset_info: DatasetInfo, has_decoder: bool | None) -> None:
-    if has_decoder is not None and has_decoder != dataset_info.has_decoder:
-        raise MaskingError(
-            f"the model is {'an' if has_decoder else 'not an'} encoder-decoder",
-            f"set decoder_only_format: {str(not has_decoder).lower()} in the loader's dataset",
-        )
-
-
-def _needs_weighting(where: str) -> MaskingError:
-    return MaskingError(
-        f"{where} has a weight, and nothing in this run would apply it",
-        "add this under algorithms:\n  loss_token_weighting: {}",
-    )
 
 
 def _as_long_as_the_others(batch: dict[str, Any], state: State) -> dict[str, Any]:

@@ -165,7 +165,7 @@ class ModelLoss:
             else:
                 # One denominator serves all, so the total may combine its entries in any way.
                 values[TOTAL], means[TOTAL], trained = parsed.own_total, shared, [TOTAL]
-        router_loss = self.forward.adapter.router_loss(self.forward.outputs)
+        router_loss = self.forward.driver.router_loss(self.forward.outputs)
         if isinstance(loss, Tensor) and (router_loss is not None or added):
             values, means = {CROSS_ENTROPY: loss}, {CROSS_ENTROPY: means[LONE_ENTRY]}
             if router_loss is not None:
@@ -188,7 +188,7 @@ class ModelLoss:
 
     def _over(self, name: str) -> MeanOver | None:
         """Return what an entry is known to be a mean over, without any inference."""
-        known = self.weighting.over(name) or self.forward.adapter.known_terms.get(name)
+        known = self.weighting.over(name) or self.forward.driver.known_terms.get(name)
         return self._reduced.get(name, known)
 
     def _to_scalar(self, name: str, value: Tensor) -> Tensor:
@@ -254,14 +254,14 @@ def require_intact_logits(forward: ForwardPass) -> None:
     """Refuse logits that a fused cross-entropy may have overwritten with its gradient."""
     outputs = forward.outputs
     loss = outputs.get("loss") if isinstance(outputs, Mapping) else None
-    if loss is None or not (forward.adapter.may_overwrite_logits and forward.microbatch.targets):
+    if loss is None or not (forward.driver.may_overwrite_logits and forward.microbatch.targets):
         return
     with torch.no_grad():
         found = forward.predictions().cross_entropies()
-        router_loss = forward.adapter.router_loss(outputs)
+        router_loss = forward.driver.router_loss(outputs)
         loss = loss if router_loss is None else loss - router_loss
     forward.deferred.refuse(
-        f"{forward.adapter.name} computes its loss with patched code, and that loss is not the "
+        f"{forward.driver.name} computes its loss with patched code, and that loss is not the "
         "cross-entropy of the logits that it returns, so they may have been overwritten; turn "
         "off the fused cross-entropy, or compute the loss in the ComposerModel's loss()",
         when=True if found is None else ~equals_cross_entropy(loss, *found),

@@ -1,6 +1,5 @@
 """The callback ``token_count_monitor``, which logs what each step trained on."""
 
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -9,10 +8,8 @@ from composer import Callback, Event, Logger, State
 from composer_masking.batches import by_name
 from composer_masking.config import MonitorOptions, Unit, WeightingOptions
 from composer_masking.counting import Counts
-from composer_masking.engine.host import WarnOnce
 from composer_masking.engine.planner import Planner
-from composer_masking.errors import MaskingError, describe_error
-from composer_masking.hosts.composer.adapters import adapter_for
+from composer_masking.errors import MaskingError, WarnOnce, describe_error, warn
 from composer_masking.hosts.composer.algorithms import step_algorithms
 from composer_masking.hosts.composer.checkpoints import allow_missing_state
 from composer_masking.hosts.composer.host import (
@@ -80,10 +77,9 @@ class TokenCountMonitor(MonitorOptions, Callback):
 
     def fit_start(self, state: State, logger: Logger) -> None:
         for column in dropped_weight_columns(state.dataloader):
-            warnings.warn(
-                f"the train shards have a {column} column, which this loader drops; use the "
-                "loader masked_finetuning, with loss_token_weighting under algorithms",
-                stacklevel=2,
+            warn(
+                f"the train shards have a {column} column, which this loader drops",
+                "use the loader masked_finetuning, with loss_token_weighting under algorithms",
             )
         if not step_algorithms(state):
             link = TrainerLink.of(state)
@@ -150,7 +146,7 @@ class StockStepCounter:
 
     def __init__(self, state: State, link: TrainerLink, weighting: WeightingOptions) -> None:
         self.state, self.link, self.weighting = state, link, weighting
-        self.planner = Planner(ComposerHost(state), adapter_for(link.model), weighting)
+        self.planner = Planner(ComposerHost(state), link.driver, weighting)
         self.warn = WarnOnce()
 
     def watch_step(self, loop: MicrobatchLoop) -> Any:
@@ -197,15 +193,15 @@ class StockStepCounter:
         return not source.weights.equal(unweighted.cpu().double())
 
     def _rule(self, batch: Any) -> MaskRule:
-        adapter, weighting = self.planner.adapter, self.weighting
+        driver, weighting = self.planner.driver, self.weighting
         is_per_row = has_row_labels(by_name(batch, weighting.target_key))
-        if not is_per_row and adapter.shifts(weighting) is None:
+        if not is_per_row and driver.shifts(weighting) is None:
             self.warn(
-                f"cannot tell whether {adapter.name} shifts its labels, so tokens are counted as "
+                f"cannot tell whether {driver.name} shifts its labels, so tokens are counted as "
                 "for a causal model; set shift_labels in token_count_monitor"
             )
             weighting = replace(weighting, shift_labels=True)
-        return adapter.rule(weighting, batch)
+        return driver.rule(weighting, batch)
 
     def _weights_given(self, source: ExampleBatch, rule: MaskRule) -> Counts:
         # Composer gives the microbatch a share, and the model spreads it evenly over every label

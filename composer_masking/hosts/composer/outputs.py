@@ -11,10 +11,10 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from composer_masking.config import IGNORE_INDEX
-from composer_masking.families.adapter import Adapter
 from composer_masking.heads.base import ChunkedPredictions, TargetScores
 from composer_masking.hosts.composer.link import Metrics, TrainerLink
 from composer_masking.metrics import LOGIT_ROWS, GroupedMean, LossPerSource
+from composer_masking.models.driver import ModelDriver
 from composer_masking.patching import full_name, patched
 from composer_masking.plan.dataset_info import UNNAMED, dataset_info_of
 
@@ -39,10 +39,12 @@ class LazyOutputs(MutableMapping[Any, Any]):
     _logits: Tensor | None
     _was_edited: bool
 
-    def __init__(self, own: Mapping[str, Any], found: ChunkedPredictions, adapter: Adapter) -> None:
-        router_loss = adapter.router_loss(own)
+    def __init__(
+        self, own: Mapping[str, Any], found: ChunkedPredictions, driver: ModelDriver
+    ) -> None:
+        router_loss = driver.router_loss(own)
         loss = found.means[0] if router_loss is None else found.means[0] + router_loss
-        values = {**({"loss": loss} if adapter.forward_returns_loss else {}), **own, "logits": None}
+        values = {**({"loss": loss} if driver.forward_returns_loss else {}), **own, "logits": None}
         vars(self).update(predictions=found, own_loss=loss, _values=values, _own=own)
         vars(self).update(_logits=None, _was_edited=False)
 

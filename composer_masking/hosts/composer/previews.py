@@ -13,7 +13,6 @@ from torch.utils.data import IterableDataset
 from composer_masking.config import SkipOptions
 from composer_masking.engine.sampler import Sampler
 from composer_masking.heads.base import LossSpec
-from composer_masking.hosts.composer.adapters import adapter_for
 from composer_masking.hosts.composer.host import ComposerHost
 from composer_masking.hosts.composer.link import TrainerLink
 from composer_masking.plan.dataset_info import DatasetInfo, dataset_info_of
@@ -35,8 +34,8 @@ class Preview:
 def preview(state: State) -> list[Preview]:
     """Answer some prompts of the first evaluation loader, if that is ours. All ranks must call."""
     loader: Any = state.evaluators[0].dataloader.dataloader if state.evaluators else None
-    dataset_info, adapter = dataset_info_of(loader), adapter_for(TrainerLink.of(state).model)
-    if dataset_info is None or adapter.has_own_loss or isinstance(loader.dataset, IterableDataset):
+    dataset_info, driver = dataset_info_of(loader), TrainerLink.of(state).driver
+    if dataset_info is None or driver.has_own_loss or isinstance(loader.dataset, IterableDataset):
         return []
     rows = (loader.dataset[at] for at in range(min(len(loader.dataset), _ROWS_TO_CHOOSE_FROM)))
     examples = (example for row in rows for example in row["examples"][:1])
@@ -45,16 +44,16 @@ def preview(state: State) -> list[Preview]:
     prompts = sorted(lengths, key=lambda prompt: (lengths[prompt], len(prompt)))[:_PROMPTS]
     if not prompts:
         return []
-    assert adapter.transformer is not None
-    context = getattr(adapter.transformer.config, "max_position_embeddings", None) or 2**30
+    assert driver.facts is not None
+    context = getattr(driver.facts.config, "max_position_embeddings", None) or 2**30
     length = min(max(2 * lengths[prompts[-1]], _FEWEST_TOKENS), _MOST_TOKENS)
     length = max(min(length, context - max(map(len, prompts))), 1)
     tokenizer = dataset_info.tokenizer
     stops = {each for each in (tokenizer.eos_token_id, dataset_info.end_token) if each is not None}
-    stops |= adapter.transformer.stop_tokens
+    stops |= driver.facts.stop_tokens
     host, spec = ComposerHost(state, is_quiet=True), LossSpec(temperature=_GREEDY)
     draws = torch.full((len(prompts), length), 0.5, dtype=torch.float64)
-    answers = Sampler(host, adapter, SkipOptions(), spec, None)([*map(list, prompts)], draws, stops)
+    answers = Sampler(host, driver, SkipOptions(), spec, None)([*map(list, prompts)], draws, stops)
     decode = partial(tokenizer.decode, skip_special_tokens=True)
     return [
         Preview(decode(prompt), decode(answer), has_stopped=answer[-1] in stops)

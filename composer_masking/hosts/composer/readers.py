@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from composer import Callback, Event, State
 from torchmetrics import Metric
 
-from composer_masking.families.adapter import Adapter
-from composer_masking.hosts.composer.adapters import stock_owner
+from composer_masking.hosts.composer.drivers import stock_owner
 from composer_masking.hosts.composer.outputs import is_standard
+from composer_masking.models.driver import ModelDriver
 from composer_masking.patching import full_name, inherits
 
 _READS_POSITIONS = "llmfoundry.callbacks.loss_perp_v_len_callback.LossPerpVsContextLengthLogger"
@@ -27,19 +27,19 @@ _READS_EVALUATION = (
 )
 
 
-def readers_of_training(state: State, adapter: Adapter) -> Iterator[str]:
+def readers_of_training(state: State, driver: ModelDriver) -> Iterator[str]:
     for callback in state.callbacks:
         if inherits(callback, _READS_POSITIONS) or getattr(callback, "needs_full_batch", False):
             yield f"{type(callback).__name__} reads every position"
     for algorithm in state.algorithms:
         if any(algorithm.match(event, state) for event in _LOSS_EVENTS):
             yield f"{type(algorithm).__name__} may change the outputs or the loss"
-    if not (adapter.has_own_loss and getattr(adapter.model, "supports_trimming", False)):
-        yield from _metrics(state.train_metrics or {}, "train", adapter)
+    if not (driver.has_own_loss and getattr(driver.model, "supports_trimming", False)):
+        yield from _metrics(state.train_metrics or {}, "train", driver)
 
 
 def readers_of_evaluation(
-    state: State, adapter: Adapter, metrics: Mapping[str, Metric]
+    state: State, driver: ModelDriver, metrics: Mapping[str, Metric]
 ) -> Iterator[str]:
     for callback in state.callbacks:
         if _may_read_evaluation(callback):
@@ -48,13 +48,13 @@ def readers_of_evaluation(
         is_ours = full_name(type(algorithm)).startswith("composer_masking.")
         if not is_ours and any(algorithm.match(event, state) for event in _EVALUATION_EVENTS):
             yield f"{type(algorithm).__name__} may change an evaluation"
-    if not stock_owner(adapter.model, "eval_forward"):
-        yield f"{type(adapter.model).__name__} has an eval_forward of its own"
-    yield from _metrics(metrics, "eval", adapter)
+    if not stock_owner(driver.model, "eval_forward"):
+        yield f"{type(driver.model).__name__} has an eval_forward of its own"
+    yield from _metrics(metrics, "eval", driver)
 
 
-def _metrics(metrics: Mapping[str, Metric], kind: str, adapter: Adapter) -> Iterator[str]:
-    model = adapter.model
+def _metrics(metrics: Mapping[str, Metric], kind: str, driver: ModelDriver) -> Iterator[str]:
+    model = driver.model
     for name, metric in metrics.items():
         if not is_standard(metric):
             yield f"the {kind} metric {name} may read unscored positions"

@@ -1,7 +1,6 @@
 """The model that a policy is measured against: a given one, or the policy as the run started."""
 
 import copy
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,11 +12,11 @@ from composer.utils import dist, parse_uri, partial_format
 from torch import nn
 
 from composer_masking.distributed import local_part
-from composer_masking.errors import MaskingError
-from composer_masking.families.adapter import Adapter
-from composer_masking.families.switches import adapters_are_idle, trains_only_adapters
+from composer_masking.errors import MaskingError, warn
 from composer_masking.hosts.composer.frozen import FrozenModel, ModelOrConfig
-from composer_masking.objectives.vocabulary import REFERENCE_ROLES, shared_vocabulary
+from composer_masking.models.driver import ModelDriver
+from composer_masking.models.switches import adapters_are_idle, trains_only_adapters
+from composer_masking.models.vocabulary import shared_vocabulary
 
 _NAME_A_REFERENCE = "or set `reference` to the model that the run started from"
 
@@ -105,11 +104,10 @@ class Reference:
             return
         self.origin = ReferenceOrigin(adapters_off=self._trains_only_adapters)
         without = "any adapter" if self._trains_only_adapters else "the weights of any load_path"
-        warnings.warn(
+        warn(
             "this checkpoint is from a release whose default reference was the model as built, "
-            f"without {without}, and the run goes on with that reference; to take these weights as "
-            "the reference, start a new run with load_weights_only: true",
-            stacklevel=2,
+            f"without {without}, and the run goes on with that reference",
+            "to take these weights as the reference, start a new run with load_weights_only: true",
         )
 
     def finalize(self, state: State, policy: nn.Module) -> None:
@@ -122,28 +120,26 @@ class Reference:
             self.origin = self._rebuild(model, self.origin, state, policy)
         self._copy = None  # Only now, so that a fit after a refusal is refused too.
 
-    def load(self, state: State, policy: Adapter) -> FrozenModel | None:
+    def load(self, state: State, policy: ModelDriver) -> FrozenModel | None:
         """Return the reference, or None for the policy without adapters. All ranks must call."""
         if self.frozen is None and self.given is not None:
-            self.frozen = FrozenModel(self.given, REFERENCE_ROLES[1], state, policy.model)
-            self.vocabulary = shared_vocabulary(policy, self.frozen.adapter, REFERENCE_ROLES)
+            self.frozen = FrozenModel(self.given, "reference", state, policy.model)
+            self.vocabulary = shared_vocabulary(policy, self.frozen.driver, "reference")
         return self.frozen
 
     def _start(self, model: nn.Module, state: State, policy: nn.Module) -> ReferenceOrigin:
         if self._is_resumed and state.timestamp.batch > 0:
-            warnings.warn(
+            warn(
                 "the checkpoint's run had no default reference, so from here on the reference is "
-                "the checkpoint itself; to keep an earlier one, set `reference`",
-                stacklevel=2,
+                "the checkpoint itself",
+                "to keep an earlier one, set `reference`",
             )
         if self._trains_only_adapters and all(dist.all_gather_object(adapters_are_idle(policy))):
             return ReferenceOrigin(adapters_off=True)
         path = state.load_path and self._loading.resolve(state.load_path, state.run_name)
         is_as_asked = str(state.load_path) == str(self._loading.path)
         keys = self._loading.ignore_keys if is_as_asked else None
-        self.frozen = self.frozen or FrozenModel(
-            model, REFERENCE_ROLES[1], state, policy, is_ours=True
-        )
+        self.frozen = self.frozen or FrozenModel(model, "reference", state, policy, is_ours=True)
         if not _copy_weights(policy, model) and path:
             self._loading.load_weights(model, path, keys)
         listed = list(keys) if keys and not callable(keys) else None
@@ -158,9 +154,7 @@ class Reference:
         # With this setting only the first rank reads a checkpoint, and sharding then spreads it.
         if path and state.load_monolith_rank0_only:
             self._loading.load_weights(model, path, keys)
-        self.frozen = self.frozen or FrozenModel(
-            model, REFERENCE_ROLES[1], state, policy, is_ours=True
-        )
+        self.frozen = self.frozen or FrozenModel(model, "reference", state, policy, is_ours=True)
         if path and not state.load_monolith_rank0_only:
             self._loading.load_weights(model, path, keys)
         for parameter in () if self.frozen.is_sharded else model.parameters():
@@ -191,11 +185,13 @@ class Reference:
 @torch.no_grad()
 def _copy_weights(source: nn.Module, target: nn.Module) -> bool:
     """Copy one model's weights to another, or return False if they are split differently."""
-    theirs, ours = (list(map(local_part, model.parameters())) for model in (source, target))
-    is_alike = [parameter.shape for parameter in theirs] == [parameter.shape for parameter in ours]
+    sources, targets = (list(map(local_part, model.parameters())) for model in (source, target))
+    is_alike = [parameter.shape for parameter in sources] == [
+        parameter.shape for parameter in targets
+    ]
     if not all(dist.all_gather_object(is_alike)):
         return False
-    for our, their in zip([*ours, *target.buffers()], [*theirs, *source.buffers()], strict=False):
-        if our.shape == their.shape:  # A buffer may be a cache that has grown.
-            our.copy_(their)
+    for new, old in zip([*targets, *target.buffers()], [*sources, *source.buffers()], strict=False):
+        if new.shape == old.shape:  # A buffer may be a cache that has grown.
+            new.copy_(old)
     return True

@@ -30,7 +30,7 @@ from composer_masking.loss import (
     nodes_behind,
     nodes_from,
 )
-from composer_masking.plan.rows import tensors_in
+from composer_masking.plan.columns import tensors_in
 
 UNREDUCED_CURE = (
     "return it unreduced, shaped like labels, or compute it as "
@@ -91,7 +91,7 @@ def _correct_cross_entropies(
     """
     with torch.set_grad_enabled(bool(unrouted)):
         found = predictions.cross_entropies()
-    if found is not None and not forward.adapter.is_cross_entropy:
+    if found is not None and not forward.driver.is_cross_entropy:
         matches = {term.name: equals_cross_entropy(term.values, *found) for term in even}
     else:
         flag = torch.tensor(found is not None).to(predictions.logits.device, non_blocking=True)
@@ -181,7 +181,7 @@ def _gradient_scaler(
     weights = predictions.targets.weights
     factors = predictions.spread(weights / forward.plan.mean_weight, elsewhere=0.0)
     is_unscored = predictions.spread(torch.zeros_like(weights), elsewhere=1.0).bool()
-    deferred, is_known = forward.deferred, forward.adapter.is_cross_entropy
+    deferred, is_known = forward.deferred, forward.driver.is_cross_entropy
 
     def scale(gradient: Tensor) -> Tensor:
         if not is_known:
@@ -218,9 +218,9 @@ def _require_logits_alone(
                 branches.append(edge)
                 is_sum = node.name() in ("AddBackward0", "SubBackward0")
                 is_added &= is_sum and torch.Size(node._input_metadata[0].shape).numel() == 1
-    if not branches or (is_added and not forward.adapter.has_own_loss):
+    if not branches or (is_added and not forward.driver.has_own_loss):
         return
-    if is_added and not forward.adapter.has_router_loss:
+    if is_added and not forward.driver.has_router_loss:
         shared = nodes_from(branches, logits.__eq__) & nodes_behind([predictions.logits])
         is_added = not any(node.next_functions for node in shared)
     if not is_added:

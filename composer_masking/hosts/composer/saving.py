@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from composer_masking.errors import MaskingError
-from composer_masking.families.misreading import refusing_missing_weights
-from composer_masking.families.transformer import Transformer
+from composer_masking.models.facts import ModelFacts
+from composer_masking.models.misreading import refusing_missing_weights
 from composer_masking.plan.dataset_info import DatasetInfo
 
 #: The folders of an export.
@@ -59,7 +59,7 @@ def losses_of(logits: Tensor, batch: dict[str, Tensor]) -> Tensor:
 
 @torch.no_grad()
 def require_the_same_model(
-    trained: Transformer, folder: Path, probe: dict[str, Tensor], losses: Tensor, tolerance: float
+    trained: ModelFacts, folder: Path, probe: dict[str, Tensor], losses: Tensor, tolerance: float
 ) -> None:
     """Load a saved model again. It must give the trained model's losses, and generate."""
     with refusing_missing_weights():

@@ -2,7 +2,6 @@
 
 import sys
 from collections import Counter
-from dataclasses import fields
 from typing import Any
 
 import torch
@@ -13,12 +12,12 @@ from tqdm import tqdm
 from composer_masking.batches import Batch
 from composer_masking.config import SkipOptions
 from composer_masking.distributed import Ranks, from_every_rank
-from composer_masking.engine.finiteness import require_finite
+from composer_masking.engine.finiteness import conclude
 from composer_masking.errors import MaskingError, counted, require_known
 from composer_masking.hosts.transformers.refusals import moved_seam, require_reproducible
 from composer_masking.hosts.transformers.same_step import SameStep
-from composer_masking.hosts.transformers.step import TrainerStep, count_labels
 from composer_masking.hosts.transformers.switches import has_a_fused_loss
+from composer_masking.hosts.transformers.trainer_engine import TrainerEngine, count_labels
 
 
 def attach(trainer: Any, *, max_positions: int | None = None, **switches: bool) -> None:
@@ -33,7 +32,7 @@ def attach(trainer: Any, *, max_positions: int | None = None, **switches: bool) 
             default it is the size of the step's largest batch, padding included.
         switches: Those of ``SkipMaskedTokens``, such as ``share_prefixes=False``.
     """
-    require_known("attach", switches, {option.name for option in fields(SkipOptions)})
+    require_known("attach", switches, SkipOptions.names())
     options = SkipOptions(max_positions=max_positions, **switches)
     require_reproducible(trainer)
     attachment = attachment_of(trainer) or Attachment(trainer)
@@ -61,7 +60,7 @@ class Attachment:
         self.reset()
 
     def reset(self) -> None:
-        self._step: TrainerStep | None = None
+        self._step: TrainerEngine | None = None
         self._is_compared = self._is_handed_back = False
         self._own_loss: Tensor | float = 0.0  # Of a step that was handed back, so far.
         #: The step's batches that the loop has yet to give to `training_step`, and the others.
@@ -107,7 +106,8 @@ class Attachment:
             self._own_loss = loss + (self._own_loss if len(batches) > 1 else 0)
             if is_last:
                 ranks, number = Ranks.world(loss.device), trainer.state.global_step + 1
-                require_finite(model, self._own_loss, trainer.accelerator.scaler, ranks, number)
+                outcome = conclude(model, self._own_loss, trainer.accelerator.scaler, ranks)
+                outcome.require_finite(number)
             return loss
         if not is_last:
             return torch.zeros((), device=trainer.args.device)
@@ -140,7 +140,7 @@ class Attachment:
         if callable(getattr(self._trainer.optimizer, "train", None)):
             self._trainer.optimizer.train()  # A schedule-free one swaps its weights back.
         if self._step is None or self._step.model is not model:
-            self._step, self._is_compared = TrainerStep(self._trainer, model, self.options), False
+            self._step, self._is_compared = TrainerEngine(self._trainer, model, self.options), False
         if isinstance(model, FSDPModule) and not self._is_compared:
             # The trainer turns that off for all but a step's last batch. The checks need it.
             model.set_requires_gradient_sync(True)
@@ -148,7 +148,7 @@ class Attachment:
 
         def is_cheaper() -> bool:
             reason = step.why_not_cheaper(batches)
-            if not any(has_reason for (has_reason,) in step.ranks.gather([reason is not None])):
+            if not step.ranks.any(reason is not None):
                 return True
             self._note_handing_back(step, batches, reason)
             return False
@@ -162,12 +162,12 @@ class Attachment:
             self.compare(step, batches)
         return False
 
-    def compare(self, step: TrainerStep, batches: list[Batch]) -> None:
+    def compare(self, step: TrainerEngine, batches: list[Batch]) -> None:
         """Make the last of the start-up checks, against the trainer's own step."""
         SameStep(step, self._own, batches).require()
         self._is_compared = True
 
-    def _note_handing_back(self, step: TrainerStep, batches: list[Batch], reason: Any) -> None:
+    def _note_handing_back(self, step: TrainerEngine, batches: list[Batch], reason: Any) -> None:
         ranks = from_every_rank(lambda: (reason, [_counts(batch, step) for batch in batches]))
         reason = next(filter(None, (their_reason for their_reason, _ in ranks)))
         counts = [each for _, their_counts in ranks for each in their_counts]
@@ -192,14 +192,14 @@ class Attachment:
             tqdm.write(f"composer-masking: {message}", file=sys.stderr)
 
 
-def _counts(batch: Batch, step: TrainerStep) -> dict[str, int]:
+def _counts(batch: Batch, step: TrainerEngine) -> dict[str, int]:
     """Count a batch that the trainer's own code runs, whatever else it holds."""
-    transformer, labels = step.adapter.transformer, batch.get("labels", batch.get("shift_labels"))
+    facts, labels = step.driver.facts, batch.get("labels", batch.get("shift_labels"))
     positions = tokens = batch.get("input_ids", labels).shape[:2].numel()
     if getattr(batch.get("attention_mask"), "ndim", None) == 2:
         tokens = int(batch["attention_mask"].count_nonzero())
-    targets = count_labels(batch, transformer)
-    if transformer.has_decoder:
+    targets = count_labels(batch, facts)
+    if facts.has_decoder:
         positions, tokens = positions + labels.numel(), tokens + targets
     return {
         "total": tokens,

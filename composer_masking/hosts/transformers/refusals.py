@@ -5,7 +5,7 @@ from typing import Any
 
 from composer_masking.engine.engine import require_language_model
 from composer_masking.errors import MaskingError
-from composer_masking.families.transformer import Transformer
+from composer_masking.models.facts import ModelFacts
 from composer_masking.patching import home_of, inherits
 
 _OWN_CODE = ("transformers.trainer", "trl.trainer.sft_trainer", "composer_masking.")
@@ -86,13 +86,13 @@ def _of_the_ranks(trainer: Any) -> Iterator[str]:
 def _of_the_model(trainer: Any) -> Iterator[str]:
     args, model = trainer.args, trainer.model
     require_language_model(model)
-    transformer = Transformer.inside(model)
-    assert transformer is not None
-    if transformer.module.get_output_embeddings() is None:
-        yield f"{transformer.name} has no LM head; it takes causal, seq2seq and masked LMs"
+    facts = ModelFacts.inside(model)
+    assert facts is not None
+    if facts.module.get_output_embeddings() is None:
+        yield f"{facts.name} has no LM head; it takes causal, seq2seq and masked LMs"
     if any(each.is_prompt_learning for each in getattr(model, "peft_config", {}).values()):
         yield "the adapter adds virtual tokens; use LoRA"
-    if transformer.has_router_loss or getattr(trainer, "aux_loss_enabled", False):
+    if facts.has_router_loss or getattr(trainer, "aux_loss_enabled", False):
         yield (
             "a router loss depends on which tokens share a microbatch; set "
             "output_router_logits=False in the model's config, and in TRL router_aux_loss_coef=0.0"

@@ -13,29 +13,28 @@ from torch.nn.parallel import DistributedDataParallel
 from composer_masking.batches import Batch
 from composer_masking.config import IGNORE_INDEX, WeightingOptions
 from composer_masking.engine.comparison import (
-    Comparison,
+    Comparer,
     RunFailed,
     folded_gradient,
     with_fewer_gradients,
 )
 from composer_masking.engine.inputs import mappings_in
 from composer_masking.engine.stages import KNOWN_INPUTS
-from composer_masking.errors import MaskingError
+from composer_masking.errors import MaskingError, warn
 from composer_masking.hosts.transformers.refusals import moved_seam
-from composer_masking.hosts.transformers.step import TrainerStep, shifts_labels
 from composer_masking.hosts.transformers.switches import (
     metrics_set_aside,
     without_loss_scale,
     without_mixed_precision,
 )
+from composer_masking.hosts.transformers.trainer_engine import TrainerEngine, shifts_labels
 from composer_masking.masks import MaskRule
+from composer_masking.models.probe import probe_rows
+from composer_masking.plan.columns import collate_completions, take_rows
 from composer_masking.plan.examples import read_examples
 from composer_masking.plan.excerpt import excerpt_of
-from composer_masking.plan.rows import collate_completions, take_rows
 from composer_masking.precision import FLOAT32_TOLERANCE, rounding_tolerance
 
-# Prompts and completions, for a first step that has no target.
-_MADE_UP = [[11, 5, 17], [11, 5]], [[8, 14, 6, 19], [9, 13]]
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -43,14 +42,14 @@ class SameStep:
     """A tiny step, run by the trainer's own ``methods`` and by the engine. All ranks must call."""
 
     def __init__(
-        self, step: TrainerStep, methods: dict[str, Callable[..., Any]], batches: list[Batch]
+        self, step: TrainerEngine, methods: dict[str, Callable[..., Any]], batches: list[Batch]
     ) -> None:
         self._step, self._trainer, trainer = step, step.trainer, step.trainer
         tiny = map(trainer._prepare_inputs, _two_batches(step, batches))
         self._batches, self._num_items = methods["get_batch_samples"](tiny, 2, trainer.args.device)
         self._training_step = methods["training_step"]
         precision = "bf16" if trainer.args.bf16 else trainer.accelerator.mixed_precision
-        self._comparison = Comparison(
+        self._comparison = Comparer(
             step.model,
             step.ranks,
             _AUTOCAST_TYPES.get(precision),
@@ -124,20 +123,23 @@ class SameStep:
                     f"model's logits is {logs[key]:.5g}"
                 )
         if extra := sorted(expected.keys() - logs.keys()):
-            warnings.warn(f"with attach, the trainer does not log {', '.join(extra)}", stacklevel=2)
+            warn(f"with attach, the trainer does not log {', '.join(extra)}")
 
 
-def _two_batches(step: TrainerStep, batches: list[Batch]) -> list[Batch]:
+def _two_batches(step: TrainerEngine, batches: list[Batch]) -> list[Batch]:
     """Return an excerpt of some rank's batch, and a batch with another number of targets."""
-    transformer = step.adapter.transformer
-    rule = MaskRule(shifts_labels(transformer), is_encoder_decoder=transformer.has_decoder)
+    facts = step.driver.facts
+    rule = MaskRule(shifts_labels(facts), is_encoder_decoder=facts.has_decoder)
     mappings = mappings_in(list(map(step.inputs_of, batches)))
     sources = (read_examples(mapping, rule, WeightingOptions()) for mapping in mappings)
     excerpts = (excerpt_of(source, KNOWN_INPUTS, step.max_positions) for source in sources)
     excerpt = next(
         filter(None, step.ranks.gather_objects(next(filter(None, excerpts), None))), None
     )
-    excerpt = excerpt or collate_completions(*_MADE_UP, is_encoder_decoder=transformer.has_decoder)
+    if excerpt is None:  # The first step has no target.
+        first, _, third, _ = probe_rows(facts.config)
+        parts = [first[:3], third[:2]], [first[3:7], third[2:4]]
+        excerpt = collate_completions(*parts, is_encoder_decoder=facts.has_decoder)
     (row, column), *others = rule.weights(excerpt).nonzero().tolist()
     short = take_rows(excerpt, [row] if others else [row, row], len(excerpt["labels"]))
     short["labels"][:, column + 1 :] = IGNORE_INDEX

@@ -1,0 +1,180 @@
+"""Read an llm-foundry YAML with its overrides, and find its loaders. This imports little."""
+
+import copy
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from composer_masking.config import OPTIONS
+from composer_masking.data.settings import is_remote, names_in
+from composer_masking.errors import MaskingError, hint, nearest, quote
+
+TRAIN_LOADER = "train_loader"
+
+
+def require_foundry() -> None:
+    if find_spec("llmfoundry") is None or find_spec("omegaconf") is None:
+        raise MaskingError(
+            "this command works with llm-foundry configs, and llm-foundry is not installed",
+            "install the 'foundry' extra: pip install '.[foundry]' in a checkout",
+        )
+
+
+def read_config(
+    path: Path, overrides: Sequence[str], *, is_training: bool = False
+) -> dict[str, Any]:
+    """Return the YAML with its overrides and interpolations applied."""
+    merged = merge_config(path, overrides)
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    written: Any = OmegaConf.to_container(merged)
+    _require_variables_used(written, read_overrides(overrides), is_training)
+    try:
+        resolved: Any = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        missing = re.match(r"Interpolation key '(.*)' not found", str(error))
+        cure = f"; {hint(missing[1], _keys_in(written))}" if missing else ""
+        raise MaskingError(f"{_in_one_line(error)}{cure}") from error
+    return resolved
+
+
+def merge_config(path: Path, overrides: Sequence[str]) -> Any:
+    """Return the YAML with its overrides. Its interpolations, which may give secrets, stay."""
+    require_foundry()
+    import yaml
+    from omegaconf import DictConfig, OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            config = OmegaConf.load(file)
+    except UnicodeDecodeError as error:
+        raise MaskingError(f"{path} is not UTF-8 text", "save it as UTF-8") from error
+    except (yaml.YAMLError, OmegaConfBaseException) as error:
+        raise MaskingError(f"{path} is not valid YAML: {_in_one_line(error)}") from error
+    except OSError as error:
+        raise MaskingError(f"cannot read {path} as a config: {error.strerror or error}") from error
+    if not isinstance(config, DictConfig):
+        raise MaskingError(f"{path} holds a list", "a train config maps keys to values")
+    try:
+        return OmegaConf.merge(config, read_overrides(overrides))
+    except (OmegaConfBaseException, TypeError) as error:
+        raise MaskingError(f"cannot apply the overrides: {_in_one_line(error)}") from error
+
+
+def read_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+    """Return ``key=value`` arguments as a nested mapping."""
+    import yaml
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    changes = OmegaConf.create()
+    for override in overrides:
+        if "=" not in override:
+            raise MaskingError(f"the override {override!r} has no value", "write key=value")
+        try:
+            changes.merge_with_dotlist([override])
+        except (yaml.YAMLError, OmegaConfBaseException, TypeError, ValueError) as error:
+            cause = _in_one_line(error)
+            raise MaskingError(f"cannot apply the override {override!r}: {cause}") from error
+    nested: Any = OmegaConf.to_container(changes)
+    return nested
+
+
+def _in_one_line(error: Exception) -> str:
+    if mark := getattr(error, "problem_mark", None):
+        return f"{getattr(error, 'problem', '')}, at line {mark.line + 1}, column {mark.column + 1}"
+    key, first_line = getattr(error, "full_key", None), str(error).partition("\n")[0]
+    return f"{key}: {first_line}" if key else first_line
+
+
+def _keys_in(config: Mapping[str, Any]) -> list[str]:
+    variables = section("variables", config.get("variables"))
+    return [*map(str, config), *(f"variables.{name}" for name in variables)]
+
+
+def _require_variables_used(config: Any, changes: Any, is_training: bool) -> None:
+    """Refuse to set a variable that nothing reads, as the run would go on with the default."""
+    text = str(config)
+    if config.get("code_paths") or re.search(r"\$\{\s*variables\s*(\}|\.\$)", text):
+        return  # Any of them may be read.
+    interpolated = {*re.findall(r"[\w-]+", " ".join(re.findall(r"\$\{[^}]*", text)))}
+    used = interpolated & {*map(str, section("variables", config.get("variables")))}
+    for name in section("variables", changes.get("variables")):
+        # `check` and `inspect` may be given the same variables for many configs.
+        if str(name) not in used and (is_training or nearest(name, used, cutoff=0.85)):
+            cure = hint(name, used).replace("mean '", "mean 'variables.")
+            raise MaskingError(f"the config does not use variables.{name}", cure)
+
+
+def loaders_in(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return each loader's config, by where it is. The train loader comes first."""
+    loaders = {TRAIN_LOADER: config.get(TRAIN_LOADER)}
+    for key in ("eval_loader", "eval_loaders"):
+        given = config.get(key)
+        if isinstance(given, list):
+            loaders.update({f"{key}[{at}]": loader for at, loader in enumerate(given)})
+        elif given is not None:
+            loaders[key] = given
+    return loaders
+
+
+def models_in(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield the config of the trained model and of each frozen one, by where it is."""
+    yield "model", section("model", config["model"])
+    for name, arguments in (config.get("algorithms") or {}).items():
+        for key in ("teacher", "reference"):
+            if name in OPTIONS and (arguments or {}).get(key):
+                yield f"algorithms.{name}.{key}", arguments[key]
+
+
+def section(where: str, value: Any) -> Mapping[str, Any]:
+    if not isinstance(value or {}, Mapping):
+        raise MaskingError(f"{where} is {quote(value)}", "write `name: value` lines under it")
+    return value or {}
+
+
+def places_in(dataset: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Return each mapping that may name data: the dataset's own, and its streams' or sources'."""
+    listed = [*(dataset.get("streams") or {}).values(), *(dataset.get("sources") or {}).values()]
+    return [
+        place if isinstance(place, dict) else {"data_files": place} for place in (dataset, *listed)
+    ]
+
+
+def files_in(place: Mapping[str, Any]) -> list[str]:
+    given = [place.get("data_files"), (place.get("hf_kwargs") or {}).get("data_files")]
+    return list(names_in(given))
+
+
+def remote_place(loader: Mapping[str, Any]) -> str | None:
+    places = places_in(loader.get("dataset") or {})
+    names = (
+        name
+        for place in places
+        for name in (place.get("remote"), place.get("hf_name"), *files_in(place))
+    )
+    return next(filter(is_remote, names), None)
+
+
+def require_local(loader: Mapping[str, Any]) -> None:
+    if place := remote_place(loader):
+        raise MaskingError(
+            f"the train loader reads {place}, and no remote store is touched unless you ask",
+            "add --read-remote-data, or override the loader to read a local copy",
+        )
+
+
+def for_one_reading(where: str, loader: Mapping[str, Any], scratch: Path) -> dict[str, Any]:
+    """Return a loader's config without workers. Streamed shards are copied to ``scratch``."""
+    options = copy.deepcopy({key: value for key, value in loader.items() if key != "label"})
+    if options["name"] in ("finetuning", "masked_finetuning", "text"):
+        options.update(num_workers=0, prefetch_factor=None, persistent_workers=False)
+        options.update(pin_memory=False)
+    for number, place in enumerate(places_in(options.get("dataset") or {})):
+        if place.get("remote"):
+            place["local"] = str(scratch / f"{re.sub(r'[^a-z0-9]', '', where)}{number}")
+    return options

@@ -1,0 +1,1 @@
+"""The commands `init`, `check` and `train`, up to the point where each needs a trainer."""

@@ -1,0 +1,91 @@
+"""The verbs that take no gradient, under any host: score targets, and sample completions."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from composer_masking.batches import Batch
+from composer_masking.engine.host import Host
+from composer_masking.engine.inputs import mappings_in
+from composer_masking.engine.model_pass import Scores
+from composer_masking.engine.planner import Planner
+from composer_masking.engine.sampler import Sampler
+from composer_masking.engine.scoring import logprobs_at, score
+from composer_masking.engine.slots import SLOT, count_slots, numbered
+from composer_masking.heads.base import LossSpec
+from composer_masking.masks import MaskRule
+from composer_masking.models.driver import ModelDriver
+from composer_masking.plan.plan import Plan
+
+
+class Verbs(ABC):
+    """One model as an objective uses it. All ranks must make each call, each with its own rows."""
+
+    host: Host
+    #: How many entries of the logits are tokens, if the rest are padding that is left out.
+    vocabulary: int | None = None
+    _samplers: dict[Any, Sampler]
+    #: Which of the planner's models this is.
+    _model_number = 0
+
+    @property
+    @abstractmethod
+    def driver(self) -> ModelDriver: ...
+
+    def logprobs(self, batch: Batch | Sequence[Batch], *, temperature: float = 1.0) -> Any:
+        """Return each target's log-probability in evaluation mode, without gradients.
+
+        The result is shaped like ``labels``, on their device, and 0 where there is no target. A
+        list of mappings gives a list of results.
+        """
+        results = [each.logprobs for each in self.scores(batch, logprobs_at(temperature))]
+        return results[0] if isinstance(batch, Mapping) else results
+
+    def scores(self, batch: Any, spec: LossSpec) -> list[Scores]:
+        """Return the ``logprobs`` of each mapping, with any entropies and values of ``spec``."""
+        spec, table = replace(spec, vocabulary=self.vocabulary), None
+        with self._lent() as planner:
+            mappings, _ = self.host.ranks.together(lambda: numbered(mappings_in(batch)))
+            while table is None:
+                plan = self._plan_scoring(planner, mappings)
+                table = score(planner, plan, count_slots(mappings), spec, self._model_number)
+        pairs = zip([batch] if isinstance(batch, Mapping) else batch, mappings, strict=True)
+        return [Scores(*table[:, each[SLOT]].to(given["labels"].device)) for given, each in pairs]
+
+    def complete(
+        self,
+        prompts: list[list[int]],
+        draws: Tensor,
+        stops: set[int],
+        temperature: float,
+        batch_size: int | None,
+    ) -> list[list[int]]:
+        """Sample one completion of each prompt, at most ``batch_size`` of them at a time.
+
+        ``draws`` is uniform in [0, 1), of shape (prompts, most tokens), and decides each token.
+        """
+        with self._lent() as planner:
+            if (key := (temperature, batch_size, self.host.autocast_dtype)) not in self._samplers:
+                spec = replace(logprobs_at(temperature), vocabulary=self.vocabulary)
+                self._samplers[key] = Sampler(
+                    self.host, self.driver, planner.stages.wanted, spec, batch_size
+                )
+            return self._samplers[key](prompts, draws, stops)
+
+    def mask_rule(self, batch: Batch) -> MaskRule:
+        """Return the rule that says which of a batch's labels are targets."""
+        with self._lent() as planner:
+            planner.measure(lambda: batch)
+            return self.driver.rule(planner.weighting, batch)
+
+    @abstractmethod
+    def _lent(self) -> AbstractContextManager[Planner]:
+        """Return the context in which the model runs without gradients, and its planner."""
+
+    @abstractmethod
+    def _plan_scoring(self, planner: Planner, mappings: Sequence[Batch]) -> Plan:
+        """Plan this rank's mappings, whose rows stay on this rank."""

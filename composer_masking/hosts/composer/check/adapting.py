@@ -1,0 +1,140 @@
+"""Change a config so that it can be checked here, and say what that leaves out."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from composer.utils import partial_format
+
+from composer_masking.audit.yamls.reading import TRAIN_LOADER, models_in
+from composer_masking.hosts.composer.check import shrinking
+from composer_masking.hosts.composer.foundry.devices import replace_gpu_settings, uses_megablocks
+from composer_masking.hosts.composer.frozen import load_tokenizer
+from composer_masking.models.vocabulary import compare_vocabularies
+
+SHRUNK_SEQ_LEN = 1024
+SHRUNK_ROWS = 8
+
+# These describe the real run's cluster, or its checkpoints.
+_NOT_FOR_THESE_RANKS = (
+    "data_parallel_shard_degree data_parallel_replicate_degree process_group load_planner "
+    "save_planner load_monolith_rank0_only state_dict_type"
+).split()
+
+
+@dataclass
+class Changes:
+    """What was changed in a config to check it here, and what that leaves unchecked."""
+
+    replaced: list[str] = field(default_factory=list)
+    not_covered: list[str] = field(default_factory=list)
+    cut_dependent: list[str] = field(default_factory=list)
+    shrunk_type: str | None = None
+
+
+def adapt(
+    config: dict[str, Any],
+    tokenizer: Any,
+    *,
+    on_gpu: bool,
+    shrink: bool,
+    world_size: int,
+    keeps_compile: bool,
+) -> Changes:
+    """Change ``config`` in place."""
+    changes = Changes()
+    sampling = (config.get("algorithms") or {}).get("policy_optimization") or {}
+    sampling.pop("completions_file", None)  # A replay's samples are not the run's.
+    is_the_reference = _has_default_reference(config)
+    loads = is_the_reference and not shrink and _can_load(config, world_size)
+    weights = "the weights of load_path" + ", which are the reference" * is_the_reference
+    left_out = {
+        "tp_config": "tensor parallelism",
+        **({} if loads else {"load_path": weights}),
+        **({} if keeps_compile else {"compile_config": "torch.compile, which --compile keeps"}),
+        **({"fsdp_config": "FSDP, which needs --world-size 2"} if world_size == 1 else {}),
+    }
+    for key, what in left_out.items():
+        if config.pop(key, None) is not None:
+            changes.replaced.append(f"{key}: left out")
+            changes.not_covered.append(what)
+    if (sharding := config.get("fsdp_config")) is not None:
+        changes.replaced += _adapt_sharding(sharding, on_gpu)
+        if loads and Path(config["load_path"]).is_dir():
+            sharding["state_dict_type"] = "sharded"
+
+    precision = str(config.get("precision", "amp_bf16")).lower()
+    # fp16 needs a loss scale that takes many steps to settle, and fp8 a history of its own.
+    config["precision"] = "amp_bf16" if on_gpu and precision != "fp32" else "fp32"
+    if config["precision"] != precision:
+        changes.replaced.append(f"precision: {precision} -> {config['precision']}")
+        changes.not_covered.append(f"the precision {precision}")
+
+    models = dict(models_in(config))
+    # Flash attention and its kin run only in half precision.
+    has_kernels, vocabularies = config["precision"] != "fp32", []
+    if uses_megablocks(config["model"]) and not has_kernels:
+        changes.cut_dependent.append(
+            "MegaBlocks' lbl, a statistic of each microbatch, which its stand-in does not have"
+        )
+    for where, model in models.items():
+        changes.replaced += [
+            f"{where}.{change}" for change in replace_gpu_settings(model, has_kernels)
+        ]
+        if shrink:
+            model_type, vocabulary = shrinking.shrink(model, where)
+            changes.shrunk_type = changes.shrunk_type or model_type
+            vocabularies.append(vocabulary)
+            changes.replaced.append(
+                f"{where}: 2 layers, 2 heads, {shrinking.VOCABULARY} tokens, random weights"
+            )
+    if len(vocabularies) == 2:
+        where, frozen = list(models.items())[1]
+        theirs = load_tokenizer(frozen.get("pretrained_model_name_or_path"))
+        compare_vocabularies(vocabularies, [tokenizer, theirs], where.rpartition(".")[2])
+    changes.not_covered += ["the real model's size and weights"] if shrink else []
+    return changes
+
+
+def shorten(config: dict[str, Any], tokenizer: Any) -> list[str]:
+    """Cap the loader's width, as attention on a CPU grows with its square."""
+    dataset = config[TRAIN_LOADER].get("dataset") or {}
+    width = dataset.get("max_seq_len") or 0
+    if width <= SHRUNK_SEQ_LEN:
+        return []
+    dataset["max_seq_len"] = tokenizer.model_max_length = SHRUNK_SEQ_LEN
+    if config[TRAIN_LOADER]["name"] == "masked_finetuning":
+        dataset["max_lost"] = 1  # It is meant for the config's own length.
+    return [f"max_seq_len: {width} -> {SHRUNK_SEQ_LEN}; give it as an override to choose another"]
+
+
+def _has_default_reference(config: dict[str, Any]) -> bool:
+    listed = config.get("algorithms") or {}
+    tuning_algorithms = listed.keys() & {"preference_tuning", "policy_optimization"}
+    return any((listed[name] or {}).get("reference") is None for name in tuning_algorithms)
+
+
+def _can_load(config: dict[str, Any], world_size: int) -> bool:
+    # Only a local checkpoint is read, and a sharded one only under FSDP.
+    path = Path(partial_format(str(config.get("load_path") or ""), rank=0))
+    is_sharded = world_size > 1 and config.get("fsdp_config") is not None
+    return bool(config.get("load_path")) and (path.is_file() or (is_sharded and path.is_dir()))
+
+
+def _adapt_sharding(sharding: dict[str, Any], on_gpu: bool) -> list[str]:
+    changes = [
+        f"fsdp_config.{key}: left out"
+        for key in _NOT_FOR_THESE_RANKS
+        if sharding.pop(key, None) is not None
+    ]
+    # The gradient can be read only by the parameters' own names.
+    needed: dict[str, Any] = {"use_orig_params": True}
+    if not on_gpu:
+        needed.update(mixed_precision="FULL", cpu_offload=False, activation_cpu_offload=False)
+    for key, value in needed.items():
+        if sharding.get(key, value) != value:
+            changes.append(f"fsdp_config.{key}: {sharding[key]} -> {value}")
+    sharding.update(
+        {key: needed[key] for key in needed if key in sharding or key == "mixed_precision"}
+    )
+    return changes

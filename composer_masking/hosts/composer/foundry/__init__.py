@@ -1,0 +1,1 @@
+"""All that needs llm-foundry: building what a YAML describes, its own loaders, and `train`."""

@@ -1,0 +1,156 @@
+"""One optimizer step of a Trainer, run by the engine with the Trainer's own arithmetic."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import nn
+
+from composer_masking.batches import Batch
+from composer_masking.config import IGNORE_INDEX, SkipOptions
+from composer_masking.distributed import Ranks
+from composer_masking.engine.engine import Engine, StepResult
+from composer_masking.engine.inputs import as_the_engine_runs_it
+from composer_masking.engine.stages import KNOWN_INPUTS
+from composer_masking.errors import MaskingError
+from composer_masking.hosts.transformers.refusals import is_sft
+from composer_masking.hosts.transformers.switches import (
+    has_a_fused_loss,
+    is_accelerated,
+    own_forwards,
+)
+from composer_masking.masks import get_token_labels
+from composer_masking.models.facts import ModelFacts
+
+# The trainer hands these to the model's loss.
+_LOSS_KEYS = ("shift_labels", "num_items_in_batch")
+
+
+class TrainerEngine(Engine):
+    """Runs a trainer's steps on ``model``, which is its model with any wrappers."""
+
+    def __init__(self, trainer: Any, model: nn.Module, options: SkipOptions) -> None:
+        self.trainer, self.ranks = trainer, Ranks.world(trainer.args.device)
+        #: Whether the model's loss divides by the count that it is given, and what TRL logs. The
+        #: comparison with the trainer's own step finds out.
+        self.reads_the_count = True
+        self.metric_names = {"entropy", "mean_token_accuracy"}
+        with own_forwards(model):
+            super().__init__(model, scaler=trainer.accelerator.scaler, **asdict(options))
+            self.host.name, self.facts = "attach", self.driver.facts
+
+    def why_not_cheaper(self, batches: list[Batch]) -> str | None:
+        """Return why this rank's step is best left to the trainer. All ranks must call."""
+        is_fused, wanted = has_a_fused_loss(self.model), self._skipping
+        with self._as_the_trainer_would(), self._lent(is_trained=True) as planner:
+            stages = planner.stages
+            self.driver.rescan()
+            for batch in batches:
+                unknown = self.inputs_of(batch).keys() - KNOWN_INPUTS
+                if keys := unknown | {key for key in _LOSS_KEYS if batch.get(key) is not None}:
+                    return f"the model is passed {min(keys)!r}"
+            if not (stages.gathers() or stages.may_trim(shifts_labels(self.facts))):
+                return next(iter(stages.reasons.values()), "every stage is switched off")
+            # Without a bound, the targets' logits could take more memory than the trainer needs.
+            needs_chunks = is_fused and not wanted.max_positions
+            if (
+                needs_chunks
+                and wanted.sparse_logits
+                and wanted.chunk_logits
+                and not stages.chunks()
+            ):
+                return stages.reasons.get("sparse_logits") or stages.reasons["chunk_logits"]
+        return None
+
+    def inputs_of(self, batch: Batch) -> dict[str, Any]:
+        """Return the part of a trainer's batch that its model reads."""
+        batch = as_the_engine_runs_it(batch, self.driver)
+        keys = self.driver.reaching_the_model(batch)
+        return {key: value for key, value in batch.items() if key in keys and value is not None}
+
+    def check_real_rows(self, batches: list[Batch]) -> None:
+        """Finish the start-up check, and refuse a bad batch. All ranks must call."""
+        with self._as_the_trainer_would():
+            self.plan(list(map(self.inputs_of, batches)))
+
+    def run(self, batches: list[Batch], num_items: Any) -> StepResult:
+        """Add the gradient that ``training_step`` would for each batch, and TRL's metrics."""
+        trainer = self.trainer
+        self._num_steps = trainer.state.global_step
+        with self._as_the_trainer_would():
+            rows, scale, num_labels = self._weighted(batches, num_items)
+            result = self.forward_backward(rows, scale=scale, with_metrics=is_sft(trainer))
+        if (num_targets := result.counts["loss_generating"]) != num_labels:
+            raise MaskingError(
+                f"the trainer would train on {num_labels:,} labels, but only {num_targets:,} are "
+                "targets, as the others are on padding or right after it",
+                "pad on the right, and set the labels of padding to -100",
+            )
+        if is_sft(trainer):
+            metrics = trainer._metrics["train"]
+            trainer._total_train_tokens += result.counts["total"]
+            for name, key in {"entropy": "entropy", "mean_token_accuracy": "accuracy"}.items():
+                if name in self.metric_names:
+                    metrics[name] += [batch[key] for batch in result.metrics]
+            metrics["num_tokens"] = [trainer._total_train_tokens]
+        return result
+
+    @contextmanager
+    def _as_the_trainer_would(self) -> Iterator[None]:
+        # Accelerate's autocast is inside the forward that is set aside.
+        has_autocast = any(map(is_accelerated, self.model.modules()))
+        with (
+            own_forwards(self.model),
+            self.trainer.compute_loss_context_manager(),
+            self.trainer.accelerator.autocast() if has_autocast else nullcontext(),
+        ):
+            yield
+
+    def _weighted(self, batches: list[Batch], num_items: Any) -> tuple[list[Batch], float, int]:
+        """Return the engine's batches, its scale, and the labels that all ranks would train on.
+
+        The trainer multiplies each batch's summed loss by a factor, and averages over the ranks.
+        """
+
+        def count() -> list[tuple[int, float]]:
+            counts = (count_labels(batch, self.facts) for batch in batches)
+            return [(count, self._factor(count, num_items)) for count in counts]
+
+        def describe(found: list[tuple[int, float]]) -> list[float]:
+            counts, factors = zip(*found, strict=True)
+            return [sum(counts), sum(n * f for n, f in found), min(factors), max(factors)]
+
+        found, ranks = self.ranks.together(count, describe, 4)
+        counts, weights, lowest, highest = zip(*ranks, strict=True)
+        rows = list(map(self.inputs_of, batches))
+        if min(lowest) != max(highest):
+            for batch, (_, factor) in zip(rows, found, strict=True):
+                batch["loss_mask"] = torch.full((len(batch["labels"]),), factor / max(highest))
+        return [*rows], sum(weights) / len(ranks), int(sum(counts))
+
+    def _factor(self, num_labels: int, num_items: Any) -> float:
+        trainer, args = self.trainer, self.trainer.args
+        has_count = num_items is not None
+        factor = 1 / max(float(num_items) if has_count and self.reads_the_count else num_labels, 1)
+        if has_count and args.average_tokens_across_devices:
+            factor *= self.ranks.size
+        is_scaled = getattr(trainer, "loss_is_scaled_for_ga", None)
+        if has_count if is_scaled is None else is_scaled:
+            return factor
+        # Transformers 4 divides a short last step by the full number too.
+        steps = args.gradient_accumulation_steps
+        return factor / getattr(trainer, "current_gradient_accumulation_steps", steps)
+
+
+def shifts_labels(facts: ModelFacts) -> bool:
+    """Return what a model's kind says. A step verifies it, by the engine's count of targets."""
+    return not (facts.has_decoder or facts.name.endswith("MaskedLM"))
+
+
+def count_labels(batch: Batch, facts: ModelFacts) -> int:
+    """Return how many labels the trainer's own step trains on."""
+    if batch.get("shift_labels") is not None:
+        return int((batch["shift_labels"] != IGNORE_INDEX).sum())
+    return int((get_token_labels(batch)[:, int(shifts_labels(facts)) :] != IGNORE_INDEX).sum())

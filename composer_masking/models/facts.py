@@ -1,0 +1,397 @@
+"""What can be read from a Hugging Face model, or measured by running it."""
+
+import inspect
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from composer_masking.batches import Batch
+from composer_masking.config import IGNORE_INDEX
+from composer_masking.models.modifications import (
+    Modification,
+    find_modifications,
+    has_patched_cross_entropy,
+    is_stock,
+)
+from composer_masking.models.records import FAMILIES, Family
+from composer_masking.patching import full_name, home_of, inherits
+
+# Where a mixture of experts keeps the coefficient of the `aux_loss` that it adds to its loss.
+_ROUTER_COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
+_TESTED_CODE = ("transformers.models.", "llmfoundry.")
+# These compute `F.linear(input, weight, bias)` and nothing else.
+_LINEAR_FORWARDS = (
+    "torch.nn.modules.linear.Linear.forward",
+    "llmfoundry.models.layers.custom_embedding.SharedEmbedding.forward",
+)
+_TRAINABLE_TOKENS = "peft.tuners.trainable_tokens.layer.TrainableTokensLayer"
+# LoRA treats each position alone whatever these say. Any other option must be at its default.
+_KNOWN_LORA_OPTIONS = frozenset(
+    """
+    task_type peft_type auto_mapping peft_version base_model_name_or_path revision inference_mode
+    r lora_alpha lora_dropout rank_pattern alpha_pattern use_rslora use_dora bias lora_bias
+    target_modules exclude_modules target_parameters layers_to_transform layers_pattern
+    fan_in_fan_out modules_to_save trainable_token_indices ensure_weight_tying layer_replication
+    init_lora_weights loftq_config eva_config corda_config lora_ga_config runtime_config
+    """.split()
+)
+# A `forward` with **kwargs hands these on to layers that read them.
+_PASSED_ON = (
+    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
+    *("seq_idx", "is_causal", "adapter_names"),
+)
+
+
+class ModelFacts:
+    """What can be read from a Hugging Face model, which is ``module``."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.config = module.config
+        # FSDP2 swaps a module's class for a subclass of its own.
+        self.cls = next(
+            base for base in type(module).__mro__ if not base.__module__.startswith("torch.")
+        )
+        self.name = self.cls.__name__
+        self.family = FAMILIES.get(self.config.model_type, Family())
+        self.forward_args = _forward_args(module)
+        # A classifier built on an encoder alone keeps the config of its encoder-decoder.
+        self.has_decoder = (
+            self.config.is_encoder_decoder and "decoder_input_ids" in self.forward_args
+        )
+
+    @classmethod
+    def inside(cls, model: nn.Module) -> "ModelFacts | None":
+        """Return the facts of the outermost Hugging Face model in a module, or None."""
+        for module in model.modules():
+            if inherits(module, "transformers.modeling_utils.PreTrainedModel"):
+                return cls(module)
+        return None
+
+    @property
+    def layer_config(self) -> Any:
+        """A config with one layer's sizes. Where layers differ, the model's own has none."""
+        differ = getattr(self.config, "is_heterogeneous", False)
+        return self.config.per_layer_config[0] if differ else self.config
+
+    @property
+    def has_tested_forward(self) -> bool:
+        # Remote code and fused kernels keep a model's name, but not its behaviour.
+        forward = self.module.forward
+        return full_name(forward).startswith(_TESTED_CODE) and is_stock(forward)
+
+    @property
+    def has_own_loss_function(self) -> bool:
+        if getattr(self.module, "_loss_function", None) is not None:
+            return True
+        listed = getattr(sys.modules.get("transformers.loss.loss_utils"), "LOSS_MAPPING", {})
+        return not is_stock(listed.get(getattr(self.module, "loss_type", None) or "ForCausalLM"))
+
+    @property
+    def is_patched(self) -> bool:
+        """Whether code that was not tested computes the loss."""
+        return (
+            not self.has_tested_forward or self.has_own_loss_function or has_patched_cross_entropy()
+        )
+
+    @property
+    def has_ligers_loss(self) -> bool:
+        functions = (self.module.forward, nn.functional.cross_entropy)
+        return any(home_of(function).startswith("liger_kernel.") for function in functions)
+
+    @property
+    def pinned_shift(self) -> bool | None:
+        """Whether its loss shifts the labels, if a test pins that."""
+        is_tested = full_name(self.cls).startswith(_TESTED_CODE) and self.has_tested_forward
+        is_tested &= self.name in self.family.classes.split() and not self.has_own_loss_function
+        return self.family.shifts if is_tested else None
+
+    @property
+    def router_coefficient_name(self) -> str | None:
+        return next((name for name in _ROUTER_COEFFICIENTS if hasattr(self.module, name)), None)
+
+    @property
+    def uses_megablocks(self) -> bool:
+        ffn_config = getattr(self.config, "ffn_config", None)
+        ffn_type = ffn_config.get("ffn_type") if isinstance(ffn_config, Mapping) else None
+        return ffn_type in ("mb_moe", "mb_dmoe")
+
+    @property
+    def has_router_loss(self) -> bool:
+        return bool(getattr(self.config, "output_router_logits", False)) or self.uses_megablocks
+
+    @property
+    def uses_flash_attention(self) -> bool:
+        return "flash" in str(getattr(self.config, "_attn_implementation", None))
+
+    @property
+    def holds_scores(self) -> bool:
+        """Whether its own attention keeps a score for each pair of positions until backward."""
+        return getattr(self.config, "_attn_implementation", None) == "eager"
+
+    @property
+    def returns_a_mapping(self) -> bool:
+        return self.config.return_dict and not getattr(self.config, "torchscript", False)
+
+    def decoder_inputs(self, labels: Tensor) -> Tensor | None:
+        """Return what a seq2seq model would derive from these labels; None if it does not say."""
+        if hasattr(self.module, "prepare_decoder_input_ids_from_labels"):
+            return self.module.prepare_decoder_input_ids_from_labels(labels=labels)
+        start = getattr(self.config, "decoder_start_token_id", None)
+        pad = getattr(self.config, "pad_token_id", None)
+        if start is None or pad is None:
+            return None
+        inputs = torch.cat([torch.full_like(labels[:, :1], start), labels[:, :-1]], dim=1)
+        return inputs.masked_fill(inputs == IGNORE_INDEX, pad)
+
+    def untested_parts(self, holder: nn.Module) -> Iterator[str]:
+        """Yield why no test shows that this model, inside ``holder``, can skip anything."""
+        if self.family.trimming is None:
+            yield f"model type {self.config.model_type!r} is not among those tested"
+        if not self.has_tested_forward:
+            yield f"{self.name}.forward is not the one that was tested"
+        # Prompt and prefix tuning add positions of their own, and ignore `position_ids`.
+        for module in holder.modules():
+            for adapter in getattr(module, "peft_config", {}).values():
+                if adapter.peft_type != "LORA":
+                    yield f"the adapter is not LoRA, but has a {type(adapter).__name__}"
+                    continue
+                defaults = {option.name: option.default for option in fields(adapter)}
+                for name in sorted(defaults.keys() - _KNOWN_LORA_OPTIONS):
+                    is_off = getattr(adapter, name) in (defaults[name], None, {}, [])
+                    yield from [] if is_off else [f"LoRA's {name} is not among the options tested"]
+
+    def modifications(self) -> Iterator[Modification]:
+        if self.has_own_loss_function:
+            yield Modification("the model has a loss_function of its own", False)
+        yield from find_modifications(
+            self.module, self.cls, has_convolutions=self.family.has_convolutions
+        )
+
+    @property
+    def rope_threshold(self) -> tuple[str, int] | None:
+        """A kind of RoPE that rescales all positions once a batch is wider than this."""
+        kind, config = self._rope_kind, self.config
+        if kind not in ("dynamic", "longrope"):
+            return None
+        names = ["original_max_position_embeddings"] if kind == "longrope" else []
+        rope = getattr(config, "rope_parameters", None) or {}
+        limits = (
+            rope.get(name) or getattr(config, name, None)
+            for name in [*names, "max_position_embeddings", "max_seq_len"]
+        )
+        return kind, next(filter(None, limits), 0)
+
+    def readers_of_padding(self, *, shifts: bool) -> Iterator[str]:
+        """Yield whatever makes a target's result depend on columns that trimming would drop."""
+        # Of the tested types, those with segment embeddings are encoders unless told otherwise.
+        is_decoder = getattr(self.config, "is_decoder", False)
+        is_an_encoder = hasattr(self.config, "type_vocab_size") and not is_decoder
+        if shifts and (is_an_encoder or self._attends_both_ways):
+            yield f"{self.name} attends in both directions"
+        if self._rope_kind is not None:
+            yield f"{self._rope_kind} RoPE changes with the width of the batch"
+
+    @property
+    def _attends_both_ways(self) -> bool:
+        # Gemma 4's "vision" concerns only the tokens of images.
+        return (
+            getattr(self.config, "is_causal", None) is False
+            or getattr(self.config, "use_bidirectional_attention", None) in (True, "all")
+            or any(
+                vars(module).get("is_causal") is False
+                and not vars(module).get("is_cross_attention")
+                for module in self.module.modules()
+            )
+        )
+
+    @property
+    def stop_tokens(self) -> set[int]:
+        """The tokens at which the model's own ``generate`` stops."""
+        stops = self.module.generation_config.eos_token_id
+        return {*stops} if isinstance(stops, list | tuple) else {stops} - {None}
+
+    @property
+    def max_position(self) -> int | None:
+        """How many positions it has an embedding for, if it looks them up in a table."""
+        if not self.family.has_position_table:
+            return None
+        config = self.config
+        size = getattr(config, "max_position_embeddings", None) or config.max_seq_len
+        # RoBERTa numbers its positions from after the padding's id.
+        return size - (config.pad_token_id + 1 if "roberta" in config.model_type else 0)
+
+    @cached_property
+    def takes_any_keyword(self) -> bool:
+        parameters = inspect.signature(self.module.forward).parameters.values()
+        return any(each.kind is inspect.Parameter.VAR_KEYWORD for each in parameters)
+
+    def keywords_passed_on(self) -> set[str]:
+        """Return the names that ``forward`` does not list, and that some layer reads."""
+        if not self.takes_any_keyword:
+            return set()
+        declared = getattr(sys.modules["transformers.utils.generic"], "TransformersKwargs", None)
+        names = {*_PASSED_ON, *getattr(declared, "__annotations__", ())}
+        for cls in {type(module) for module in self.module.modules()}:
+            parameters = inspect.signature(cls.forward).parameters.items()
+            names |= {name for name, each in parameters if each.default is not each.empty}
+        # Only the model's own loss reads this, which a step weighs by itself.
+        return names - {"num_items_in_batch"}
+
+    @property
+    def _rope_kind(self) -> str | None:
+        """The kind of its RoPE, if that changes with the width of the batch."""
+        rope = getattr(self.config, "rope_scaling", None) or {}
+        attention = getattr(self.config, "attn_config", None)
+        if isinstance(attention, Mapping) and attention.get("rope"):
+            rope = attention.get(f"rope_{attention.get('rope_impl')}_config") or {}
+        # Transformers 5 may hold one such mapping for each type of layer.
+        ropes = [each for each in rope.values() if isinstance(each, Mapping)] or [rope]
+        kinds = (each.get("rope_type", each.get("type")) for each in ropes)
+        return next((kind for kind in kinds if kind in ("dynamic", "longrope", "xpos")), None)
+
+
+def masks_follow_positions() -> bool:
+    """Return whether Transformers, given no mask, builds one that keeps packed documents apart."""
+    return "transformers.masking_utils" in sys.modules  # From 4.53 on.
+
+
+@dataclass(frozen=True)
+class MeasuredLoss:
+    """What running a model on one row has shown about its own loss."""
+
+    #: How many leading labels go unscored: 0, 1, or 2 for two or more. None if it cannot tell.
+    shift: int | None = None
+    adds_router_loss: bool = False
+    #: Whether, router aside, the loss was something else than the cross-entropy of the logits.
+    differs_from_cross_entropy: bool = field(default=False, compare=False)
+    #: Whether it came with the logits, which a fused kernel does without.
+    has_logits: bool = False
+
+
+def _forward_args(module: nn.Module) -> frozenset[str]:
+    """Return the names that ``forward`` takes, or passes on to a base class through **kwargs."""
+    names: set[str] = set()
+    inherited = (vars(cls)["forward"] for cls in type(module).__mro__ if "forward" in vars(cls))
+    for forward in (module.forward, *inherited):
+        kinds = {name: p.kind for name, p in inspect.signature(forward).parameters.items()}
+        names |= {name for name, kind in kinds.items() if not kind.name.startswith("VAR_")}
+        if inspect.Parameter.VAR_KEYWORD not in kinds.values():
+            break
+    return frozenset(names - {"self"})
+
+
+def measure_loss(facts: ModelFacts, forward: Callable[[Batch], Any], row: Batch) -> MeasuredLoss:
+    """Find which labels the model's own loss scores, by running ``forward`` on one row.
+
+    A mean over no labels is NaN, or 0 where the model guards it. So a label is scored exactly if
+    it turns that into a number when it stands alone. Every rank runs the model equally often.
+    """
+    inputs = {
+        key: torch.ones_like(value) if key.endswith("attention_mask") else value
+        for key, value in row.items()
+        if key != "position_ids" and value is not None
+    }
+    labels, name = row["labels"], facts.router_coefficient_name
+    label = labels.max().clamp(min=1)
+    if facts.has_decoder and "decoder_inputs_embeds" not in inputs:
+        # The model would derive these from the labels, and some cannot from none.
+        inputs["decoder_input_ids"] = label.expand_as(labels).contiguous()
+
+    def run(columns: slice, router_coefficient: float = 0.0) -> tuple[Tensor, Tensor | None]:
+        only = torch.full_like(labels, IGNORE_INDEX)
+        only[:, columns] = label
+        if name is not None:
+            setattr(facts.module, name, router_coefficient)
+        outputs = forward({**inputs, "labels": only})
+        if isinstance(outputs, Mapping):
+            return outputs["loss"], outputs.get("logits")
+        return outputs[0], outputs[1] if len(outputs) > 1 else None
+
+    coefficient = getattr(facts.module, name) if name else None
+    try:
+        loss, logits = run(slice(None))
+        per_position = _cross_entropies(logits, label, labels.shape)
+        del logits
+        empty, *alone = (float(run(slice(*ends))[0]) for ends in [(0, 0), (0, 1), (1, 2)])
+        adds_router_loss = name is not None and math.isnan(run(slice(None), math.nan)[0])
+    finally:
+        if name is not None:
+            setattr(facts.module, name, coefficient)
+    whole = float(loss)
+    is_scored = [math.isfinite(value) and value != empty for value in alone]
+    scores_only_labels = math.isnan(empty) or empty == 0
+    if not (scores_only_labels and math.isfinite(whole) and whole != empty):
+        return MeasuredLoss(None, adds_router_loss)
+    shift = [*is_scored, True].index(True)
+    if per_position is None:
+        return MeasuredLoss(shift, adds_router_loss)
+    gap = abs(whole - float(per_position[: len(per_position) - shift].mean()))
+    rounding = max(1e-5, 2 * torch.finfo(loss.dtype).eps) * (1 + abs(whole))
+    return MeasuredLoss(shift, adds_router_loss, gap > rounding, has_logits=True)
+
+
+def _cross_entropies(logits: Any, label: Tensor, shape: torch.Size) -> Tensor | None:
+    """Return each position's cross-entropy for one label, or None if the logits do not fit."""
+    if not isinstance(logits, Tensor) or logits.shape[:-1] != shape or label >= logits.shape[-1]:
+        return None
+    return logits[0].float().logsumexp(1) - logits[0, :, int(label)]
+
+
+def linear_parts(head: nn.Module) -> dict[nn.Module, float]:
+    """Return the layers whose outputs, each times its factor, add up to the head's. LoRA's has two.
+
+    The result is empty for a head that is anything else.
+    """
+    factors: dict[nn.Module, float] = {}
+    module: Any
+    for module in head.modules():
+        if inherits(module, "peft.tuners.lora.layer.LoraLayer"):
+            is_scale_learnt = any(isinstance(scale, Tensor) for scale in module.scaling.values())
+            if any(module.use_dora.values()) or is_scale_learnt:
+                return {}
+            for name, layer in module.lora_B.items():
+                factors.update(dict.fromkeys(layer.modules(), module.scaling[name]))
+    layers = [layer for layer in head.modules() if isinstance(layer, nn.Linear | nn.Embedding)]
+    for module in head.modules():
+        if inherits(module, _TRAINABLE_TOKENS):
+            # It multiplies by itself, with some rows of its layer's weight replaced.
+            is_plain = isinstance(module.base_layer, nn.Linear) and not factors
+            return {module: 1.0} if is_plain else {}
+    if not all(full_name(layer.forward) in _LINEAR_FORWARDS for layer in layers):
+        return {}
+    vocabulary = max((shape_of(layer)[0] for layer in layers), default=0)
+    return {layer: factors.get(layer, 1.0) for layer in layers if shape_of(layer)[0] == vocabulary}
+
+
+def shape_of(layer: Any) -> tuple[int, int]:
+    """Return the shape of a layer's weight, even if FSDP has sharded that."""
+    layer = getattr(layer, "base_layer", layer)
+    weight = layer._parameters.get("weight")
+    # PEFT gives a head that it has tied to a saved embedding the embedding's sizes, swapped.
+    if type(weight) in (nn.Parameter, DTensor) and weight.ndim == 2:
+        return weight.shape[0], weight.shape[1]
+    if isinstance(layer, nn.Embedding):
+        return layer.num_embeddings, layer.embedding_dim
+    return layer.out_features, layer.in_features
+
+
+def vocabulary_of(layer: nn.Module) -> int | None:
+    """Return how many tokens an embedding or a head has, inside whatever PEFT has put around it."""
+    layers = (each for each in layer.modules() if isinstance(each, nn.Linear | nn.Embedding))
+    return max((shape_of(each)[0] for each in layers), default=None)
+
+
+def weights_of(layer: Any) -> tuple[Tensor, Tensor | None]:
+    """Return the weight and the bias with which one of the ``linear_parts`` has just run."""
+    if not inherits(layer, _TRAINABLE_TOKENS):
+        return layer.weight, getattr(layer, "bias", None)
+    names = [] if layer.disable_adapters or layer.merged else layer.active_adapters
+    return layer.get_merged_weights(names), layer.base_layer.bias

@@ -1,0 +1,215 @@
+"""A run's folder, and the guard against resuming another run's checkpoints."""
+
+import itertools
+import json
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from filelock import FileLock, Timeout
+
+from composer_masking.audit.yamls.reading import TRAIN_LOADER
+from composer_masking.data.settings import READING_VERSION, is_remote
+from composer_masking.errors import MaskingError
+from composer_masking.train.identity import CONTENT, digests_of_config
+
+OUTPUT = Path("output")
+LOG = "train.log"
+CHECKPOINTS = "checkpoints"
+
+FORMAT_VERSION = 2
+
+_SETTINGS, _RECORD = "settings.json", "run.json"
+_START_ANOTHER = "give this run another run_name, or other folders"
+_KEPT_CONFIG = "# This run's config with its overrides, as `composer-masking train` has kept it.\n"
+
+
+def slug(text: str) -> str:
+    """Return a name that is safe in a path, a log key and YAML.
+
+    >>> slug("My Chats (2).v1"), slug("???")
+    ('my-chats-2-v1', 'data')
+    """
+    return "-".join(re.findall(r"\w+", text.lower()))[:40] or "data"
+
+
+def numbered(name: str) -> Iterator[Path]:
+    yield OUTPUT / name
+    yield from (OUTPUT / f"{name}-{number}" for number in itertools.count(2))
+
+
+@dataclass
+class RunRecord:
+    """What a resume has to know, besides the settings. Version 1 of a run's folder had none."""
+
+    format_version: int = FORMAT_VERSION
+    reading_version: int = READING_VERSION
+    #: Whether a step has not been finite. The run may then go on at another learning rate.
+    has_diverged: bool = False
+    #: The digests of the model as it was built.
+    model: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, checkpoints: Path) -> "RunRecord":
+        if not (checkpoints / _RECORD).exists():
+            return cls(reading_version=1) if (checkpoints / _SETTINGS).exists() else cls()
+        values = json.loads((checkpoints / _RECORD).read_text())
+        if values["format_version"] != FORMAT_VERSION:
+            raise MaskingError(
+                f"{str(checkpoints)!r} has format version {values['format_version']}, and this "
+                f"release reads up to {FORMAT_VERSION}",
+                "upgrade composer-masking",
+            )
+        return cls(**values)
+
+    def write(self, checkpoints: Path) -> None:
+        (checkpoints / _RECORD).write_text(json.dumps(asdict(self), indent=1))
+
+
+class Claim(NamedTuple):
+    """The folder for a run's log and model, and whether the run goes on from a local checkpoint."""
+
+    folder: Path
+    is_resumed: bool
+    #: Where its checkpoints are, if it resumes by itself from there.
+    checkpoints: Path | None
+
+    def require_same_model(self, digests: dict[str, str]) -> None:
+        if self.checkpoints is not None:
+            record = RunRecord.read(self.checkpoints)
+            _require_no_change(self.checkpoints, _changed(record.model or digests, digests))
+            record.model = digests
+            record.write(self.checkpoints)
+
+    def note(self, *, has_diverged: bool) -> None:
+        if self.checkpoints is not None:
+            record = RunRecord.read(self.checkpoints)
+            record.has_diverged = has_diverged
+            record.write(self.checkpoints)
+
+
+@contextmanager
+def claim_folder(config: Mapping[str, Any], name: str, keep: str) -> Iterator[Claim]:
+    """Claim a run's folder, which no other run may use meanwhile.
+
+    Where the config names none, that is one which nothing has been saved in, or one in which this
+    very run was interrupted.
+    """
+    export, settings = (
+        (config.get("callbacks") or {}).get("model_export"),
+        digests_of_config(config, keep),
+    )
+    saved_in = str(config.get("save_folder") or "").replace("{run_name}", name)
+    folders: Iterable[Path]
+    if export:
+        folders = [Path(export["folder"]).expanduser()]
+    elif saved_in and not is_remote(saved_in):
+        folders = [Path(saved_in)]
+    else:
+        folders = (folder for folder in numbered(name) if _is_free(folder, settings))
+    for folder in folders:
+        lock = FileLock(folder / ".lock", timeout=0)
+        try:
+            lock.acquire()
+        except Timeout:
+            continue
+        except OSError as error:
+            raise MaskingError(f"cannot write to {str(folder)!r}: {error.strerror}") from error
+        try:
+            is_guarded = may_resume(config) and not is_remote(saved_in)
+            checkpoints = Path(saved_in or folder / CHECKPOINTS)
+            if is_guarded:
+                dataset = config[TRAIN_LOADER].get("dataset") or {}
+                _require_same_run(folder, checkpoints, settings, dataset.get("reading_version"))
+            is_resumed = is_guarded and _has_checkpoint(checkpoints)
+            yield Claim(folder, is_resumed, checkpoints if is_guarded else None)
+        finally:
+            lock.release()
+        return
+    raise MaskingError(f"another run is using {str(folder)!r}", _START_ANOTHER)
+
+
+def may_resume(config: Mapping[str, Any]) -> bool:
+    starts_afresh = config.get("save_overwrite") or config.get("save_weights_only")
+    return bool(config.get("autoresume", not starts_afresh))
+
+
+def keep_config(folder: Path, text: str) -> None:
+    """Save the config in the run's folder, under a name that no file of the user's has."""
+    names = itertools.chain(["config.yaml"], (f"config-{n}.yaml" for n in itertools.count(2)))
+    for path in (folder / name for name in names):
+        if not path.exists() or path.read_bytes().startswith(_KEPT_CONFIG.encode()):
+            path.write_text(_KEPT_CONFIG + text, encoding="utf-8")
+            return
+
+
+def remove_checkpoints(checkpoints: Path) -> None:
+    """Remove what Composer and this command have saved there, and the folder if that was all."""
+    for path in checkpoints.glob("*"):
+        is_a_checkpoint = re.fullmatch(r"(ep\d+-ba\d+|latest)(-rank\d+\.pt)?", path.name)
+        if is_a_checkpoint and path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        elif is_a_checkpoint or path.name in (_SETTINGS, _RECORD):
+            path.unlink()
+    with suppress(OSError):
+        checkpoints.rmdir()
+
+
+def _is_free(folder: Path, settings: dict[str, str]) -> bool:
+    if _has_checkpoint(checkpoints := folder / CHECKPOINTS):
+        return (checkpoints / _SETTINGS).exists() and not _changed_settings(checkpoints, settings)
+    is_ours = (folder / ".lock").exists() or (folder / LOG).exists()
+    return not folder.exists() or (is_ours and not (folder / "model").exists())
+
+
+def _has_checkpoint(checkpoints: Path) -> bool:
+    return any(path.is_symlink() for path in checkpoints.glob("*"))  # Composer links the latest.
+
+
+def _changed(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    return [key for key in {**now, **before} if before.get(key) != now.get(key)]
+
+
+def _changed_settings(checkpoints: Path, settings: dict[str, str]) -> list[str]:
+    before, record = json.loads((checkpoints / _SETTINGS).read_text()), RunRecord.read(checkpoints)
+    return [
+        key
+        for key in _changed(before, settings)
+        # Version 1 kept no such digests. Where a name has changed, another key shows that.
+        if not (key.startswith(CONTENT) and not (key in before and key in settings))
+        and not (key == "optimizer.lr" and record.has_diverged)
+    ]
+
+
+def _require_no_change(checkpoints: Path, changed: list[str]) -> None:
+    if changed:
+        raise MaskingError(
+            f"{str(checkpoints)!r} holds a run with another {changed[0]}",
+            f"{_START_ANOTHER}, or remove {_SETTINGS} there to resume it all the same",
+        )
+
+
+def _require_same_run(
+    folder: Path, checkpoints: Path, settings: dict[str, str], reading_version: int | None
+) -> None:
+    record, is_resumed = RunRecord.read(checkpoints), _has_checkpoint(checkpoints)
+    if (folder / "model").exists() and not (is_resumed or record.has_diverged):
+        raise MaskingError(
+            f"a new run would replace {str(folder / 'model')!r}",
+            f"{_START_ANOTHER}, or remove that",
+        )
+    if not is_resumed:
+        version = reading_version or READING_VERSION
+        record = RunRecord(reading_version=version, has_diverged=record.has_diverged)
+    elif (checkpoints / _SETTINGS).exists():
+        # A checkpoint would silently win over a new model or learning rate, and skip new rows.
+        _require_no_change(checkpoints, _changed_settings(checkpoints, settings))
+    else:
+        record.model = {}
+    checkpoints.mkdir(parents=True, exist_ok=True)
+    record.write(checkpoints)
+    (checkpoints / _SETTINGS).write_text(json.dumps(settings, indent=1))

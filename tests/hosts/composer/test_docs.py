@@ -1,0 +1,152 @@
+"""The Python and YAML in the README and the docs really run."""
+
+import copy
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+from composer import Trainer
+from llmfoundry.data.dataloader import build_dataloader
+from llmfoundry.utils.builders import build_algorithm, build_callback, build_logger
+from transformers import AutoConfig, AutoModelForCausalLM
+from typer.testing import CliRunner
+
+from composer_masking.cli import app
+from tests.data.support import write_jsonl
+from tests.hosts.composer.support import models
+from tests.hosts.composer.support.foundry import ROOT, example, train_yaml
+from tests.support import batches
+from tests.support.reference import language_model_reference
+from tests.support.templates import byte_tokenizer
+from tests.support.tiny import tiny_transformer
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# Each of these has a test of its own. That of the last is in tests/engine.
+TUTORIAL, POST_TRAINING, ENGINE, LOOPS = (
+    ROOT / f"docs/{name}.md" for name in ("tutorial", "post_training", "engine", "loops")
+)
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def snippets(language):
+    return [
+        pytest.param(code, id=page.name)
+        for page in PAGES
+        if page not in (TUTORIAL, POST_TRAINING, ENGINE, LOOPS)
+        for code in blocks(page, language)
+        if not re.search(r"attach\(|_exact\(trainer", code)  # tests/attach runs those, beside TRL.
+    ]
+
+
+@pytest.mark.parametrize("code", snippets("python"))
+def test_python_trains_exactly_or_asserts_its_own_result(code, monkeypatch):
+    batch, fitted, fit = batches.causal(), [], Trainer.fit
+    given = {"model": models.build_model("llama"), "batch": batch, "loader": [batch]}
+    given["body"] = models.build_model(models.tensor_loss)
+
+    def fit_and_keep(trainer, **options):
+        model = copy.deepcopy(trainer.state.model)
+        fit(trainer, **options)
+        fitted.append((model, trainer.state.total_loss_dict["loss/train/total"]))
+
+    monkeypatch.setattr(Trainer, "fit", fit_and_keep)
+    exec(code, given)
+    for name, function in list(given.items()):
+        if name.startswith("test_"):
+            function()
+    assert fitted or "\nassert " in code
+    for model, loss in fitted:
+        assert loss == pytest.approx(language_model_reference(model, batch).losses["total"], 1e-5)
+
+
+@pytest.mark.parametrize("code", snippets("yaml"))
+def test_yaml_builds(code, tmp_path, monkeypatch):
+    builders = {"algorithms": build_algorithm, "callbacks": build_callback, "loggers": build_logger}
+    config = yaml.safe_load(code)
+    if loader := config.get("train_loader"):
+        monkeypatch.chdir(tmp_path)
+        for source in loader["dataset"]["sources"].values():
+            write_jsonl(tmp_path / source["data_files"], [{"prompt": "a", "response": "b"}])
+        (batch,) = build_dataloader(loader, byte_tokenizer("<|im_end|>"), 8).dataloader
+        assert sorted(batch["loss_mask"][:, 1].tolist()) == [0.5, 0.5, 1]
+        return
+    built = [builders[section](*item) for section in config for item in config[section].items()]
+    assert {type(each).__module__.partition(".")[0] for each in built} == {"composer_masking"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()):
+        target = page.parent / link if link else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+def run_in_a_shell(line):
+    line, _, saved = line.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "model").partition(">")
+    program, *arguments = line.split()
+    result = CliRunner().invoke(app, arguments)
+    assert (program, result.exit_code) == ("composer-masking", 0), result.output
+    if saved:
+        Path(saved.strip()).write_text(result.stdout)
+    return result.stdout
+
+
+def test_the_tutorial_and_then_post_training(tiny_hub, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("chats.jsonl").write_text(*blocks(TUTORIAL, "jsonl"))
+    shutil.copytree(tiny_hub / "llama", "model")
+    AutoConfig.from_pretrained("model", max_position_embeddings=256).save_pretrained("model")
+    trained = sum(len(each) + 1 for each in ["At nine.", "Sorry, we close on Sundays.", "Yes."])
+    endings = ["peft_config", "Nothing was found", "PASS", f"3 steps, {3 * trained} targets"]
+    for line, ending in zip(blocks(TUTORIAL, "sh"), endings, strict=True):
+        assert ending in run_in_a_shell(line)
+    exec(*blocks(TUTORIAL, "python"), {})
+    assert "When do you open?" in capsys.readouterr().out
+
+    files = [*blocks(POST_TRAINING, "jsonl"), *blocks(POST_TRAINING, "python")]
+    for name, text in zip(["pairs.jsonl", "prompts.jsonl", "my_rewards.py"], files, strict=True):
+        Path(name).write_text(text)
+    dpo, grpo, *_ = blocks(POST_TRAINING, "sh")
+    _, summary = map(run_in_a_shell, dpo.splitlines())
+    assert re.search(r"loss/train/total +0.693", summary)
+    config = yaml.safe_load(Path("dpo.yaml").read_text())
+    Path("grpo.yaml").write_text(yaml.dump(config | yaml.safe_load(*blocks(POST_TRAINING, "yaml"))))
+    summary = run_in_a_shell(grpo)
+    assert "policy/reward/has_the_word" in summary and "output/grpo/model" in summary
+    assert len(Path("completions.jsonl").read_text().splitlines()) == 3 * 2 * 8
+
+
+def test_the_engines_loop_has_the_losses_of_make_train(tiny_hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = [
+        {"prompt": f"{n} + {n} = ", "response": "is " * (n % 3) + str(2 * n)} for n in range(32)
+    ]
+    data, printed = write_jsonl(tmp_path / "rows.jsonl", rows), []
+    loop, in_float16 = blocks(ENGINE, "python")
+    names = {"print": lambda loss, counts: printed.append(loss)}
+    exec(loop.replace("HuggingFaceTB/SmolLM2-135M", str(tiny_hub / "llama")), names)
+    same = ["train_loader.dataset.shuffle=false", "scheduler.t_warmup=0ba", "max_duration=1ep"]
+    _, logs, _ = train_yaml(*example(tiny_hub, "quickstart", f"variables.data={data}", *same))
+    assert printed == pytest.approx(logs["loss/train/total"], rel=1e-5) and len(printed) == 4
+
+    before = names["model"].lm_head.weight.clone()
+    exec(in_float16, names)
+    assert not names["model"].lm_head.weight.equal(before)
+
+
+@pytest.mark.parametrize("name", ["kto", "ppo"])
+def test_the_changelog_gets_the_weights_out_of_an_old_checkpoint(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(ROOT / f"tests/fixtures/{name}-model-checkpoint.pt", "latest-rank0.pt")
+    tiny_transformer("gpt2", seed=1).save_pretrained("base")
+    exec(*blocks(ROOT / "CHANGELOG.md", "python"), {})
+    saved, trained = AutoModelForCausalLM.from_pretrained("trained"), tiny_transformer("gpt2")
+    assert all(a.equal(b) for a, b in zip(saved.parameters(), trained.parameters(), strict=True))
