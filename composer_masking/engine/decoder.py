@@ -18,7 +18,7 @@ from composer_masking.plan.columns import pad_rows
 
 
 class Decoder(ABC):
-    """Gives the next token's logits for each of these prompts, of which several may be alike.
+    """Gives the next token's logits for a list of prompts, in which a prompt may be repeated.
 
     Under FSDP, a rank that has no more to run must call :meth:`wait_for_the_others`.
     """
@@ -34,11 +34,11 @@ class Decoder(ABC):
 
     @abstractmethod
     def start(self, max_positions: int) -> Tensor:
-        """Run the prompts, about this many positions at a time. Return the first logits."""
+        """Run the prompts, ``max_positions`` at a time. Return the logits of each first token."""
 
     @abstractmethod
     def advance(self, tokens: Tensor, running: Tensor) -> Tensor:
-        """Return the next logits of the samples that go on, given as indices into the last ones."""
+        """Feed each sample its token. Return the next logits of the ``running`` samples."""
 
     @classmethod
     def wait_for_the_others(cls, host: Host, driver: ModelDriver) -> None:
@@ -50,7 +50,7 @@ class Decoder(ABC):
 
     @contextmanager
     def _running(self, wanted: Tensor | slice) -> Iterator[None]:
-        """Hold this around a pass, whose head then runs only on the ``wanted`` positions."""
+        """Return the context of a pass whose head runs only on the ``wanted`` positions."""
 
         def gather(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
             # A tied MPT also calls this module with token ids, for the input lookup.
@@ -165,7 +165,7 @@ def _take_rows(tensors: Any, rows: Tensor) -> Any:
 
 
 def _in_passes(spans: list[PromptSpan], most: int) -> Iterator[list[PromptSpan]]:
-    """Yield the spans in order, cut and grouped so that no pass has more than so many positions."""
+    """Yield the spans in order, cut and grouped into passes of at most ``most`` positions."""
     group: list[PromptSpan] = []
     room = most
     for prompt, start, stop in spans:

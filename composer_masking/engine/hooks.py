@@ -19,7 +19,7 @@ _KINDS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backw
 
 
 class HookWatch:
-    """Notes the hooks that change a model. ``around_the_logits`` are its head and its holders."""
+    """Notes the hooks that change a model. ``around_the_logits`` are the head and its parents."""
 
     def __init__(self, model: nn.Module, around_the_logits: list[nn.Module]) -> None:
         self._model, self._names = model, dict[nn.Module, str]()

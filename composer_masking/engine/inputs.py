@@ -172,7 +172,7 @@ def as_the_engine_runs_it(mapping: Batch, driver: ModelDriver) -> dict[str, Any]
 
 
 def _is_packed(source: ExampleBatch, driver: ModelDriver) -> bool:
-    """Return whether the model may find documents in these rows, which a mask would hide."""
+    """Return whether the model would keep packed documents apart here, if given no mask."""
     rows = source.unmasked
     may_find = source.shifts and not driver.attends_across_documents(rows)
     return may_find and bool(position_jumps(rows).any())

@@ -1,4 +1,4 @@
-"""One model for the length of a run: its heads, and whatever rules out a faster one."""
+"""One model for the length of a run: its heads, and what rules out each stage of skipping."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -115,7 +115,7 @@ class ModelRunner:
         self._check_made_up_rows()
 
     def check_real_rows(self, excerpt: Batch) -> None:
-        """Try each stage that has passed on made-up rows on real ones, the same on all ranks."""
+        """Repeat the passed stages' checks on an excerpt of a batch, the same on all ranks."""
         parity, failures = self._parity(excerpt), self._failures
         layout, flat, head, chunked = self._candidates(parity)
         layout = None if failures["trim_padding"] else layout
@@ -237,7 +237,7 @@ class ModelRunner:
         )
 
     def _find_failures(self, parity: ParityCheck) -> dict[str, str | None]:
-        """Return each stage that has been tried, and why it has failed if it has."""
+        """Return, for each stage that was tried, why it has failed, or None if it has passed."""
         trimmed, layout, sparse, chunked = self._candidates(parity)
         of_trimming, of_gathering = parity.failures(trimmed, sparse, DenseHead())
         failures = {"trim_padding": of_trimming, "sparse_logits": of_gathering}

@@ -212,7 +212,7 @@ class Sampler:
 
 
 def draw_tokens(logits: Tensor, draws: Tensor, temperature: float) -> Tensor:
-    """Return each row's token at which the cumulative probability passes its draw.
+    """Return each row's first token at which the cumulative probability exceeds the row's draw.
 
     Logits that give no probabilities, such as NaN, get ``NO_TOKEN``.
     """

@@ -76,7 +76,7 @@ class PairLoss(Preferences):
         return sum_by_group(torch.zeros_like(answers.logprobs).index_put((firsts,), losses), batch)
 
     def _read_signature(self) -> tuple[set[str], dict[str, float]]:
-        """Return the sums that the function names, and the options that it has no default for."""
+        """Return which sums over the answers the function takes, and the options that it needs."""
         known, names, settings = (*_OF_THE_POLICY, *_OF_THE_REFERENCE), set[str](), {}
         options = [name for name in ("beta", "gamma") if getattr(self.options, name) is not None]
         for name, parameter in inspect.signature(self.function).parameters.items():

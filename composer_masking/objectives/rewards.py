@@ -20,7 +20,7 @@ class Rewards:
         self._functions = [Reward(each, may_abstain=len(listed) > 1) for each, _ in listed]
         self._weights = [weight for _, weight in listed]
         names = [function.name.rpartition(":")[2] for function in self._functions]
-        #: What each is logged as. A function that was given alone is only logged as the reward.
+        #: Each function's name in the log. A lone function has none, and is just the reward.
         self.names = [
             name if names.count(name) == 1 else f"{name}_{at + 1}"
             for at, name in enumerate(names if isinstance(given, Mapping | list | tuple) else [])

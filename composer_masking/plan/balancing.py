@@ -15,7 +15,7 @@ from composer_masking.plan.layout import TokenPath
 
 # A gain smaller than this is not worth moving anything for.
 TOLERANCE = 1.01
-# An example is of its neighbour's family if it shares more than this part of itself.
+# An example belongs with its neighbour if more than this fraction of it is their common prefix.
 _FAMILY_SHARE = 0.1
 _OFFERS_PER_BIN = 24
 _MAX_ROUNDS = 64
@@ -152,7 +152,7 @@ def _trade(
 
 
 def _closest(work: Workload, bins: Array, wanted: Array) -> tuple[Array, Array, Array]:
-    """Return each example's best match in its ``wanted`` bin, and its two best shared lengths."""
+    """Return each example's closest match in its ``wanted`` bin, and its two longest shares."""
     count, examples = len(bins), np.arange(len(bins))
     keys = np.sort(bins * count + examples)
     places = np.searchsorted(keys, wanted * count + examples)[:, None] + np.arange(-2, 2)

@@ -11,7 +11,7 @@ from composer_masking.plan.examples import ExampleBatch
 # on current GPUs takes about as long as running a few thousand positions through it.
 MICROBATCH_PRICE = 16
 SHARDED_MICROBATCH_PRICE = 2048
-# The first is measured, in docs/speed.md. The second is a cautious guess.
+# Positions past which a microbatch is no faster: measured on a CPU, and a guess for a GPU.
 ENOUGH_ON_A_CPU, ENOUGH_ON_A_GPU = 1024, 16384
 
 
@@ -29,7 +29,7 @@ class Budget:
     def of(
         cls, size: float | None, max_positions: int | None, *, is_found: bool = False
     ) -> "Budget":
-        """Return a trainer's budget. A size that ``is_found`` by trying must also be kept to."""
+        """Return a trainer's budget. A size that it has found by trial bounds the rows too."""
         if max_positions is None:
             return cls(size)
         return cls(size if is_found else None, max_positions, is_strict=True)

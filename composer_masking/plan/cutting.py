@@ -23,7 +23,7 @@ _NOT_WORTH_KEEPING = 0.01
 
 
 class Segment(NamedTuple):
-    """A path from one depth to another. Without a ``stop``, it runs to its end."""
+    """The stretch of one path from depth ``start`` to ``stop``, or else to the path's end."""
 
     path: int
     start: int = 0
@@ -32,7 +32,7 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class Piece:
-    """What one microbatch runs. The last two are as in ``PrefixTree``."""
+    """What one microbatch runs, how many kept positions it reads, and how many read its own."""
 
     segments: Sequence[Segment]
     size: int
@@ -47,7 +47,7 @@ class _Subtree(NamedTuple):
 
 @dataclass
 class _Trunk:
-    """Kept positions in a line, and all that hangs from them."""
+    """A chain of kept positions from depth ``start`` to ``stop``, and the subtrees below it."""
 
     start: int
     stop: int
@@ -78,11 +78,11 @@ class StepTree:
         return _Cutter(self, limit).cut(most)
 
     def spread(self, limit: int, pieces: list[Piece], num_pieces: int) -> list[Piece]:
-        """Deal a cut that keeps nothing into this many even pieces, with the largest first."""
+        """Deal a cut without kept positions into ``num_pieces`` even pieces, the largest first."""
         return _Cutter(self, limit).spread(pieces, num_pieces)
 
     def cost(self, pieces: Sequence[Piece]) -> float:
-        """Return the positions' work, and what keeping adds. A forward pass is a third of it."""
+        """Return a cut's work in positions. A kept one runs forward twice, which adds a third."""
         kept = [piece.size for piece in pieces if piece.num_readers]
         return (
             sum(piece.size for piece in pieces) + sum(kept) / 3 + len(kept) * self.costs.microbatch
@@ -192,7 +192,7 @@ class _Cutter:
         return sorted(subtrees, key=lambda subtree: -subtree.start)
 
     def _sizes(self, subtrees: Sequence[_Subtree]) -> tuple[list[int], list[int], list[int]]:
-        """Return each one's size, and the work and memory that it saves after the one before."""
+        """Return each subtree's size, and the work and memory that it shares with the one before."""
         shared, saved = [0], [0]
         for before, (paths, start) in pairwise(subtrees):
             between = slice(before.paths.stop, paths.start + 1)

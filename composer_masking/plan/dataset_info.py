@@ -29,9 +29,9 @@ class SourceTargets(NamedTuple):
     label: str
     kept: int
     lost: int
-    #: The least ``max_seq_len`` that would keep them all.
+    #: The least ``max_seq_len`` that would lose no target.
     needed_length: int
-    #: For each length that prompts without an answer have, how many do.
+    #: The number of prompts of each length, among the rows that have no answer.
     prompt_lengths: Mapping[int, int] = {}
 
     @property
@@ -60,7 +60,7 @@ class DatasetInfo:
     pad_to_multiple_of: int = 1
     #: By ``source_id``. It is empty if neither the config nor any row names a source.
     source_names: tuple[str, ...] = ()
-    #: Where the first weight is that is neither 0 nor 1, and the first such for a whole row.
+    #: The file and line of the first weight that is neither 0 nor 1, and of the first such row.
     first_weight: str | None = None
     first_row_weight: str | None = None
     #: The other columns that any prompt has.

@@ -39,7 +39,7 @@ def first_tokens(named: Batch) -> torch.Tensor:
 
 
 def without_restated_documents(batch: Batch) -> dict[str, Any]:
-    """Return the batch without the marks for kernels, if they say only what its positions do."""
+    """Drop flash attention's document keys, if ``position_ids`` already says the same."""
     positions = batch.get("position_ids")
     if not (isinstance(positions, Tensor) and positions.shape[:-1] == (1,)):
         return dict(batch)

@@ -95,9 +95,9 @@ class Example:
     #: The columns that its targets and terms depend on: the inputs', then the decoder's if any.
     spans: tuple[range, ...]
     is_needed: bool
-    #: The later examples that must run in its microbatch, as the other half of a pair must.
+    #: The later examples of its group, such as the rejected answer of a pair.
     followers: tuple["Example", ...] = ()
-    #: Whether all its targets, and those of these members, must be in one microbatch.
+    #: Whether its targets and those of its followers must all be in one microbatch.
     stays_whole: bool = False
 
 
@@ -131,7 +131,7 @@ class ExampleBatch:
 
     @property
     def leaders(self) -> list[Example]:
-        """The examples that a cut deals out: all but the later members of a pair."""
+        """The examples that a cut deals out: each group's first, and every example without one."""
         following = {member.row for example in self.examples for member in example.followers}
         return [example for example in self.examples if example.row not in following]
 
@@ -237,7 +237,7 @@ def _bind(examples: list[Example], marks: Tensor | None) -> tuple[Example, ...]:
 
 
 def with_groups_released(source: ExampleBatch, heads: Collection[int]) -> ExampleBatch:
-    """Return the examples, with no rule against splitting the groups that these rows begin."""
+    """Return the batch with some groups free to be split. ``heads`` has each one's first row."""
     examples = [
         replace(example, followers=(), stays_whole=False) if example.row in heads else example
         for example in source.examples
@@ -246,7 +246,7 @@ def with_groups_released(source: ExampleBatch, heads: Collection[int]) -> Exampl
 
 
 def with_padding(source: ExampleBatch, padding: float) -> ExampleBatch:
-    """Return the examples with this much padding in their counts: the loader's, and not ours."""
+    """Return the batch with ``padding`` as its count of padding, which is the loader's own."""
     examples = [
         replace(example, counts=replace(example.counts, padding=0.0 if example.row else padding))
         for example in source.examples

@@ -37,7 +37,7 @@ _FREE_COST_RATIO = 1.02
 
 
 class _Segments(list[Example]):
-    """A group, the depths that each of its examples runs, and the piece that they come from."""
+    """The examples of one flat microbatch, the depths that each runs, and its piece of the tree."""
 
     def __init__(self, parts: Sequence[tuple[Example, range]], piece: Piece) -> None:
         super().__init__(example for example, _ in parts)
@@ -57,7 +57,7 @@ class _Placed(NamedTuple):
 class Flat(Layout):
     """The flat layout, for a causal model and rows whose real tokens are next to each other."""
 
-    #: What runs a batch that has next to nothing to skip. Its costs are this layout's too.
+    #: The layout for a batch with next to nothing to skip. This layout uses its costs too.
     fallback: Trimmed = Trimmed()
     shares_prefixes: bool = True
     #: Whether only distances matter, so that a row padded on the left may count from 0.
@@ -213,7 +213,7 @@ class Flat(Layout):
         return self.rounding.up(size, math.ceil(size / source.widths[0]) * source.widths[0])
 
     def _place(self, source: ExampleBatch, group: _Segments) -> Iterator[_Placed]:
-        """Yield the segments in the row's order, which has those that start deepest first."""
+        """Yield the segments in the order of the flat row, where the deepest starts come first."""
 
         def start(example: Example) -> int:
             return group.depths[example.row].start

@@ -42,7 +42,7 @@ def in_prefix_order(paths: Sequence[TokenPath]) -> tuple[list[TokenPath], list[i
 
 
 def as_one(paths: Sequence[TokenPath]) -> TokenPath:
-    """Return one path for a pair's examples. Others can share only what all of them do."""
+    """Return one path for a group's examples. Other paths can share only their common prefix."""
     if len(paths) == 1:
         return paths[0]
     _, shared = in_prefix_order(paths)
@@ -84,9 +84,9 @@ class PrefixTree:
     #: For each branch in the row's order, the length of its prefix and its own length. A prefix
     #: lies on the path of the branch before it, and the first one among the kept keys.
     branches: tuple[tuple[int, int], ...]
-    #: How many positions' keys are being kept while it runs, or 0 if it reads none of them.
+    #: How many kept positions the microbatch may attend to, or 0 if it reads none.
     past: int = 0
-    #: If its own keys are kept, how many microbatches run between its two passes.
+    #: How many later microbatches attend to this one's keys. With any, this one is kept.
     num_readers: int = 0
 
     @property
@@ -108,7 +108,7 @@ class Contents:
 
     batch: Any  # Its rows, in the user's own form. This is what callbacks see.
     targets: Targets
-    #: The batch that it is cut from, and for each of its rows, the number that it has there.
+    #: The batch that the microbatch is cut from, and the number that each row has there.
     source: ExampleBatch
     rows: tuple[int, ...]
     row_counts: tuple[Counts, ...]
@@ -140,7 +140,7 @@ class Outline:
     shared_positions: int = 0
     #: The positions that a sparse head will gather, or None if the head runs on them all.
     gathered_positions: int | None = None
-    #: Those that it gathers where targets share a position, if they may share its logits too.
+    #: The distinct positions of the targets, if those of one position may share a row of logits.
     merged_positions: int | None = None
     may_chunk: bool = False  # Whether the head may take a chunk of the targets at a time.
     is_filler: bool = False
@@ -150,7 +150,7 @@ class Outline:
 
     @property
     def is_kept(self) -> bool:
-        """Whether other microbatches attend to its keys, for which it first runs on its own."""
+        """Whether others attend to this microbatch, which then first runs without gradients."""
         return self.tree is not None and self.tree.num_readers > 0
 
     @property
@@ -168,7 +168,7 @@ class Outline:
 
 @dataclass(frozen=True, kw_only=True)
 class Microbatch(Outline, Contents):
-    """One microbatch, and all that is known about it without asking the device."""
+    """One microbatch: its sizes, and its tensors on the CPU."""
 
     def without_targets(self) -> "Microbatch":
         """Return a kept microbatch as its first pass runs it, with next to nothing for the head."""
@@ -215,7 +215,7 @@ class Layout(ABC):
 
     @abstractmethod
     def cheapest_group(self, source: ExampleBatch, budget: Budget) -> Examples:
-        """Return the least that the model can run, to make a filler."""
+        """Return the smallest input that the model can run, from which a filler is made."""
 
     def too_large(self, source: ExampleBatch, budget: Budget) -> set[int]:
         """Return the first row of each group that does not fit a microbatch while it is whole."""
@@ -229,7 +229,7 @@ class Layout(ABC):
     def spread(
         self, source: ExampleBatch, budget: Budget, cut: list[Examples], num_microbatches: int
     ) -> list[Examples]:
-        """Cut again, for a rank that has to run this many microbatches in step with the others."""
+        """Cut again into ``num_microbatches`` even ones, as FSDP's ranks run theirs in step."""
         return cut
 
     def paths(self, source: ExampleBatch) -> list[TokenPath] | None:
@@ -278,7 +278,7 @@ class Padded(Layout):
 
 
 class AsGiven(Layout):
-    """The layout of a piece that the trainer has cut already, and that may hold anything."""
+    """The layout of a microbatch that the trainer has cut already. It runs unchanged."""
 
     reorders_rows = False
 

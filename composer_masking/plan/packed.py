@@ -13,7 +13,7 @@ from composer_masking.plan.trimmed import Trimmed
 
 
 class _Rows(list[Example]):
-    """A group, and how its examples are put into rows."""
+    """The examples of one packed microbatch, and which of them share each row."""
 
     def __init__(self, rows: list[list[Example]]) -> None:
         super().__init__(example for row in rows for example in row)
@@ -24,7 +24,7 @@ class _Rows(list[Example]):
 class Packed(Layout):
     """The packed layout, for a causal model and rows that are padded on the right."""
 
-    #: What runs a batch that packing would not make cheaper. Its costs are this layout's too.
+    #: The layout for a batch that packing would not make cheaper. This layout uses its costs too.
     fallback: Trimmed = Trimmed()
 
     def paths(self, source: ExampleBatch) -> list[TokenPath]:

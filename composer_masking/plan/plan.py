@@ -105,7 +105,7 @@ class Plan:
 
     sources: Sequence[ExampleBatch]
     outlines: tuple[Outline, ...]
-    #: Real inputs that count for nothing. Without one, each rank runs only its own cut.
+    #: A microbatch without targets, which a rank with too few repeats to keep in step.
     filler: Outline | None
     ranks: tuple[RankStats, ...]
     reduction: str
@@ -119,7 +119,7 @@ class Plan:
     scored_positions: int = 0
 
     def among(self, ranks: Sequence[RankStats]) -> "Plan":
-        """Return this rank's plan, once it has heard from every rank."""
+        """Return this plan with the statistics of all ranks."""
         return replace(self, ranks=tuple(ranks))
 
     @property
@@ -136,7 +136,7 @@ class Plan:
 
     @cached_property
     def key_passes(self) -> list[Microbatches]:
-        """For each microbatch, those that run just before it, without gradients, for their keys."""
+        """For each microbatch, the kept ones whose keys are computed just before it."""
         passes: list[list[Outline]] = [[] for _ in range(self.num_microbatches)]
         for index, outline in reversed(list(enumerate(self.outlines))):
             if outline.tree is not None and outline.is_kept:
@@ -148,7 +148,7 @@ class Plan:
 
     @property
     def in_forward_order(self) -> Microbatches:
-        """The cut for a model without gradients, where a kept one runs once: before its readers."""
+        """The cut in the order for inference, where a kept microbatch precedes its readers."""
         order = []
         for before, outline in zip(self.key_passes, self.outlines, strict=False):
             order += [each for each in before.outlines if each.is_kept]
@@ -209,7 +209,7 @@ class Plan:
 
     @property
     def targets_per_microbatch(self) -> tuple[int, int]:
-        """The fewest and the most, on any rank."""
+        """The fewest and the most targets in a microbatch, on any rank."""
         fewest = 0 if self.empty_microbatches else min(rank.fewest_targets for rank in self.ranks)
         return int(fewest), int(max(rank.most_targets for rank in self.ranks))
 
@@ -298,7 +298,7 @@ def make_plan(
 
 
 def _as_filler(outline: Outline, source: ExampleBatch, ignored_label: int) -> Outline:
-    """Keep the inputs, so that the model runs as usual, and remove all that could count."""
+    """Return a microbatch with the same inputs, and with no target and no counts."""
 
     def lay_out() -> Contents:
         contents = outline.lay_out()

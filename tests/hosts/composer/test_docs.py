@@ -23,10 +23,10 @@ from tests.support.templates import byte_tokenizer
 from tests.support.tiny import tiny_transformer
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# Each of these has a test of its own. That of the last is in tests/engine.
-TUTORIAL, POST_TRAINING, ENGINE, LOOPS = (
-    ROOT / f"docs/{name}.md" for name in ("tutorial", "post_training", "engine", "loops")
-)
+# Each of these has a test of its own. Those of the last two are in tests/engine.
+TUTORIAL, POST_TRAINING, ENGINE, *_ = TESTED_APART = [
+    ROOT / f"docs/{name}.md" for name in "tutorial post_training engine loops architecture".split()
+]
 
 
 def blocks(page, language):
@@ -37,9 +37,9 @@ def snippets(language):
     return [
         pytest.param(code, id=page.name)
         for page in PAGES
-        if page not in (TUTORIAL, POST_TRAINING, ENGINE, LOOPS)
+        if page not in TESTED_APART
         for code in blocks(page, language)
-        if not re.search(r"attach\(|_exact\(trainer", code)  # tests/attach runs those, beside TRL.
+        if not re.search(r"attach\(|_exact\(trainer", code)  # Those run beside TRL.
     ]
 
 

@@ -46,7 +46,7 @@ def test_inspect_finds_both(config, key):
 
 def test_llmfoundry_train_finds_both_and_exports_the_template(config, tmp_path):
     _, logs, _ = train_yaml(*config, "train_loader.dataset.chat_template=tools.jinja")
-    assert logs["tokens/step/total"] == [8 * len("[user]Q.[assistant]A.")]
+    assert logs["tokens/step/total"] == [4 * len("[user]Q.[assistant]A.")]
     (saved,) = tmp_path.glob("output/**/tokenizer_config.json")
     assert json.loads(saved.read_text())["chat_template"] == TEMPLATE
 
