@@ -6,7 +6,7 @@ imported.
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, MISSING, dataclass, fields
+from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
 from enum import Enum
 from functools import partial
 from pathlib import PurePath
@@ -403,6 +403,18 @@ class PolicyOptions(ObjectiveOptions):
         given = default if self.samples_per_prompt is None else self.samples_per_prompt
         self.samples_per_prompt = require_count("samples_per_prompt", given, fewest)
         self.unset.discard("samples_per_prompt")
+
+
+@dataclass
+class StepOptions:
+    """What the algorithms of a run give to the one step that they share."""
+
+    weighting: WeightingOptions = field(default_factory=WeightingOptions)
+    skipping: SkipOptions = NO_SKIPPING
+    #: The run's Objective, and the objects that load its reference and its teacher.
+    objective: Any = None
+    reference: Any = None
+    distillation: Any = None
 
 
 @options_for("token_count_monitor", "callbacks")

@@ -218,6 +218,15 @@ def require_count(name: str, value: object, low: int = 1) -> int:
     return value
 
 
+def require_format(what: str, version: object, newest: int) -> None:
+    """Refuse stored data that a later release has written."""
+    if version not in range(1, newest + 1):
+        raise MaskingError(
+            f"{what} has format version {version}, and this release reads up to {newest}",
+            "upgrade composer-masking",
+        )
+
+
 def counted(count: int, singular: str, plural: str | None = None) -> str:
     """
     >>> counted(1, "row"), counted(1200, "batch", "batches")

@@ -79,20 +79,12 @@ def assert_microbatch_invariant(
         trainer_options: Further Trainer arguments, such as ``device``. The precision is ``fp32``.
     """
     with naming_what_to_install("assert_microbatch_invariant"):
-        from composer_masking.hosts.composer.check.checker import check_batch
+        from composer_masking.hosts.composer.check.checker import check_batch, read_declarations
 
-    report = check_batch(
-        model,
-        batch,
-        algorithms,
-        microbatch_sizes,
-        data_spec,
-        shift_labels=shift_labels,
-        tolerance=tolerance,
-        target_key=target_key,
-        accumulate_train_batch_on_tokens=accumulate_train_batch_on_tokens,
-        **trainer_options,
-    )
+    declared = read_declarations(algorithms, shift_labels=shift_labels, target_key=target_key)
+    trainer_options["accumulate_train_batch_on_tokens"] = accumulate_train_batch_on_tokens
+    options = {"data_spec": data_spec, "microbatch_sizes": microbatch_sizes, "tolerance": tolerance}
+    report = check_batch(model, batch, algorithms, declared, **options, **trainer_options)
     if not report.passed:
         raise AssertionError(check_as_text(report))
     return report

@@ -59,10 +59,8 @@ def run_training(
         )
     name = config.get("run_name") or os.environ.get("RUN_NAME") or slug(path.stem)
     with beside(path), claim_folder(config, str(name), keep) as claim:
-        folder, ranks = (
-            claim.folder,
-            _choose_world_size(world_size, config["global_train_batch_size"]),
-        )
+        folder = claim.folder
+        ranks = _choose_world_size(world_size, config["global_train_batch_size"])
         log, is_ours = folder / LOG, not (export or config.get("save_folder"))
         console = make_console(stderr=True, soft_wrap=True)
         console.print(printable(f"Starting {counted(ranks, 'rank')}. The log is {log}"))

@@ -20,10 +20,8 @@ class Collator:
     source_weights: Mapping[str, float]
 
     def __call__(self, rows: Sequence[Mapping[str, Any] | None]) -> dict[str, Any]:
-        dataset_info, ids = (
-            self.dataset_info,
-            {name: at for at, name in enumerate(self.source_weights)},
-        )
+        dataset_info = self.dataset_info
+        ids = {name: at for at, name in enumerate(self.source_weights)}
         present = [row for row in rows if row is not None]
         entries = [(row, at) for row in present for at in range(len(row["examples"]))]
         entries = entries or [(self._nothing(), 0)]

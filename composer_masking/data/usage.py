@@ -1,6 +1,6 @@
 """Refuse a loader whose rows the run cannot use, or would use in another way than was meant."""
 
-from composer_masking.config import WeightingOptions
+from composer_masking.config import StepOptions
 from composer_masking.errors import MaskingError, counted, warn
 from composer_masking.objectives.base import Objective
 from composer_masking.objectives.on_policy import OnPolicy
@@ -15,20 +15,16 @@ _LINES_TO_ADD = {
 
 def require_usable(
     dataset_info: DatasetInfo,
-    *,
+    options: StepOptions | None,
+    has_decoder: bool | None,
     trained: DatasetInfo | None,
     is_training: bool,
-    has_decoder: bool | None,
-    weighting: WeightingOptions | None,
-    objective: Objective | None,
 ) -> None:
-    """Refuse a loader that does not suit the run.
+    """Refuse a loader that does not suit a run with these ``options``, or without our algorithms.
 
-    Args:
-        trained: What the train loader says, if that is this library's.
-        has_decoder: Whether the model is an encoder-decoder, if that is known.
-        weighting: None in a run without any of this library's algorithms.
+    ``has_decoder`` is of the model, if known. ``trained`` is of the train loader, if that is ours.
     """
+    objective = options.objective if options else None
     holdout, of_training = dataset_info.holdout, (trained or dataset_info).holdout
     if holdout.fraction and holdout.is_read and is_training:
         warn("the train loader reads only the held-out rows", "move holdout to the eval_loader")
@@ -40,9 +36,9 @@ def require_usable(
     _require_kinds(dataset_info, objective, is_training)
     if isinstance(objective, OnPolicy):
         _require_room(dataset_info, objective.options.max_new_tokens)
-    if is_training and weighting is None and dataset_info.first_weight:
+    if is_training and options is None and dataset_info.first_weight:
         raise needs_weighting(dataset_info.first_weight)
-    is_per_sequence = weighting is not None and weighting.reduction == "sequence_mean"
+    is_per_sequence = options is not None and options.weighting.reduction == "sequence_mean"
     if is_training and is_per_sequence and dataset_info.first_row_weight:
         warn(
             f"the weight of {dataset_info.first_row_weight} has no effect, as sequence_mean gives "

@@ -41,7 +41,7 @@ class RunFailed(Exception):
 
 
 class Comparer:
-    """Compares a candidate's result with the result of ``reference``. All ranks must make each call.
+    """Compares a candidate's result with that of ``reference``. All ranks must make each call.
 
     In bf16, rounding alone moves a real model's gradient by several percent, and would hide a fault
     of that size. So all runs are in float32, unless the model's kernels refuse that type.

@@ -135,10 +135,8 @@ class CachedDecoder(Decoder):
                 "decoder_input_ids": tokens[running, None],
             }
         else:
-            inputs["input_ids"], self._mask = (
-                tokens[running, None],
-                F.pad(self._mask, (0, 1), value=1),
-            )
+            inputs["input_ids"] = tokens[running, None]
+            self._mask = F.pad(self._mask, (0, 1), value=1)
         return self._run(inputs, 1)
 
     def _run(self, inputs: dict[str, Any], width: int) -> Tensor:

@@ -15,6 +15,7 @@ from composer_masking.config import IGNORE_INDEX, DistillationOptions, SkipOptio
 from composer_masking.counting import Counts
 from composer_masking.engine.distillation import Distiller
 from composer_masking.engine.finiteness import conclude
+from composer_masking.engine.host import PyTorchHost
 from composer_masking.engine.inputs import (
     MAPPING,
     LoopDriver,
@@ -27,11 +28,9 @@ from composer_masking.engine.inputs import (
 from composer_masking.engine.losses import Loss, LossFunction, StepLoss
 from composer_masking.engine.model_pass import ModelPass
 from composer_masking.engine.planner import Planner
-from composer_masking.engine.pytorch import PyTorchHost
 from composer_masking.engine.runner import ModelRunner
-from composer_masking.engine.scoring import logprobs_at, predict
 from composer_masking.engine.step import Step
-from composer_masking.engine.verbs import Verbs
+from composer_masking.engine.verbs import Verbs, logprobs_at, predict
 from composer_masking.errors import MaskingError, require_known
 from composer_masking.heads.base import HeadOutput, LossSpec, Predictions
 from composer_masking.loss import TOTAL, add_up, equals_cross_entropy

@@ -20,8 +20,8 @@ from composer_masking.config import Unit
 from composer_masking.engine.inputs import mappings_in
 from composer_masking.engine.model_pass import Scores
 from composer_masking.engine.planner import Planner
-from composer_masking.engine.scoring import score
 from composer_masking.engine.slots import SLOT, count_slots, numbered, slots_of
+from composer_masking.engine.verbs import score
 from composer_masking.errors import MaskingError
 from composer_masking.heads.base import LossSpec
 from composer_masking.loss import Term, nodes_behind, weighted_sum

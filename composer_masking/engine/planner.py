@@ -98,23 +98,23 @@ class Planner:
         pending += [self.driver] if self.driver.needs_measuring(self.weighting) else []
         if not pending:
             return
-        row, has_token_labels, error = None, False, None
-        try:
-            if (batch := get_batch()) is not None:
-                labels = get_labels(by_name(batch, self.weighting.target_key))
-                has_token_labels = labels.ndim == 2 and not labels.is_floating_point()
-                row = take_rows(batch, [0], len(labels))
-        except Exception as bad_batch:
-            error = bad_batch
-        ranks = self.host.ranks.gather([row is not None, has_token_labels], error)
+
+        def first_row() -> tuple[Any, bool]:
+            if (batch := get_batch()) is None:
+                return None, False
+            labels = get_labels(by_name(batch, self.weighting.target_key))
+            has_token_labels = labels.ndim == 2 and not labels.is_floating_point()
+            return take_rows(batch, [0], len(labels)), has_token_labels
+
+        (row, _), ranks = self.host.ranks.together(first_row, lambda x: [x[0] is not None, x[1]], 2)
         if not all(has_row for has_row, _ in ranks):
             return
         for driver in pending:
-            found = MeasuredLoss()
+            measured = MeasuredLoss()
             if all(can_measure for _, can_measure in ranks):
-                found = self._measure(driver, row, transform)
-            is_agreed = set(self.host.ranks.gather_objects(found)) == {found}
-            driver.measured = found if is_agreed else MeasuredLoss()
+                measured = self._measure(driver, row, transform)
+            is_agreed = set(self.host.ranks.gather_objects(measured)) == {measured}
+            driver.measured = measured if is_agreed else MeasuredLoss()
 
     def read(self, batch: Any, *, runs_every_row: bool = False) -> ExampleBatch:
         """Return the batch's examples, with the mask written in as the models need it."""
@@ -191,13 +191,13 @@ class Planner:
         (loaded, request), numbers = ranks.together(
             make_request, lambda made: made[1].as_numbers(), RebalanceRequest.NUMBERS
         )
-        result = rebalance(ranks, request, numbers)
+        parts, bytes_sent = rebalance(ranks, request, numbers)
 
         def read_arrivals() -> list[ExampleBatch]:
-            if result.parts is None:
+            if parts is None:
                 return loaded
-            if result.parts:
-                rows = join(result.parts, self.weighting.ignore_index)
+            if parts:
+                rows = join(parts, self.weighting.ignore_index)
                 return read(numbered([rows])[0] if SLOT in rows else rows)
             # Its own rows are running elsewhere, and serve here only to make a filler.
             idle = tuple(replace(example, is_needed=False) for example in loaded[0].examples)
@@ -206,8 +206,8 @@ class Planner:
         def as_loaded(plan: Plan) -> Plan:
             # A rank reports the counts of its loader's rows, wherever those run.
             counts = Counts.total(source.counts for source in loaded)
-            stats = replace(plan.ranks[0], counts=counts, bytes_sent=result.bytes_sent)
-            return replace(plan, ranks=(stats,), has_arrivals=bool(result.parts))
+            stats = replace(plan.ranks[0], counts=counts, bytes_sent=bytes_sent)
+            return replace(plan, ranks=(stats,), has_arrivals=bool(parts))
 
         if not self.host.is_sharded:
             return self.agree(lambda: as_loaded(plan_for(read_arrivals())))

@@ -3,7 +3,6 @@
 import pickle
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -49,27 +48,21 @@ class RebalanceRequest:
         }
 
 
-@dataclass(frozen=True)
-class RebalanceResult:
-    """The rows that a rank has after the exchange, and the bytes that it sent."""
-
-    #: The rows that this rank is to run, or None if they are its own.
-    parts: list[RowBlock] | None = None
-    bytes_sent: int = 0
-
-
 def rebalance(
     ranks: Ranks, request: RebalanceRequest, numbers: list[list[float]]
-) -> RebalanceResult:
-    """Exchange rows, given the ``numbers`` of every rank's request. All ranks must call."""
+) -> tuple[list[RowBlock] | None, int]:
+    """Exchange rows, given the ``numbers`` of every rank's request. All ranks must call.
+
+    Return the rows that this rank is to run, or None if none has moved, and the bytes that it sent.
+    """
     forms, counts, sizes = zip(*numbers, strict=True)
     if len(set(forms)) > 1 or request.paths is None or not any(counts):
-        return RebalanceResult()
+        return None, 0
     mine = torch.zeros(int(max(counts)), int(max(sizes)), dtype=torch.int32)
     mine[: len(request.paths), : request.hashes.shape[1]] = torch.from_numpy(request.hashes)
     moves = destinations(ranks.gather_tensors(mine).numpy())
     if (moves == np.arange(ranks.size)[:, None]).all():
-        return RebalanceResult(None, mine.nbytes)
+        return None, mine.nbytes
 
     here = ranks.rank
     try:
@@ -82,10 +75,10 @@ def rebalance(
         payloads = None  # A row holds something that cannot travel, such as an open file.
     received = ranks.all_to_all(payloads)
     if payloads is None or received is None:
-        return RebalanceResult(None, mine.nbytes)
+        return None, mine.nbytes
     arrived: list[Any] = [parts[here]] if here in parts else []
     arrived += [pickle.loads(zlib.decompress(payload)) for payload in received if payload]
-    return RebalanceResult(arrived, mine.nbytes + sum(map(len, payloads)))
+    return arrived, mine.nbytes + sum(map(len, payloads))
 
 
 def serialize(part: RowBlock) -> bytes:

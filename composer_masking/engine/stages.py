@@ -1,6 +1,6 @@
 """Which stages of skipping are exact for this run. The others are turned off, with a reason."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -59,7 +59,7 @@ class Stages:
 
     def choose(self, sources: Sequence[ExampleBatch], budget: Budget, *, may_skip: bool) -> Choice:
         """Choose for all the pieces of a batch."""
-        host, wanted, runners, source = self._host, self.wanted, self._runners, sources[0]
+        host, wanted, source = self._host, self.wanted, sources[0]
         multiple, trims = host.positions_multiple, self.trims(sources)
         gathers = self.gathers() and self._allows("sparse_logits", self._batch_reasons(sources, 1))
         chunks = (
@@ -74,16 +74,7 @@ class Stages:
         )
         layout: Layout = AsGiven() if host.cuts_batches or stays_whole else Padded(multiple)
         if trims and may_skip:
-            is_compiled = any(runner.is_compiled for runner in runners)
-            layout = cheapest_layout(
-                source,
-                [runner.driver for runner in runners],
-                wanted,
-                Rounding(multiple, is_compiled, budget.positions),
-                lambda: gathers and self._removes_padding(sources[1:]),
-                is_sharded=host.is_sharded,
-                is_on_cpu=host.device.type == "cpu",
-            )
+            layout = self._cheapest_layout(sources, budget, gathers)
         if isinstance(layout, Flat):
             keeps_keys = wanted.keep_keys and self._run_allows("keep_keys")
             holds_logits = not (chunks or self._merges_logits())
@@ -137,7 +128,7 @@ class Stages:
         """Return whether documents that the model keeps apart may run flat, each as an example."""
         is_wanted = self.wanted.remove_padding and self.wanted.sparse_logits
         is_possible = self._driver.layout_without_padding and self._runners[0].keeps_documents_apart
-        return bool(is_wanted and is_possible) and self._removes_padding([])
+        return bool(is_wanted and is_possible) and self._run_allows("remove_padding")
 
     def unknown_inputs(self, source: ExampleBatch) -> list[str]:
         """Return the keys of a batch that a model reads, and that no layout knows how to cut."""
@@ -205,15 +196,39 @@ class Stages:
         if self.wanted.chunk_logits:
             self.turn_off("chunk_logits", reason)
 
+    def _cheapest_layout(
+        self, sources: Sequence[ExampleBatch], budget: Budget, gathers: bool
+    ) -> Layout:
+        """Return the cheapest layout for models that may all be trimmed."""
+        host, facts, kind = self._host, self._driver.facts, self._driver.layout_without_padding
+        drivers = [runner.driver for runner in self._runners]
+        is_compiled = any(runner.is_compiled for runner in self._runners)
+        rounding = Rounding(host.positions_multiple, is_compiled, budget.positions)
+        config, is_on_cpu = facts and facts.layer_config, host.device.type == "cpu"
+        trimmed = Trimmed(
+            trims_left=all(driver.family.trimming in (BOTH_SIDES, FLAT) for driver in drivers),
+            rounding=replace(rounding, multiple=max(WIDTH_MULTIPLE, rounding.multiple)),
+            costs=Costs.of(config, is_sharded=host.is_sharded, is_on_cpu=is_on_cpu),
+        )
+        is_wanted = self.wanted.remove_padding and gathers and kind and sources[0].shifts
+        if not (is_wanted and self._run_allows("remove_padding")):
+            return trimmed
+        if not all(driver.can_rearrange(source) for driver in drivers for source in sources):
+            return trimmed
+        if kind is Packed:
+            return Packed(trimmed)
+        is_relative = all(driver.family.has_relative_positions for driver in drivers)
+        spares = any(driver.facts and driver.facts.holds_scores for driver in drivers)
+        return Flat(
+            trimmed, self.wanted.share_prefixes, is_relative, rounding, spares_scores=spares
+        )
+
     def _merges_logits(self) -> bool:
         """Return whether the targets of a shared position may share one row of logits."""
         driver, is_watched = self._driver, any(self._runners[0].hooks.hooks_on_the_logits())
         has_outputs = driver.facts is not None and driver.facts.returns_a_mapping
         is_plain = driver.is_cross_entropy and has_outputs
         return is_plain and not (is_watched or self._keeps_every_logit)
-
-    def _removes_padding(self, sources: Sequence[ExampleBatch]) -> bool:
-        return self._run_allows("remove_padding") and all(map(self._driver.can_rearrange, sources))
 
     def _run_allows(self, stage: Stage, *, shifts: bool = True) -> bool:
         if stage not in self._allowed:
@@ -255,37 +270,6 @@ class Stages:
     def _missing_inputs(self, source: ExampleBatch) -> Iterator[str]:
         if self._driver.has_decoder and not set(DECODER_KEYS[1:]) & source.batch.keys():
             yield "the model needs its labels, as the batch has no decoder_input_ids"
-
-
-def cheapest_layout(
-    source: ExampleBatch,
-    drivers: Sequence[ModelDriver],
-    skipping: SkipOptions,
-    rounding: Rounding,
-    may_remove_padding: Callable[[], bool],
-    *,
-    is_sharded: bool,
-    is_on_cpu: bool = False,
-) -> Layout:
-    """Return the cheapest layout for models that may all be trimmed. The trained one is first.
-
-    ``may_remove_padding`` is asked only if that model has such a layout, as it may warn.
-    """
-    facts, kind = drivers[0].facts, drivers[0].layout_without_padding
-    trimmed = Trimmed(
-        trims_left=all(driver.family.trimming in (BOTH_SIDES, FLAT) for driver in drivers),
-        rounding=replace(rounding, multiple=max(WIDTH_MULTIPLE, rounding.multiple)),
-        costs=Costs.of(facts and facts.layer_config, is_sharded=is_sharded, is_on_cpu=is_on_cpu),
-    )
-    is_allowed = skipping.remove_padding and source.shifts and kind and may_remove_padding()
-    if not (is_allowed and all(driver.can_rearrange(source) for driver in drivers)):
-        return trimmed
-    if kind is Packed:
-        return Packed(trimmed)
-    is_relative = all(driver.family.has_relative_positions for driver in drivers)
-    flat = Flat(trimmed, skipping.share_prefixes, is_relative, rounding, skipping.keep_keys)
-    transformers = filter(None, (driver.facts for driver in drivers))
-    return replace(flat, spares_scores=any(each.holds_scores for each in transformers))
 
 
 def _in(runner: ModelRunner, reasons: Iterable[str]) -> Iterator[str]:

@@ -22,8 +22,7 @@ from composer_masking.batches import Batch
 from composer_masking.config import OBJECTIVES, ObjectiveOptions
 from composer_masking.distributed import Ranks
 from composer_masking.engine.losses import Loss
-from composer_masking.engine.scoring import logprobs_at
-from composer_masking.engine.verbs import Verbs
+from composer_masking.engine.verbs import Verbs, logprobs_at
 from composer_masking.errors import MaskingError
 from composer_masking.lookup import function_name
 from composer_masking.loss import weighted_sum

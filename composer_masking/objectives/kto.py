@@ -2,6 +2,7 @@
 
 import math
 from collections import ChainMap
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,19 +10,16 @@ from torch import Tensor
 from composer_masking.batches import Batch
 from composer_masking.config import IGNORE_INDEX
 from composer_masking.errors import MaskingError, require_number, warn
-from composer_masking.masks import MaskRule, document_starts, real_positions
+from composer_masking.masks import document_starts, real_positions
 from composer_masking.objectives.base import Context
 from composer_masking.objectives.preferences import Answers, Preferences
 from composer_masking.plan.columns import pad_rows
 from composer_masking.plan.dataset_info import RowKind
 from composer_masking.reductions import masked_mean, require_same_shape, widest_float
 
-#: An example's prompt and its answer, each as lists by batch key.
-Parts = tuple[dict[str, list[int]], dict[str, list[int]]]
-#: For a rank that has to run the model, and has nothing to score.
-_SPARE = ({"input_ids": [0], "attention_mask": [1]}, {"labels": [IGNORE_INDEX]})
+#: An example's prompt, then its answer's input tokens and labels.
+Parts = tuple[list[int], list[int], list[int]]
 _MOST_IMBALANCE = 1.5
-_PAD_VALUES = {"input_ids": 0, "attention_mask": 0, "labels": IGNORE_INDEX}
 
 
 def kto_loss(
@@ -105,7 +103,7 @@ class KTO(Preferences):
         context, policy = self.context, self.context.policy
         rows = [_parts_by_place(batch, context) for batch in batches]
         local = {
-            (at, place): [answer for _, answer in parts]
+            (at, place): [answer for _, *answer in parts]
             for at, by_place in enumerate(rows)
             for place, parts in by_place.items()
         }
@@ -116,12 +114,13 @@ class KTO(Preferences):
         following = dict(zip(places, [answers[at] for at in places[1:] + places[:1]], strict=True))
         scored = []
         for at, by_place in enumerate(rows):
-            pairs = [
-                (prompt, following[at, place][side % len(following[at, place])])
+            examples: list[Any] = [
+                (prompt, *following[at, place][side % len(following[at, place])])
                 for place, parts in by_place.items()
-                for side, (prompt, _) in enumerate(parts)
+                for side, (prompt, *_) in enumerate(parts)
             ]
-            mismatched = _joined(pairs or [_SPARE], context.max_seq_len)
+            # A rank without any has to run the model all the same.
+            mismatched = _joined(examples or [([0], [], [IGNORE_INDEX])], context.max_seq_len)
             if "sequence_id" in batches[at]:
                 mismatched["sequence_id"] = mismatched["attention_mask"] - 1
             logprobs, reference = policy.logprobs(mismatched), self._reference_logprobs(mismatched)
@@ -163,46 +162,33 @@ class KTO(Preferences):
 
 
 def _parts_by_place(batch: Batch, context: Context) -> dict[int, list[Parts]]:
-    """Return the examples with targets, by their row's place in the global batch."""
+    """Return the examples with targets, unpadded, by their row's place in the global batch."""
+    is_causal, scored = context.policy.mask_rule(batch).shift_labels, batch["loss_mask"] != 0
+    real = real_positions(batch, "attention_mask", batch["input_ids"], "input_ids")
+    if is_causal and document_starts(batch).any():
+        raise MaskingError("a row holds several documents, but KTO marks whole rows", "do not pack")
     by_place: dict[int, list[Parts]] = {}
-    rows = batch["group"][batch["loss_mask"].any(1)].tolist()
-    for row, parts in zip(rows, _split(batch, context.policy.mask_rule(batch)), strict=True):
-        by_place.setdefault(context.place_of(row), []).append(parts)
+    for row in scored.any(1).nonzero()[:, 0].tolist():
+        tokens, labels = batch["input_ids"][row], batch["labels"][row]
+        parts = tokens[real[row]], tokens[:0], labels[scored[row]]
+        if is_causal:
+            answer = real[row] & (scored[row].cumsum(0) > 0)
+            labels = labels.masked_fill(~scored[row], IGNORE_INDEX)
+            parts = tokens[real[row] & ~answer], tokens[answer], labels[answer]
+        place = context.place_of(int(batch["group"][row]))
+        by_place.setdefault(place, []).append(tuple(map(Tensor.tolist, parts)))  # type: ignore[arg-type]
     return by_place
 
 
-def _split(batch: Batch, rule: MaskRule) -> list[Parts]:
-    """Return the unpadded prompt and completion of each row that has a target."""
-    scored = rule.weights(batch) != 0
-    real = real_positions(batch, "attention_mask", batch["input_ids"], "input_ids")
-    if rule.shift_labels and document_starts(batch).any():
-        raise MaskingError("a row holds several documents, but KTO marks whole rows", "do not pack")
-
-    rows = []
-    for row in scored.any(1).nonzero()[:, 0].tolist():
-        tokens, labels = batch["input_ids"][row], batch["labels"][row]
-        if rule.shift_labels:
-            in_completion = scored[row].cumsum(0) > 0
-            columns = {
-                "input_ids": tokens,
-                "attention_mask": real[row].long(),
-                "labels": labels.masked_fill(~scored[row], IGNORE_INDEX),
-            }
-            prompt, completion = (
-                {key: values[real[row] & side].tolist() for key, values in columns.items()}
-                for side in (~in_completion, in_completion)
-            )
-        else:
-            prompt = {"input_ids": tokens[real[row]].tolist()}
-            prompt["attention_mask"] = [1] * len(prompt["input_ids"])
-            completion = {"labels": labels[scored[row]].tolist()}
-        rows.append((prompt, completion))
-    return rows
-
-
-def _joined(pairs: list[Parts], limit: int | None) -> dict[str, Tensor]:
+def _joined(examples: list[Parts], limit: int | None) -> dict[str, Tensor]:
     """Return a batch of prompts joined to answers, each cut to ``limit`` tokens."""
+    inputs = [(prompt + tokens)[:limit] for prompt, tokens, _ in examples]
+    # Only a causal model's answers are among its inputs, where the labels go under them.
+    labels = [
+        [IGNORE_INDEX] * len(prompt) * bool(tokens) + rest for prompt, tokens, rest in examples
+    ]
     return {
-        key: pad_rows([(a.get(key, []) + b.get(key, []))[:limit] for a, b in pairs], pad)
-        for key, pad in _PAD_VALUES.items()
+        "input_ids": pad_rows(inputs, 0),
+        "attention_mask": pad_rows([[1] * len(row) for row in inputs], 0),
+        "labels": pad_rows([row[:limit] for row in labels], IGNORE_INDEX),
     }

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from composer_masking.batches import Batch
 from composer_masking.config import IGNORE_INDEX, PolicyOptions
-from composer_masking.engine.scoring import logprobs_at
+from composer_masking.engine.verbs import logprobs_at
 from composer_masking.errors import require_number
 from composer_masking.objectives.base import Context, Objective
 from composer_masking.objectives.health import SampleWatch, describe_samples

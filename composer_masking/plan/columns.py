@@ -66,7 +66,7 @@ def take_rows(batch: Any, rows: Sequence[int], num_rows: int) -> Any:
 
 
 def take_windows(batch: Any, rows: Sequence[int], columns: Tensor, shape: Sequence[int]) -> Any:
-    """Copy ``rows`` of a batch. Row i keeps the positions ``columns[i]`` of each per-token value."""
+    """Copy ``rows`` of a batch. Row i keeps the positions ``columns[i]`` of each value."""
     (num_rows, width), index = shape, torch.tensor(rows)[:, None]
 
     def take(key: Any, value: Any) -> Any:

@@ -192,7 +192,7 @@ class _Cutter:
         return sorted(subtrees, key=lambda subtree: -subtree.start)
 
     def _sizes(self, subtrees: Sequence[_Subtree]) -> tuple[list[int], list[int], list[int]]:
-        """Return each subtree's size, and the work and memory that it shares with the one before."""
+        """Return each subtree's size, and the work and memory that it shares with the last."""
         shared, saved = [0], [0]
         for before, (paths, start) in pairwise(subtrees):
             between = slice(before.paths.stop, paths.start + 1)

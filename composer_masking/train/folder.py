@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from composer_masking.audit.yamls.reading import TRAIN_LOADER
 from composer_masking.data.settings import READING_VERSION, is_remote
-from composer_masking.errors import MaskingError
+from composer_masking.errors import MaskingError, require_format
 from composer_masking.train.identity import CONTENT, digests_of_config
 
 OUTPUT = Path("output")
@@ -58,12 +58,7 @@ class RunRecord:
         if not (checkpoints / _RECORD).exists():
             return cls(reading_version=1) if (checkpoints / _SETTINGS).exists() else cls()
         values = json.loads((checkpoints / _RECORD).read_text())
-        if values["format_version"] != FORMAT_VERSION:
-            raise MaskingError(
-                f"{str(checkpoints)!r} has format version {values['format_version']}, and this "
-                f"release reads up to {FORMAT_VERSION}",
-                "upgrade composer-masking",
-            )
+        require_format(repr(str(checkpoints)), values["format_version"], FORMAT_VERSION)
         return cls(**values)
 
     def write(self, checkpoints: Path) -> None:
@@ -99,10 +94,8 @@ def claim_folder(config: Mapping[str, Any], name: str, keep: str) -> Iterator[Cl
     Where the config names none, that is one which nothing has been saved in, or one in which this
     very run was interrupted.
     """
-    export, settings = (
-        (config.get("callbacks") or {}).get("model_export"),
-        digests_of_config(config, keep),
-    )
+    export = (config.get("callbacks") or {}).get("model_export")
+    settings = digests_of_config(config, keep)
     saved_in = str(config.get("save_folder") or "").replace("{run_name}", name)
     folders: Iterable[Path]
     if export:

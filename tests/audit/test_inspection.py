@@ -2,7 +2,7 @@
 
 from composer_masking.audit.inspect.inspection import Inspection
 from composer_masking.audit.inspect.one_row import describe_row, find_row
-from composer_masking.config import WeightingOptions
+from composer_masking.config import StepOptions
 from composer_masking.data.settings import read_settings
 from composer_masking.models.driver import HuggingFaceDriver
 from tests.data.support import write_jsonl
@@ -26,7 +26,7 @@ def test_a_loader_is_walked_counted_and_judged(tmp_path):
     }
     driver = HuggingFaceDriver(tiny_transformer("llama"))
     tokenizer = byte_tokenizer("<|im_end|>")
-    report = Inspection(config, tokenizer, driver, weighting=WeightingOptions()).run()
+    report = Inspection(config, tokenizer, driver, options=StepOptions()).run()
     # Two answers keep their end token, and the third has room for 9 of its 20 letters.
     assert report.totals["targets"] == 3 + 4 + 9
     assert report.skipping["shared"] == 2 * len("Say it:")

@@ -338,8 +338,7 @@ def test_a_label_judges_the_last_answer_in_any_layout(load, row):
     loaded = load([row])
     assert (loaded.trained, loaded.batch["desirable"].tolist()) == ([[("d" + END, 1)]], [False])
     with pytest.raises(MaskingError, match="with a label, which a plain fine-tune cannot use"):
-        run = dict.fromkeys(["trained", "has_decoder", "weighting", "objective"])
-        require_usable(loaded.loader.dataset_info, is_training=True, **run)
+        require_usable(loaded.loader.dataset_info, None, None, None, is_training=True)
 
 
 ALPACA = "S\n\n### Instruction:\na\n\n### Response:\nb\n\n### Instruction:\nc\n\n### Response:\n"

@@ -8,7 +8,7 @@ import torch
 from composer_masking.attention.decoding import DecodingAttention
 from composer_masking.config import SkipOptions
 from composer_masking.engine.decoder import CachedDecoder, FlatDecoder
-from composer_masking.engine.pytorch import PyTorchHost
+from composer_masking.engine.host import PyTorchHost
 from composer_masking.engine.sampler import Sampler
 from composer_masking.errors import MaskingError
 from composer_masking.heads.base import LossSpec

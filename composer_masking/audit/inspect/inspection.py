@@ -6,7 +6,7 @@ import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,14 +26,20 @@ from composer_masking.audit.yamls.reading import (
     require_local,
 )
 from composer_masking.batches import by_name
-from composer_masking.config import DEFAULT_SEED, LoaderOptions, SkipOptions, WeightingOptions
+from composer_masking.config import (
+    DEFAULT_SEED,
+    NO_SKIPPING,
+    LoaderOptions,
+    SkipOptions,
+    StepOptions,
+    WeightingOptions,
+)
 from composer_masking.data.loader import build_loader, require_few_lost
 from composer_masking.data.settings import Settings, read_settings
 from composer_masking.data.usage import require_usable
 from composer_masking.errors import MaskingError, MaskingWarning
 from composer_masking.masks import MaskRule, get_token_labels
 from composer_masking.models.driver import ModelDriver
-from composer_masking.objectives.base import Objective
 from composer_masking.objectives.on_policy import OnPolicy
 from composer_masking.plan.dataset_info import DatasetInfo, dataset_info_of, max_seq_len_of
 from composer_masking.plan.examples import read_examples
@@ -47,7 +53,7 @@ class Inspection:
 
     Args:
         driver: That of the model without its weights, or else ``why_no_model``.
-        weighting: None if the config lists none of this library's algorithms.
+        options: None if the config lists none of this library's algorithms.
         samples, max_batches, world_size, read_remote: The command's flags.
     """
 
@@ -55,9 +61,7 @@ class Inspection:
     tokenizer: Any
     driver: ModelDriver | None = None
     why_no_model: str = ""
-    weighting: WeightingOptions | None = None
-    skipping: SkipOptions = field(default_factory=SkipOptions)
-    objective: Objective | None = None
+    options: StepOptions | None = None
     samples: int = 3
     max_batches: int | None = None
     world_size: int = 1
@@ -66,7 +70,9 @@ class Inspection:
     scan_class = RowScan
 
     def __post_init__(self) -> None:
-        self._weighting = self.weighting or WeightingOptions()
+        self._options = self.options or StepOptions()
+        if self._options.skipping is NO_SKIPPING:  # The estimate is then for its defaults.
+            self._options = replace(self._options, skipping=SkipOptions())
         self._trained: DatasetInfo | None = None
         self._prompts: dict[int, str] = {}  # As in the train loader's RowScan.
 
@@ -122,16 +128,14 @@ class Inspection:
                     epoch.cases.add(
                         "setting_ignored", example=warning.problem, cure=warning.cure or None
                     )
-        estimate = Estimate(
-            config, self._weighting, self.skipping, self.driver, rows if size == "auto" else size
-        )
+        estimate = Estimate(config, self._options, self.driver, rows if size == "auto" else size)
         rule, titles = self._rule(loader), []
         samples: list[list[Span]] = []
         subset = config.get(f"{'train' if is_train else 'eval'}_subset_num_batches", -1)
         length = _least(epoch.length, None if subset < 0 else subset * self.world_size)
         total = _least(length, self.max_batches)
         for raw in itertools.islice(epoch, total):
-            batch = by_name(transform(raw), self._weighting.target_key)
+            batch = by_name(transform(raw), self._options.weighting.target_key)
             get_token_labels(batch)
             source = read_examples(batch, rule, WeightingOptions())
             epoch.add(source, documents_attend=self._documents_attend(batch))
@@ -151,9 +155,8 @@ class Inspection:
         scan = self.scan_class(
             epoch.cases, comparer, dataset, limit, None if is_train else self._prompts
         )
-        sampled = (
-            self.objective.options.max_new_tokens if isinstance(self.objective, OnPolicy) else 0
-        )
+        objective = self._options.objective
+        sampled = objective.options.max_new_tokens if isinstance(objective, OnPolicy) else 0
         notes = scan.scan(loader, sampled) + (self._notes(epoch, estimate) if is_train else [])
         self._prompts = scan.prompts if is_train else self._prompts
         histograms, lengths = epoch.per_example, scan.lengths
@@ -169,7 +172,7 @@ class Inspection:
             per_row={key: _quantiles(histogram, spread) for key, histogram in histograms.items()},
             skipping=estimate.positions,
             no_grad_positions=estimate.no_grad_positions,
-            findings=list(epoch.cases.findings(loader["name"], self.weighting is not None)),
+            findings=list(epoch.cases.findings(loader["name"], self.options is not None)),
             samples=samples,
             sample_titles=titles,
             data_rows=epoch.data_rows,
@@ -201,14 +204,8 @@ class Inspection:
     ) -> None:
         try:
             dataset_info = replace(dataset_info, max_lost=settings.max_lost)
-            require_usable(
-                dataset_info,
-                trained=self._trained,
-                is_training=is_train,
-                has_decoder=self.driver.has_decoder if self.driver else None,
-                weighting=self.weighting,
-                objective=self.objective,
-            )
+            has_decoder = self.driver.has_decoder if self.driver else None
+            require_usable(dataset_info, self.options, has_decoder, self._trained, is_train)
             require_few_lost(dataset_info, settings)
             epoch.cases.add("needs_algorithm", 0)
         except MaskingError as error:
@@ -216,7 +213,7 @@ class Inspection:
 
     def _documents_attend(self, batch: Mapping[str, Any]) -> bool:
         model = self.config["model"]
-        if self._weighting.isolate_documents:
+        if self._options.weighting.isolate_documents:
             return False
         if model["name"] == "mpt_causal_lm":
             return not (model.get("attn_config") or {}).get("attn_uses_sequence_id")
@@ -227,7 +224,7 @@ class Inspection:
 
     def _rule(self, loader: Mapping[str, Any]) -> MaskRule:
         # No model is run. A seq2seq batch says what it is, and so does a masking collator.
-        weighting = self._weighting
+        weighting = self._options.weighting
         is_masked_lm = (loader.get("dataset") or {}).get("mlm_probability") is not None
         shifts = not is_masked_lm if weighting.shift_labels is None else weighting.shift_labels
         return MaskRule.of(weighting, shifts=shifts)

@@ -49,10 +49,8 @@ def _print_counts(report: LoaderReport, console: Console) -> None:
             table.add_row(name, f"{total:,}", f"{total / slots:.1%}", *(f"{n:,}" for n in spread))
         console.print(table)
     if report.sources:
-        table, keys = (
-            make_table("Source", "Rows", "Targets", "Weight"),
-            ("rows", "targets", "weight"),
-        )
+        table = make_table("Source", "Rows", "Targets", "Weight")
+        keys = ("rows", "targets", "weight")
         totals = {key: sum(source[key] for source in report.sources.values()) or 1 for key in keys}
         for name, shares in report.sources.items():
             table.add_row(

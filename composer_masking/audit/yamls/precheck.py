@@ -1,9 +1,11 @@
 """Name a config's mistakes in one line each, before any slow import."""
 
 import glob
+import inspect
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, Literal
@@ -32,8 +34,11 @@ from composer_masking.errors import (
 from composer_masking.lookup import is_template, read_template, require_exists, require_module
 
 Command = Literal["inspect", "check", "train"]
+#: For each kind of thing that a config names, each name, with its arguments if those are known.
+Registries = Mapping[str, Mapping[str, str | None]]
 
 _REQUIRED = ("model", "tokenizer", "train_loader", "global_train_batch_size", "max_seq_len")
+_REQUIRED_TO_TRAIN = ("optimizer", "scheduler", "max_duration", "device_train_microbatch_size")
 _LISTS = ("algorithms", "callbacks", "loggers")
 
 
@@ -42,19 +47,52 @@ def precheck_before_imports(config: Mapping[str, Any], command: Command) -> None
     for path in config.get("code_paths") or []:
         require_exists("code_paths names", path)
     if not (config.get("code_paths") or entry_points(group="llmfoundry_config_transforms")):
-        precheck_config(config, command)
+        # Once llm-foundry is imported, anything may have been registered.
+        foundry = sys.modules.get("llmfoundry")
+        precheck_config(
+            config, command, registered_in(foundry.registry) if foundry else _declared()
+        )
 
 
-def precheck_config(config: Mapping[str, Any], command: Command) -> None:
+def _declared() -> Registries:
+    """Return llm-foundry's own names, and those of the installed packages' entry points."""
+    declared = {kind: dict(names) for kind, names in schema.REGISTRIES.items()}
+    for kind, names in declared.items():
+        for group in (f"llmfoundry_{kind}", f"llmfoundry_{kind}_with_config"):
+            names.update(dict.fromkeys(entry_points(group=group).names))
+    return declared
+
+
+def registered_in(registry: Any) -> Registries:
+    """Return what the module ``llmfoundry.registry`` holds now."""
+    registered: dict[str, dict[str, str | None]] = {}
+    for kind, known in schema.REGISTRIES.items():
+        builders = getattr(registry, kind).get_all()
+        builders |= registry.callbacks_with_config.get_all() if kind == "callbacks" else {}
+        registered[kind] = {
+            name: known.get(name) or _arguments_of(builders[name]) for name in builders
+        }
+    return registered
+
+
+def _arguments_of(build: Any) -> str | None:
+    parameters = inspect.signature(build).parameters
+    takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+    return None if takes_any else " ".join(parameters)
+
+
+def precheck_config(config: Mapping[str, Any], command: Command, registered: Registries) -> None:
     """Refuse a config's plain mistakes. In training, so is a key that a loader would pass over."""
-    is_training = command == "train"
-    _precheck_top_level(config)
+    is_training, require_registered = command == "train", partial(_require_registered, registered)
+    _precheck_top_level(config, command)
     for home in _LISTS:
         for name, arguments in section(home, config.get(home)).items():
             _precheck_listed(home, name, arguments)
+            if name not in OPTIONS:
+                require_registered(f"{home}.{name}", home, {**(arguments or {}), "name": name})
     for key in ("optimizer", "scheduler"):
         if config.get(key) is not None:
-            _require_registered(key, f"{key}s", section(key, config[key]))
+            require_registered(key, f"{key}s", section(key, config[key]))
     if isinstance(rate := (config.get("optimizer") or {}).get("lr"), str):
         raise MaskingError(f"optimizer.lr is {quote(rate)}", "give a number, such as 1.0e-4")
     _require_duration("scheduler.t_warmup", (config.get("scheduler") or {}).get("t_warmup"))
@@ -62,21 +100,24 @@ def precheck_config(config: Mapping[str, Any], command: Command) -> None:
         "fsdp_config", section("fsdp_config", config.get("fsdp_config")), schema.FSDP_KEYS
     )
     for where, loader in loaders_in(config).items():
-        _precheck_loader(where, section(where, loader), is_training)
+        require_registered(where, "dataloaders", section(where, loader))
+        _precheck_loader(where, loader, is_training)
     for where, model in models_in(config):
+        require_registered(where, "models", model)
         _precheck_model(where, model, loads_weights=command != "inspect")
     _precheck_tokenizer(section("tokenizer", config["tokenizer"]), config["train_loader"])
     if is_training:
         _precheck_training(config)
 
 
-def _precheck_top_level(config: Mapping[str, Any]) -> None:
+def _precheck_top_level(config: Mapping[str, Any], command: Command) -> None:
     from omegaconf import BooleanNode, IntegerNode, ValidationError
 
     for key in config:
         if key not in schema.TRAIN_KEYS:
             raise _unknown_key(config, key)
-    if missing := [key for key in _REQUIRED if config.get(key) is None]:
+    required = _REQUIRED + (() if command == "inspect" else _REQUIRED_TO_TRAIN)
+    if missing := [key for key in required if config.get(key) is None]:
         raise MaskingError(f"the config has no {', '.join(missing)}", "llm-foundry needs each")
     for keys, node, wanted in [
         (schema.SWITCHES, BooleanNode, "true or false"),
@@ -131,10 +172,9 @@ def _precheck_listed(home: str, name: str, arguments: Any) -> None:
         raise MaskingError(f"{name} is under {home}:, but it belongs under {homes[name]}:")
     if not isinstance(arguments, Mapping | None):
         raise MaskingError(f"{where} is {quote(arguments)}", "give its arguments, or {} for none")
-    arguments = arguments or {}
     if name not in OPTIONS:
-        _require_registered(where, home, {**arguments, "name": name})
         return
+    arguments = arguments or {}
     require_known(where, arguments, OPTIONS[name].names())
     OPTIONS[name](**arguments)
     for reward, _ in weighted_rewards(arguments.get("reward", [])):
@@ -143,23 +183,22 @@ def _precheck_listed(home: str, name: str, arguments: Any) -> None:
         require_module("objective", arguments["objective"])
 
 
-def _require_registered(where: str, registry: str, given: Mapping[str, Any]) -> None:
-    name, theirs = str(given.get("name")), schema.REGISTRIES[registry]
-    groups = [f"llmfoundry_{registry}", f"llmfoundry_{registry}_with_config"]
-    known = {*theirs, *(name for group in groups for name in entry_points(group=group).names)}
+def _require_registered(
+    registered: Registries, where: str, kind: str, given: Mapping[str, Any]
+) -> None:
+    name, known = str(given.get("name")), registered[kind]
     if "name" not in given:
-        raise MaskingError(f"{where} has no name", f"give one, such as {next(iter(theirs))}")
-    if (arguments := theirs.get(name)) is not None:
-        require_known(where, sorted(given.keys() - schema.TAKEN_OUT, key=str), arguments.split())
-    # Once llm-foundry is imported, anything may have been registered, and `validate` looks there.
-    if name not in known and "llmfoundry" not in sys.modules:
-        if home := next((home for home in _LISTS if name in schema.REGISTRIES[home]), None):
-            raise MaskingError(f"{name} is under {registry}:, but it belongs under {home}:")
+        example = next(iter(schema.REGISTRIES[kind]))
+        raise MaskingError(f"{where} has no name", f"give one, such as {example}")
+    if name not in known:
+        if home := next((home for home in _LISTS if name in registered[home]), None):
+            raise MaskingError(f"{name} is under {kind}:, but it belongs under {home}:")
         raise MaskingError(f"{where}: the name {name!r} is not registered", hint(name, known))
+    if (arguments := known[name]) is not None:
+        require_known(where, sorted(given.keys() - schema.TAKEN_OUT, key=str), arguments.split())
 
 
 def _precheck_model(where: str, model: Mapping[str, Any], *, loads_weights: bool) -> None:
-    _require_registered(where, "models", model)
     lora = section(f"{where}.peft_config", model.get("peft_config"))
     if model["name"] == "hf_causal_lm":
         require_known(f"{where}.peft_config", lora, schema.LORA_KEYS)
@@ -192,7 +231,6 @@ def require_model_exists(key: str, name: Any) -> None:
 
 
 def _precheck_loader(where: str, loader: Mapping[str, Any], is_training: bool) -> None:
-    _require_registered(where, "dataloaders", loader)
     if (name := loader["name"]) not in ("finetuning", "masked_finetuning", "text"):
         return
     options = {key: value for key, value in loader.items() if key not in ("name", "label")}
@@ -247,9 +285,6 @@ def _precheck_their_dataset(
 
 
 def _precheck_training(config: Mapping[str, Any]) -> None:
-    needed = ("optimizer", "scheduler", "max_duration", "device_train_microbatch_size")
-    if missing := [key for key in needed if config.get(key) is None]:
-        raise MaskingError(f"the config has no {', '.join(missing)}", "llm-foundry needs each")
     path = str(config.get("load_path") or "")
     # A resumed run may no longer need it, and Composer fills in a name in braces.
     may_resume = config.get("autoresume") and Path(str(config.get("save_folder"))).exists()

@@ -19,13 +19,14 @@ from composer_masking.config import (
     PolicyOptions,
     PreferenceOptions,
     SkipOptions,
+    StepOptions,
     WeightingOptions,
 )
-from composer_masking.errors import MaskingError, WarnOnce
+from composer_masking.errors import MaskingError, WarnOnce, require_format
 from composer_masking.hosts.composer.checkpoints import save_all_trained_weights
 from composer_masking.hosts.composer.drivers import driver_for
 from composer_masking.hosts.composer.evaluation import Evaluation
-from composer_masking.hosts.composer.fit import Fit, StepOptions
+from composer_masking.hosts.composer.fit import Fit
 from composer_masking.hosts.composer.frozen import FrozenModel, name_of
 from composer_masking.hosts.composer.link import (
     Metrics,
@@ -176,12 +177,7 @@ class TuningAlgorithm(ObjectiveOptions, StepAlgorithm):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         version, reference = state.get("format_version"), self.loaded_reference
-        if version not in range(1, TUNING_STATE_VERSION + 1):
-            raise MaskingError(
-                f"the checkpoint's {type(self).__name__} has format version {version}, and this "
-                f"release reads up to {TUNING_STATE_VERSION}",
-                "upgrade composer-masking",
-            )
+        require_format(f"the checkpoint's {type(self).__name__}", version, TUNING_STATE_VERSION)
         if state["objective"] != function_name(self.objective):
             return
         saved = torch.load(io.BytesIO(state["state"]))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from composer import State
+from composer import Callback, Logger, State
 from composer.models.huggingface import filter_state_dict_peft
 from torch import nn
 from torch.distributed.checkpoint import DefaultLoadPlanner
@@ -31,7 +31,17 @@ def _adapter_state(model: Any, trained: set[str], *args: Any, **kwargs: Any) -> 
     return {name: value for name, value in whole.items() if name in adapter or name in trained}
 
 
-def allow_missing_state(state: State, callback_name: str) -> Callable[[], None]:
+class WithOptionalState(Callback):
+    """A callback that a run may resume with, though its checkpoint was saved without it."""
+
+    def before_load(self, state: State, logger: Logger) -> None:
+        self._end_loading = _allow_missing_state(state, type(self).__qualname__)
+
+    def after_load(self, state: State, logger: Logger) -> None:
+        self._end_loading()
+
+
+def _allow_missing_state(state: State, callback_name: str) -> Callable[[], None]:
     """Do not ask a sharded checkpoint for this callback's state unless it has it.
 
     A sharded load fails on any missing key, and autoresume drops ``load_ignore_keys``. Every other

@@ -16,18 +16,17 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from composer_masking.batches import TargetKey, by_name
+from composer_masking.config import StepOptions
 from composer_masking.engine.model_pass import ModelPass
 from composer_masking.engine.planner import Planner
 from composer_masking.engine.runner import ModelRunner
 from composer_masking.errors import MaskingError
 from composer_masking.heads.base import LossSpec, TargetScores
-from composer_masking.hosts.composer.completions import log_completions
-from composer_masking.hosts.composer.fit import StepOptions
 from composer_masking.hosts.composer.host import ComposerHost, has_microbatch_transforms
 from composer_masking.hosts.composer.link import TrainerLink
 from composer_masking.hosts.composer.outputs import update_metric
 from composer_masking.hosts.composer.readers import readers_of_evaluation
-from composer_masking.hosts.composer.tuning import ComposerVerbs
+from composer_masking.hosts.composer.tuning import ComposerVerbs, log_completions
 from composer_masking.masks import DECODER_KEYS
 from composer_masking.objectives.base import Objective
 from composer_masking.patching import patched

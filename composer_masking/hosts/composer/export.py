@@ -152,10 +152,8 @@ class ModelExport(ExportOptions, Callback):
         gatherer.using_peft = has_adapter
         probe, losses, tolerance = self._probe(state)
         answers, staging = preview(state), self.path / ".partial"
-        trained, saved = (
-            TrainerLink.of(state).driver.facts,
-            {"step": int(state.timestamp.batch), **score},
-        )
+        trained = TrainerLink.of(state).driver.facts
+        saved = {"step": int(state.timestamp.batch), **score}
         assert trained is not None
         # Building the copy draws random numbers, which must not change the run.
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
@@ -164,10 +162,8 @@ class ModelExport(ExportOptions, Callback):
             def write() -> None:
                 shutil.rmtree(staging, ignore_errors=True)
                 copies[0].generation_config = trained.module.generation_config
-                dataset_info, dtype = (
-                    dataset_info_of(state.train_dataloader),
-                    getattr(torch, self.precision),
-                )
+                dataset_info = dataset_info_of(state.train_dataloader)
+                dtype = getattr(torch, self.precision)
                 write_parts(copies[0], copies[1], dataset_info, dtype, staging)
                 copies.clear()  # One copy at a time is enough.
                 require_the_same_model(trained, staging / "model", probe, losses, tolerance)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,13 +10,12 @@ from composer import Logger, State
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from composer_masking.config import NO_SKIPPING, SkipOptions, Unit, WeightingOptions
+from composer_masking.config import StepOptions, Unit
 from composer_masking.engine.distillation import Distiller
 from composer_masking.engine.losses import StepLoss
 from composer_masking.engine.planner import Planner
 from composer_masking.engine.runner import ModelRunner
 from composer_masking.errors import MaskingError, warn
-from composer_masking.hosts.composer.completions import log_completions
 from composer_masking.hosts.composer.host import (
     ComposerHost,
     tensor_parallel_rows_agree,
@@ -25,25 +24,11 @@ from composer_masking.hosts.composer.inference import LossInference
 from composer_masking.hosts.composer.link import TrainerLink
 from composer_masking.hosts.composer.memory import MemoryWatch
 from composer_masking.hosts.composer.readers import readers_of_training
-from composer_masking.hosts.composer.reference import Reference
-from composer_masking.hosts.composer.tuning import ComposerVerbs
-from composer_masking.objectives.base import Objective
+from composer_masking.hosts.composer.tuning import ComposerVerbs, log_completions
 from composer_masking.plan.columns import take_rows
 from composer_masking.plan.costs import Budget
 from composer_masking.plan.examples import ExampleBatch
 from composer_masking.plan.plan import Plan
-
-
-@dataclass
-class StepOptions:
-    """What the algorithms of a run give to the one step that they share."""
-
-    weighting: WeightingOptions = field(default_factory=WeightingOptions)
-    skipping: SkipOptions = NO_SKIPPING
-    #: The algorithm itself, which loads the teacher.
-    distillation: Any = None
-    objective: Objective | None = None
-    reference: Reference | None = None
 
 
 class Fit:
@@ -51,11 +36,9 @@ class Fit:
 
     def __init__(self, state: State, link: TrainerLink, options: StepOptions) -> None:
         self.state, self.link, self.data_spec = state, link, link.data_spec
-        self.driver, self.weighting, self.objective = (
-            link.driver,
-            options.weighting,
-            options.objective,
-        )
+        self.driver = link.driver
+        self.weighting = options.weighting
+        self.objective = options.objective
         self._max_positions, skipping = options.skipping.max_positions, options.skipping
         readers = partial(readers_of_training, state, self.driver)
         self.host = ComposerHost(state, self.data_spec, readers)

@@ -105,13 +105,9 @@ class LoaderValidator:
             _add_loss(state)
         _add_loss_per_source(state, link.model, dataset_info, is_training)
         if (id(state), state.dataloader_label) not in self._validated:
+            trained = dataset_info_of(state.train_dataloader)
             require_usable(
-                dataset_info,
-                trained=dataset_info_of(state.train_dataloader),
-                is_training=is_training,
-                has_decoder=link.driver.has_decoder,
-                weighting=link.options and link.options.weighting,
-                objective=link.options and link.options.objective,
+                dataset_info, link.options, link.driver.has_decoder, trained, is_training
             )
             if is_training and dataset_info.chat_template is not None:
                 # Every export then has the template that was trained, a borrowed one too.

@@ -3,15 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
-from composer import Callback, Event, Logger, State
+from composer import Event, Logger, State
 
 from composer_masking.batches import by_name
 from composer_masking.config import MonitorOptions, Unit, WeightingOptions
 from composer_masking.counting import Counts
 from composer_masking.engine.planner import Planner
-from composer_masking.errors import MaskingError, WarnOnce, describe_error, warn
+from composer_masking.errors import WarnOnce, describe_error, require_format, warn
 from composer_masking.hosts.composer.algorithms import step_algorithms
-from composer_masking.hosts.composer.checkpoints import allow_missing_state
+from composer_masking.hosts.composer.checkpoints import WithOptionalState
 from composer_masking.hosts.composer.host import (
     ComposerHost,
     count_replicas,
@@ -41,7 +41,7 @@ ONE_COUNT_FOR_ALL = (
 )
 
 
-class TokenCountMonitor(MonitorOptions, Callback):
+class TokenCountMonitor(MonitorOptions, WithOptionalState):
     """Log under ``tokens/`` what each step trained on. It changes nothing about the step.
 
     Its arguments are those of :class:`MonitorOptions`. They apply only when none of this library's
@@ -61,19 +61,8 @@ class TokenCountMonitor(MonitorOptions, Callback):
         return {"format_version": FORMAT_VERSION, **self._cumulative}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state.get("format_version") != FORMAT_VERSION:
-            raise MaskingError(
-                f"the checkpoint's token counts have format version {state.get('format_version')}, "
-                f"and this release reads {FORMAT_VERSION}",
-                "upgrade composer-masking",
-            )
+        require_format("the checkpoint's token count", state.get("format_version"), FORMAT_VERSION)
         self._cumulative = {key: int(state[key]) for key in self._cumulative}
-
-    def before_load(self, state: State, logger: Logger) -> None:
-        self._end_loading = allow_missing_state(state, type(self).__qualname__)
-
-    def after_load(self, state: State, logger: Logger) -> None:
-        self._end_loading()
 
     def fit_start(self, state: State, logger: Logger) -> None:
         for column in dropped_weight_columns(state.dataloader):

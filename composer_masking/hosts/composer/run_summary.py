@@ -13,8 +13,8 @@ from composer.utils import dist
 from rich.table import Table
 
 from composer_masking.config import SummaryOptions
-from composer_masking.errors import MaskingError, counted
-from composer_masking.hosts.composer.checkpoints import allow_missing_state
+from composer_masking.errors import counted, require_format
+from composer_masking.hosts.composer.checkpoints import WithOptionalState
 from composer_masking.hosts.composer.export import SCORES, ModelExport
 from composer_masking.hosts.composer.progress import ProgressBar, share_done
 from composer_masking.plan.dataset_info import RowKind, dataset_info_of
@@ -60,7 +60,7 @@ class History:
             yield name if label == "eval" else f"{name} of {label}", self.curves[key]
 
 
-class RunSummary(SummaryOptions, LoggerDestination):
+class RunSummary(SummaryOptions, WithOptionalState, LoggerDestination):
     """Show a progress bar, and at the end the few numbers that matter, for the whole run."""
 
     def __post_init__(self) -> None:
@@ -74,19 +74,10 @@ class RunSummary(SummaryOptions, LoggerDestination):
         return {"format_version": FORMAT_VERSION, "history": json.dumps(asdict(self.history))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
-            raise MaskingError(
-                f"the checkpoint's run_summary has format version {state['format_version']}, and "
-                f"this release reads {FORMAT_VERSION}",
-                "upgrade composer-masking",
-            )
+        require_format(
+            "the checkpoint's run_summary", state.get("format_version", 1), FORMAT_VERSION
+        )
         self.history = History(**json.loads(state.get("history", "{}")))
-
-    def before_load(self, state: State, logger: Logger) -> None:
-        self._end_loading = allow_missing_state(state, type(self).__qualname__)
-
-    def after_load(self, state: State, logger: Logger) -> None:
-        self._end_loading()
 
     def fit_start(self, state: State, logger: Logger) -> None:
         prints = not is_logging() and any(

@@ -1,14 +1,18 @@
-"""Give an objective its policy and its reference under Composer, as the engine's verbs."""
+"""Run an objective under Composer: give it its models as verbs, and log its samples."""
 
+import json
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from composer import State
+from composer import Logger, State
 
 from composer_masking.batches import Batch
+from composer_masking.config import StepOptions
+from composer_masking.distributed import on_rank_zero
 from composer_masking.engine.planner import Planner
 from composer_masking.engine.runner import ModelRunner
 from composer_masking.engine.verbs import Verbs
@@ -16,9 +20,11 @@ from composer_masking.errors import MaskingError
 from composer_masking.hosts.composer.host import ComposerHost, declared_replicas
 from composer_masking.models.driver import ModelDriver
 from composer_masking.objectives.base import Context, Objective
+from composer_masking.objectives.on_policy import OnPolicy
 from composer_masking.plan.costs import Budget
 from composer_masking.plan.dataset_info import dataset_info_of
 from composer_masking.plan.plan import Plan
+from composer_masking.terminal import printable
 
 #: Gives the size of a microbatch, and whether anything may be skipped. A retry changes both.
 Limits = Callable[[], tuple[Budget, bool]]
@@ -29,7 +35,7 @@ class ComposerVerbs(Verbs):
 
     _limits: Limits
 
-    def __init__(self, state: State, options: Any, policy: ModelRunner) -> None:
+    def __init__(self, state: State, options: StepOptions, policy: ModelRunner) -> None:
         self._state, self.host, self._samplers = state, ComposerHost(state), {}
         self.objective: Objective = options.objective
         runners, reference = [policy], options.reference
@@ -85,3 +91,50 @@ class ComposerVerbs(Verbs):
         return planner.plan(
             batch, budget, lambda rows: [planner.read(rows)], may_skip=may_skip, may_move=False
         )
+
+
+def log_completions(
+    state: State, logger: Logger, objective: Objective, loader: str = "train"
+) -> None:
+    """Log a step's or an evaluation's samples, if they are due. All ranks must call."""
+    if not (isinstance(objective, OnPolicy) and objective.samples):
+        return
+    interval, path = objective.options.completions_interval, objective.options.completions_file
+    step = int(state.timestamp.batch)
+    if loader == "train" and step % (interval or 1) and step != 1:
+        return
+    rows: list[dict[str, Any]] = [
+        {
+            "step": step,
+            "row": sample.where,
+            "prompt": sample.prompt,
+            "completion": sample.completion,
+            "finished": sample.is_finished,
+            "reward": sample.reward,
+            **{f"reward/{name}": value for name, value in sample.rewards.items()},
+        }
+        for sample in objective.samples
+    ]
+    if interval:
+        cells = [list(map(_as_text, row.values())) for row in rows]
+        logger.log_table(list(rows[0]), cells, f"completions/{loader}")
+    if path:
+        labelled = [{"run": state.run_name, "loader": loader, **row} for row in rows]
+        on_rank_zero(lambda: _append(Path(path).expanduser(), labelled))
+
+
+def _as_text(cell: Any) -> Any:
+    return printable(cell, keep="\n\t") if isinstance(cell, str) else cell
+
+
+def _append(path: Path, rows: list[dict[str, Any]]) -> None:
+    def escaped(character: str) -> str:
+        return character if printable(character) == character else json.dumps(character)[1:-1]
+
+    lines = ("".join(map(escaped, json.dumps(row, ensure_ascii=False))) for row in rows)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a", encoding="utf-8") as file:
+            file.writelines(f"{line}\n" for line in lines)
+    except OSError as error:
+        raise MaskingError(f"cannot write completions_file: {error}", "mend the path") from error

@@ -54,10 +54,8 @@ def check_first_step(trainer: Any, tolerance: float | None) -> TrainerCheck:
         )
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     with _as_a_trial(trainer):
-        loader, steps = (
-            iter(trainer.get_train_dataloader()),
-            trainer.args.gradient_accumulation_steps,
-        )
+        loader = iter(trainer.get_train_dataloader())
+        steps = trainer.args.gradient_accumulation_steps
         batches, num_items = trainer.get_batch_samples(loader, steps, trainer.args.device)
         reference_loss, right = _reference(model, batches, _rule(facts))
         loss = 0.0

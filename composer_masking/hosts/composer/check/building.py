@@ -196,17 +196,11 @@ def _require_trainable(
     with errors_from("optimizer"):
         build_optimizer(model, arguments.pop("name"), arguments)  # It also applies disable_grad.
     validate_schedule(config, model, specs[TRAIN_LOADER].dataloader)
-    options = collect_options(algorithms)
+    options, has_decoder = collect_options(algorithms), driver_for(model).has_decoder
+    trained = dataset_info_of(specs[TRAIN_LOADER].dataloader)
     for where, spec in specs.items():
         if (dataset_info := dataset_info_of(spec.dataloader)) is not None:
-            require_usable(
-                dataset_info,
-                trained=dataset_info_of(specs[TRAIN_LOADER].dataloader),
-                is_training=where == TRAIN_LOADER,
-                has_decoder=driver_for(model).has_decoder,
-                weighting=options.weighting if options else None,
-                objective=options.objective if options else None,
-            )
+            require_usable(dataset_info, options, has_decoder, trained, where == TRAIN_LOADER)
 
 
 def _left_to_the_real_run(request: CheckRequest, config: dict[str, Any]) -> list[str]:

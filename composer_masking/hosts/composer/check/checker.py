@@ -76,23 +76,18 @@ def check_batch(
     model: nn.Module,
     batch: Any,
     algorithms: Sequence[Algorithm],
-    sizes: Sequence[int] | None,
-    data_spec: DataSpec | None,
-    *,
-    shift_labels: bool | None,
-    tolerance: float | None,
-    target_key: TargetKey,
-    **trainer_options: Any,
+    declared: Declared,
+    **options: Any,
 ) -> CheckReport:
-    """Check a copy of a model on one batch, as ``assert_microbatch_invariant`` describes."""
+    """Check a copy of a model on one batch, with the options of ``assert_microbatch_invariant``."""
+    data_spec, sizes, tolerance = map(options.pop, ("data_spec", "microbatch_sizes", "tolerance"))
     data_spec = DataSpec([]) if data_spec is None else data_spec
     batch = data_spec.batch_transforms(copy.deepcopy(batch))
-    declared = read_declarations(algorithms, shift_labels=shift_labels, target_key=target_key)
     num_rows = len(get_labels(by_name(batch, declared.target_key)))
     sizes = sorted({1, min(3, num_rows), num_rows}) if sizes is None else sizes
     if not sizes or min(sizes) < 1:
         raise MaskingError(f"microbatch_sizes is {sizes!r}", "give one or more positive sizes")
-    options = {"precision": "fp32", **trainer_options}
+    options.setdefault("precision", "fp32")
     checker = Checker(copy.deepcopy(model), algorithms, data_spec, declared, **options)
     with closing(checker.replayer):
         return checker.check([batch], sizes, tolerance=tolerance)

@@ -9,8 +9,7 @@ import torch
 import transformers
 
 from composer_masking.batches import Batch
-from composer_masking.errors import MaskingError, describe_error
-from composer_masking.hosts.composer.foundry.validation import errors_from
+from composer_masking.errors import MaskingError, describe_error, errors_from
 
 VOCABULARY = 512
 MOST_PARAMETERS = 20_000_000

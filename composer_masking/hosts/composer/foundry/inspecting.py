@@ -13,7 +13,6 @@ from composer_masking.audit.inspect.findings import InspectReport, RowReport
 from composer_masking.audit.inspect.inspection import Inspection
 from composer_masking.audit.inspect.one_row import describe_row, find_row, spans_in
 from composer_masking.audit.yamls.reading import loaders_in, remote_place
-from composer_masking.config import NO_SKIPPING
 from composer_masking.data.finding import find_preprocessing
 from composer_masking.data.records import Record
 from composer_masking.data.settings import Source, read_settings
@@ -45,13 +44,9 @@ class _FoundryInspection(Inspection):
 
 def inspect_config(config: dict[str, Any], **flags: Any) -> InspectReport:
     config = validate(config, "inspect")
-    if options := collect_options(build_algorithms(config)):
-        flags.update(weighting=options.weighting, objective=options.objective)
-        # The estimate is for the defaults of `skip_masked_tokens`, if that is not listed.
-        flags.update({} if options.skipping is NO_SKIPPING else {"skipping": options.skipping})
-    tokenizer = loading.build_tokenizer(config)
+    options, tokenizer = collect_options(build_algorithms(config)), loading.build_tokenizer(config)
     model = _build_without_weights(config["model"], tokenizer)
-    return _FoundryInspection(config, tokenizer, *model, **flags).run()
+    return _FoundryInspection(config, tokenizer, *model, options, **flags).run()
 
 
 def inspect_row(config: dict[str, Any], place: str, *, read_remote: bool) -> RowReport:

@@ -1,9 +1,7 @@
 """Check a config's names and arguments against llm-foundry itself, as `train` would meet them."""
 
 import copy
-import inspect
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from composer import State
@@ -16,12 +14,11 @@ from llmfoundry.utils.registry_utils import import_file
 from omegaconf import OmegaConf
 
 from composer_masking.audit.yamls.models import require_sound_models, use_the_login
-from composer_masking.audit.yamls.precheck import Command, precheck_config
-from composer_masking.audit.yamls.reading import loaders_in, section
-from composer_masking.audit.yamls.schema import TAKEN_OUT
+from composer_masking.audit.yamls.precheck import Command, precheck_config, registered_in
+from composer_masking.audit.yamls.reading import loaders_in
 from composer_masking.data.finding import find_preprocessing
 from composer_masking.data.settings import Source
-from composer_masking.errors import MaskingError, errors_from, hint, require_known
+from composer_masking.errors import MaskingError, errors_from
 
 
 def validate(config: dict[str, Any], command: Command) -> dict[str, Any]:
@@ -45,34 +42,11 @@ def validate(config: dict[str, Any], command: Command) -> dict[str, Any]:
         # A transform caps it at this process's batch, which --rows or --world-size may change.
         config["device_train_microbatch_size"] = given.get("device_train_microbatch_size", "auto")
 
-    sections = {
-        "algorithms": registry.algorithms.get_all(),
-        "callbacks": {**registry.callbacks.get_all(), **registry.callbacks_with_config.get_all()},
-        "loggers": registry.loggers.get_all(),
-    }
-    precheck_config(config, command)
-    for home, known in sections.items():
-        for name, arguments in section(home, config.get(home)).items():
-            other = next((other for other in sections if name in sections[other]), home)
-            if name not in known and other != home:
-                raise MaskingError(f"{name} is under {home}:, but it belongs under {other}:")
-            _require_buildable(f"{home}.{name}", name, arguments, known)
-    named = {"model": (config["model"], registry.models)}
-    named |= {where: (loader, registry.dataloaders) for where, loader in loaders_in(config).items()}
-    if is_whole:
-        if missing := [
-            key for key in ("optimizer", "scheduler", "max_duration") if key not in config
-        ]:
-            raise MaskingError(f"the config has no {', '.join(missing)}", "llm-foundry needs each")
-        named["optimizer"] = config["optimizer"], registry.optimizers
-        named["scheduler"] = config["scheduler"], registry.schedulers
-    for where, (given_there, known_there) in named.items():
-        arguments = section(where, given_there)
-        passed = {key: value for key, value in arguments.items() if key not in TAKEN_OUT}
-        _require_buildable(where, arguments.get("name"), passed, known_there.get_all())
-        if arguments["name"] == "finetuning":
+    precheck_config(config, command, registered_in(registry))
+    for loader in loaders_in(config).values():
+        if loader["name"] == "finetuning":
             # llm-foundry would not find its module beside the config, unless it is imported.
-            find_preprocessing(Source(None, arguments["dataset"]))
+            find_preprocessing(Source(None, loader["dataset"]))
     if is_whole:
         _validate_as_train(config)
     use_the_login(config)
@@ -120,13 +94,3 @@ def _validate_as_train(config: dict[str, Any]) -> None:
     for key in ("eval_interval", "save_interval", "console_log_interval"):
         with errors_from(key):
             ensure_time(config.get(key, 1), TimeUnit.EPOCH)
-
-
-def _require_buildable(where: str, name: Any, arguments: Any, known: Mapping[str, Any]) -> None:
-    if name not in known:
-        raise MaskingError(f"{where}: the name {name!r} is not registered", hint(name, known))
-    if not isinstance(arguments, Mapping | None):
-        raise MaskingError(f"{where} is {arguments!r}", "give its arguments, or {} for none")
-    parameters = inspect.signature(known[name]).parameters
-    if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
-        require_known(where, arguments or {}, parameters)

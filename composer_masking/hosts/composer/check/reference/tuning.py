@@ -79,10 +79,8 @@ class TuningReference:
                 )
                 example.frozen = self._run_frozen(example.prompt, example.answer, example.weights)
         ranks = dist.all_gather_object(mine)
-        mine, everything = (
-            ranks[dist.get_global_rank()],
-            [example for rank in ranks for example in rank],
-        )
+        mine = ranks[dist.get_global_rank()]
+        everything = [example for rank in ranks for example in rank]
         self.reference_logprob = sum(float(example.frozen.sum()) for example in everything)
         for example in everything:
             example.logprobs.requires_grad_()
@@ -166,10 +164,8 @@ class TuningReference:
 
         def loss_of(row: list[_Answer]) -> Tensor:
             if name == "dpo":
-                margin, smoothing = (
-                    beta * (log_ratio(row[0]) - log_ratio(row[1])),
-                    settings["label_smoothing"],
-                )
+                margin = beta * (log_ratio(row[0]) - log_ratio(row[1]))
+                smoothing = settings["label_smoothing"]
                 return -(1 - smoothing) * F.logsigmoid(margin) - smoothing * F.logsigmoid(-margin)
             if name == "ipo":
                 return (log_ratio(row[0]) - log_ratio(row[1]) - 0.5 / beta).square()
@@ -262,11 +258,9 @@ class TuningReference:
                 (example.reward - group.mean()) / (group.std() + 1e-4) for example, group in pairs
             ]
             gaps = [example.frozen - example.logprobs for example in examples]
-            name, weight, other = (
-                "kl",
-                settings["kl_weight"],
-                mean([gap.exp() - gap - 1 for gap in gaps]),
-            )
+            name = "kl"
+            weight = settings["kl_weight"]
+            other = mean([gap.exp() - gap - 1 for gap in gaps])
         else:
             size = torch.tensor([each.reward for each in examples], dtype=torch.float64).norm()
             scale = size / len(examples) ** 0.5 if settings["normalize_rewards"] and size else 1.0
@@ -275,11 +269,9 @@ class TuningReference:
                 example.values - example.values.detach() - a
                 for example, a in zip(examples, advantages, strict=True)
             ]
-            name, weight, other = (
-                "value",
-                settings["value_weight"],
-                mean([error**2 / 2 for error in errors]),
-            )
+            name = "value"
+            weight = settings["value_weight"]
+            other = mean([error**2 / 2 for error in errors])
             together = torch.cat(advantages)
             advantages = [
                 (advantage - together.mean()) / (together.var() + 1e-8).sqrt()
