@@ -54,6 +54,10 @@ def with_values(batch: Any, values: Batch, target_key: TargetKey = None) -> Any:
     return like(batch, items)
 
 
+def without_labels(batch: Batch) -> dict[str, Any]:
+    return {key: value for key, value in batch.items() if key != "labels"}
+
+
 def like(sequence: Sequence[Any], items: list[Any]) -> Sequence[Any]:
     """Return ``items`` as a list or a tuple, whichever ``sequence`` is."""
     return items if isinstance(sequence, list) else tuple(items)

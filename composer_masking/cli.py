@@ -172,11 +172,8 @@ def inspect(
 ) -> None:
     """Show what the config trains on, and what it loses. No weights are loaded."""
     with _errors_as_status(traceback), beside(config):
-        if row is not None:
-            if plot or strict:
-                raise MaskingError("--plot and --strict are about all rows", "leave out --row")
-            _show_row(config, overrides or [], row, read_remote, as_json)
-            return
+        if row is not None and (plot or strict):
+            raise MaskingError("--plot and --strict are about all rows", "leave out --row")
         if plot is not None:
             require_plottable(plot)
         console = make_console(stderr=True)
@@ -189,6 +186,7 @@ def inspect(
 
             report = inspect_config(
                 settings,
+                row,
                 samples=samples,
                 max_batches=max_batches,
                 world_size=world_size,
@@ -196,27 +194,12 @@ def inspect(
                 progress=lambda done, total: bar.update(task, completed=done, total=total),
             )
         if as_json:
-            print(to_json("inspect", report))
+            print(to_json("inspect" if row is None else "inspect --row", report))
         else:
-            print_inspection(report, make_console())
+            (print_inspection if row is None else print_row)(report, make_console())
         if plot is not None:
             plot_tokens(report, plot)
     raise typer.Exit(FAILED if strict and report.has_findings else 0)
-
-
-def _show_row(
-    config: Path, overrides: list[str], place: str, read_remote: bool, as_json: bool
-) -> None:
-    with quietly():
-        settings = read_config(config, overrides)
-        precheck_before_imports(settings, "inspect")
-        from composer_masking.hosts.composer.foundry.inspecting import inspect_row
-
-        report = inspect_row(settings, place, read_remote=read_remote)
-    if as_json:
-        print(to_json("inspect --row", report))
-    else:
-        print_row(report, make_console())
 
 
 @contextmanager

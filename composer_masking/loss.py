@@ -17,6 +17,7 @@ Edge = tuple[Node, int]  # A node, and which of its forward outputs.
 
 TOTAL = "total"
 CROSS_ENTROPY = "cross_entropy"
+DISTILLATION = "distillation"
 ROUTER = "router"
 
 

@@ -16,6 +16,8 @@ FLOAT32_TOLERANCE = 1e-3
 # In a narrower type, a few layers' results differ by about this many steps of it, or less.
 _ROUNDING_STEPS = 8
 _HALF_TYPES = (torch.float16, torch.bfloat16)
+# From PyTorch 2.9 on, `allow_tf32` raises once its successor has been set.
+_HAS_FP32_PRECISION = hasattr(torch.backends, "fp32_precision")
 
 
 def rounding_tolerance(dtypes: Iterable[torch.dtype], device: torch.device) -> float:
@@ -41,12 +43,7 @@ def sharded_types(model: nn.Module) -> Iterator[torch.dtype]:
 
 def _uses_tf32() -> bool:
     matmul = torch.backends.cuda.matmul
-    # From PyTorch 2.9 on, the old name raises once the new one has been set.
-    return matmul.fp32_precision == "tf32" if _has_fp32_precision() else matmul.allow_tf32
-
-
-def _has_fp32_precision() -> bool:
-    return hasattr(torch.backends, "fp32_precision")
+    return matmul.fp32_precision == "tf32" if _HAS_FP32_PRECISION else matmul.allow_tf32
 
 
 @contextmanager
@@ -54,9 +51,9 @@ def without_tf32() -> Iterator[None]:
     """Have CUDA multiply float32 with all its digits. TF32 has only those of float16."""
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     with ExitStack() as stack:
-        backends: list[Any] = [matmul, cudnn.conv if _has_fp32_precision() else cudnn]  # type: ignore[attr-defined]
+        backends: list[Any] = [matmul, cudnn.conv if _HAS_FP32_PRECISION else cudnn]  # type: ignore[attr-defined]
         for backend in backends:
-            if not _has_fp32_precision():
+            if not _HAS_FP32_PRECISION:
                 stack.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
                 backend.allow_tf32 = False
             elif backend.fp32_precision == "tf32":

@@ -8,11 +8,7 @@ from torch import nn
 from composer_masking.audit.inspect.spans import Span, span_table
 from composer_masking.audit.report import CheckReport, check_as_text
 from composer_masking.batches import TargetKey
-from composer_masking.errors import (
-    naming_what_to_install,
-    require_count,
-    require_positive,
-)
+from composer_masking.errors import naming_what_to_install, require_count, require_positive
 from composer_masking.hosts.transformers.proof import TrainerCheck, check_first_step, first_examples
 from composer_masking.terminal import make_console
 

@@ -9,12 +9,7 @@ from traceback import print_exc
 from typing import Any
 
 from composer_masking.audit.yamls.precheck import precheck_before_imports
-from composer_masking.audit.yamls.reading import (
-    TRAIN_LOADER,
-    loaders_in,
-    merge_config,
-    read_config,
-)
+from composer_masking.audit.yamls.reading import TRAIN_LOADER, loaders_in, merge_config, read_config
 from composer_masking.errors import MaskingError, counted, describe_error
 from composer_masking.launch import run_on_ranks
 from composer_masking.lookup import beside

@@ -3,20 +3,27 @@
 import math
 import warnings
 import zlib
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from composer_masking.config import DEFAULT_SEED, LoaderOptions
-from composer_masking.data.collating import Collator
+from composer_masking.config import DEFAULT_SEED, IGNORE_INDEX, LoaderOptions
 from composer_masking.data.prepared import Mixture, OnceEach
 from composer_masking.data.settings import Settings, read_settings
 from composer_masking.data.summary import Summary
 from composer_masking.errors import MaskingError, counted, naming_what_to_install, require_count
-from composer_masking.plan.dataset_info import UNNAMED, DatasetInfo, Holdout, RowKind
+from composer_masking.plan.columns import pad_examples
+from composer_masking.plan.dataset_info import (
+    NUM_SAMPLES,
+    UNNAMED,
+    WHERE,
+    DatasetInfo,
+    Holdout,
+    RowKind,
+)
 
 
 def build_loader(
@@ -180,3 +187,57 @@ def _weigh_labels(settings: Settings, summaries: list[Summary]) -> tuple[float, 
         desirable += source.weight * amount / rows * part.desirable
         undesirable += source.weight * amount / rows * part.undesirable
     return desirable, undesirable
+
+
+@dataclass(frozen=True)
+class Collator:
+    """Makes a batch of stored rows."""
+
+    dataset_info: DatasetInfo
+    #: Every source that a row can have, in the order of their ids.
+    source_weights: Mapping[str, float]
+
+    def __call__(self, rows: Sequence[Mapping[str, Any] | None]) -> dict[str, Any]:
+        dataset_info = self.dataset_info
+        ids = {name: at for at, name in enumerate(self.source_weights)}
+        present = [row for row in rows if row is not None]
+        entries = [(row, at) for row in present for at in range(len(row["examples"]))]
+        entries = entries or [(self._nothing(), 0)]
+        weights = [row["weight"] * self.source_weights[row["source"]] for row, _ in entries]
+        batch: dict[str, Any] = pad_examples(
+            [row["examples"][at] for row, at in entries],
+            weights,
+            pad_token=dataset_info.pad_token,
+            has_decoder=dataset_info.has_decoder,
+            multiple=dataset_info.pad_to_multiple_of,
+        )
+        batch["source_id"] = torch.tensor([ids[row["source"]] for row, _ in entries])
+        batch[NUM_SAMPLES] = torch.tensor([int(at == 0) for _, at in entries])
+        batch[NUM_SAMPLES][0] += len(present) - batch[NUM_SAMPLES].sum()  # Rows without examples.
+        batch[WHERE] = [row["where"] for row, _ in entries]
+        if RowKind.ANSWERS in dataset_info.kinds:
+            return batch
+        batch["group"] = torch.tensor([at == 0 for _, at in entries]).cumsum(0) - 1
+        batch["row_weight"] = torch.tensor(weights)
+        if RowKind.PROMPTS in dataset_info.kinds:
+            texts = {key: [row[key] for row, _ in entries] for key in ("prompt", "columns")}
+            return {**batch, **texts}
+        batch["desirable"] = torch.tensor([row["desirable"][at] for row, at in entries])
+        return batch
+
+    def _nothing(self) -> dict[str, Any]:
+        """Return a row without targets, for a rank whose last batch is empty."""
+        example = {
+            "input_ids": [self.dataset_info.pad_token],
+            "labels": [IGNORE_INDEX],
+            "weights": [0],
+        }
+        return {
+            "examples": [example],
+            "weight": 0.0,
+            "source": next(iter(self.source_weights)),
+            "desirable": [True],
+            "prompt": "",
+            "columns": "{}",
+            "where": "",
+        }

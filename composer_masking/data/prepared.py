@@ -99,11 +99,12 @@ def _prepare(tokenize: RowTokenizer, holdout: bool) -> tuple[Any, Summary]:
     def open_cache() -> Summary:
         folder = cache_folder(tokenize.source) / _cache_key(tokenize, stretches, preprocessed)
         with FileLock(folder.with_suffix(".lock")):
-            if not _is_complete(folder):
+            manifest = folder / _MANIFEST
+            if not (manifest.exists() and manifest.read_text() == _sizes(folder)):
                 _build(tokenize, stretches, folder)
             paths = sorted(folder.glob(f"*{_SUFFIXES[holdout]}"))
             parts.extend(datasets.Dataset.from_file(str(path)) for path in paths)
-            return Summary.from_json((folder / "summary.json").read_text())
+            return Summary(**json.loads((folder / "summary.json").read_text()))
 
     summary = from_every_rank(open_cache)[0]
     return datasets.concatenate_datasets(parts), summary
@@ -143,15 +144,11 @@ def _sizes(folder: Path) -> str:
     return json.dumps({path.name: path.stat().st_size for path in files})
 
 
-def _is_complete(folder: Path) -> bool:
-    return (folder / _MANIFEST).exists() and (folder / _MANIFEST).read_text() == _sizes(folder)
-
-
 def _build(tokenize: RowTokenizer, stretches: Sequence[Stretch], folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     try:
-        (folder / "summary.json").write_text(_write(tokenize, stretches, folder).to_json())
+        (folder / "summary.json").write_text(json.dumps(vars(_write(tokenize, stretches, folder))))
     except BaseException:
         shutil.rmtree(folder)
         raise

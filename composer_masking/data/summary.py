@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 
 from composer_masking.data.notes import ABOUT_COLUMNS, LIST_THEM, WARNINGS
 from composer_masking.data.settings import MAX_SOURCES, Reading, Source
@@ -47,13 +47,6 @@ class Summary:
         for part in parts:
             whole._join(part)
         return whole
-
-    @classmethod
-    def from_json(cls, text: str) -> "Summary":
-        return cls(**json.loads(text))
-
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
 
     def add(self, row: TokenRow) -> None:
         for note in row.notes:

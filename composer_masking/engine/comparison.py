@@ -1,7 +1,7 @@
 """Judge, on all ranks together, whether a faster way to run a model gives the model's result."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -107,16 +107,14 @@ class Comparer:
     def _run(self, function: Callable[[], Tensor]) -> Tensor:
         result, reason = torch.zeros(()), None
         try:
-            with without_dropout(self._model), self._precision():
+            wide = in_float32(self._model, self._ranks.device)
+            with without_dropout(self._model), wide if self.is_in_float32 else nullcontext():
                 result = function()
         except Exception as raised:
             reason = f"it failed with: {describe_error(raised)}"
         if self._ranks.any(reason is not None):
             raise RunFailed(reason or "it failed on another rank")
         return result
-
-    def _precision(self) -> Any:
-        return in_float32(self._model, self._ranks.device) if self.is_in_float32 else ExitStack()
 
     @contextmanager
     def _jittered(self) -> Iterator[None]:

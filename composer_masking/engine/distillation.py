@@ -7,7 +7,7 @@ from torch import Tensor
 
 from composer_masking.config import DIVERGENCES, DistillationOptions
 from composer_masking.errors import MaskingError, choose, require_positive
-from composer_masking.heads.base import LossSpec, ScoredLogits, TargetIndex, TeacherLoss
+from composer_masking.heads.base import LossSpec, ScoredLogits, TargetIndex
 from composer_masking.models.driver import ModelDriver
 from composer_masking.models.vocabulary import shared_vocabulary
 from composer_masking.reductions import expand_mask, require_same_shape, widest_float
@@ -91,5 +91,4 @@ class Distiller:
                 divergence=options.divergence,
             )
 
-        teacher_loss = TeacherLoss("distillation", options.alpha, losses)
-        return LossSpec(1 - options.alpha, [teacher_loss], scale)
+        return LossSpec(1 - options.alpha, losses, options.alpha, scale)

@@ -95,10 +95,6 @@ class Host:
     def after_inference(self) -> None:
         """Do what the trainer needs between passes without gradients and the next collective."""
 
-    def root_gathered(self, model: nn.Module) -> AbstractContextManager[None]:
-        """Return the context in which ``generate`` finds a sharded model's root weights."""
-        return nullcontext()
-
     @contextmanager
     def dry_run(self, model: nn.Module) -> Iterator[None]:
         """Run a model without gradients or compilation, then restore its buffers and the RNG."""
@@ -150,13 +146,6 @@ class PyTorchHost(Host):
 
     def after_inference(self) -> None:
         self.reshard()
-
-    @contextmanager
-    def root_gathered(self, model: nn.Module) -> Iterator[None]:
-        if isinstance(model, FSDPModule):  # PEFT's `generate` goes round the root's forward.
-            model._get_fsdp_state()._lazy_init()
-            model.unshard()
-        yield
 
     def reshard(self) -> None:
         """Free the weights that FSDP2 keeps gathered after a forward pass. They would go stale."""

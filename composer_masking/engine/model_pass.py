@@ -12,6 +12,7 @@ from torch import Tensor
 from composer_masking.attention.cache import KeyCache
 from composer_masking.attention.kernels import Kernel
 from composer_masking.attention.tree import TreeAttention
+from composer_masking.batches import without_labels
 from composer_masking.config import Unit
 from composer_masking.errors import MaskingError
 from composer_masking.heads.base import (
@@ -61,7 +62,7 @@ class ModelPass:
         """Return what the model gets, for the microbatch's rows on the device."""
         if self.microbatch.body_inputs is not None:
             batch = self.driver.with_body_inputs(batch, self.microbatch.body_inputs, self.device)
-        return self.head.for_the_model(batch)
+        return batch if self.head.passes_labels else without_labels(batch)
 
     def keywords(self, batch: Any, *, with_labels: bool = False) -> dict[str, Any]:
         """Return the result of :meth:`inputs` as a Hugging Face model's arguments."""
@@ -106,15 +107,15 @@ class ModelPass:
     def terms(self, predictions: HeadOutput, spec: LossSpec) -> list[Term]:
         """Return the cross-entropy of the targets, and any teacher's loss."""
         own = replace(predictions.cross_entropy_term(), coefficient=spec.own_coefficient)
-        return [own, *predictions.teacher_terms(spec)]
+        return [own, predictions.teacher_term(spec)] if spec.teacher_loss else [own]
 
     def scores(self, predictions: HeadOutput, spec: LossSpec) -> Scores:
         """Return one log-probability, entropy and value for each target."""
-        logprobs = predictions.logprobs(spec)
-        values = torch.zeros_like(logprobs.entropies)
+        logprobs, entropies = predictions.logprobs(spec)
+        values = torch.zeros_like(entropies)
         if spec.value_head is not None and self._hidden_states is not None:
             values = spec.value_head(self._hidden_states.take(self.microbatch.targets))
-        return Scores(logprobs.values, logprobs.entropies, values)
+        return Scores(logprobs, entropies, values)
 
     def router_terms(self, outputs: Any) -> list[Term]:
         """Return the load-balancing loss of a mixture of experts, if it has one."""

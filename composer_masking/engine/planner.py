@@ -21,16 +21,12 @@ from composer_masking.engine.step import Step
 from composer_masking.masks import get_labels
 from composer_masking.models.driver import ModelDriver
 from composer_masking.models.facts import MeasuredLoss
+from composer_masking.models.probe import excerpt_of
 from composer_masking.models.vocabulary import require_same_kind
 from composer_masking.plan.columns import join, take_rows
 from composer_masking.plan.costs import Budget
 from composer_masking.plan.documents import has_packed_rows, marks_documents
-from composer_masking.plan.examples import (
-    ExampleBatch,
-    read_examples,
-    with_groups_released,
-)
-from composer_masking.plan.excerpt import excerpt_of
+from composer_masking.plan.examples import ExampleBatch, read_examples, with_groups_released
 from composer_masking.plan.layout import Microbatch
 from composer_masking.plan.plan import Plan, RankStats, make_plan
 

@@ -1,7 +1,6 @@
 """One model for the length of a run: its heads, and what rules out each stage of skipping."""
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -16,7 +15,7 @@ from composer_masking.engine.parity import ParityCheck
 from composer_masking.heads import products
 from composer_masking.heads.base import DenseHead, Head, HiddenStates
 from composer_masking.heads.chunked import ChunkedHead
-from composer_masking.heads.sparse import MergedHead, SparseHead
+from composer_masking.heads.sparse import SparseHead
 from composer_masking.models.driver import ModelDriver
 from composer_masking.models.facts import shape_of
 from composer_masking.models.misreading import require_understood
@@ -65,6 +64,7 @@ class ModelRunner:
         self.kernel: type[Kernel] | None = None
         #: Whether the model has had modules or settings replaced since its start-up check.
         self.has_changed = False
+        self._heads: dict[type[Head], Head] = {}
         self.hidden_states: HiddenStates | None = None
         #: The patches that have come to light so far, and the hooks that have changed a tensor.
         self._modifications: list[Modification] = []
@@ -85,19 +85,11 @@ class ModelRunner:
     def awaits_real_rows(self) -> bool:
         return self._has_a_check and "real rows" not in self._failures
 
-    @cached_property
-    def sparse_head(self) -> SparseHead:
-        assert self.driver.output_embedding is not None
-        return SparseHead(self.driver.output_embedding, keep_hooks=self.is_compiled)
-
-    @cached_property
-    def merged_head(self) -> MergedHead:
-        assert self.driver.output_embedding is not None
-        return MergedHead(self.driver.output_embedding, keep_hooks=self.is_compiled)
-
-    @cached_property
-    def chunked_head(self) -> ChunkedHead:
-        return ChunkedHead(self.driver, is_sharded=self.is_sharded, keep_hooks=self.is_compiled)
+    def head(self, kind: type[Head]) -> Head:
+        """Return this model's head of a kind. It is made once, and keeps its hooks if compiled."""
+        if kind not in self._heads:
+            self._heads[kind] = kind(self.driver, self.is_sharded, keep_hooks=self.is_compiled)
+        return self._heads[kind]
 
     def rescan(self) -> None:
         """Look at the model again, which its owner may have changed since the last step."""
@@ -173,9 +165,9 @@ class ModelRunner:
     def forget_weights(self) -> None:
         """Free the tensors that the heads have kept from the latest passes."""
         if self.hidden_states is not None:
-            self.hidden_states.forget()
-        if "chunked_head" in vars(self):
-            self.chunked_head.forget_weights()
+            self.hidden_states.caught = None
+        for head in self._heads.values():
+            head.weight_copies.clear()
 
     def close(self) -> None:
         self._remove_heads()
@@ -185,8 +177,8 @@ class ModelRunner:
         if self.hidden_states is not None:
             self.hidden_states.handle.remove()
             self.hidden_states = None
-        for name in {"sparse_head", "merged_head", "chunked_head"} & vars(self).keys():
-            vars(self).pop(name).remove_hooks()
+        while self._heads:
+            self._heads.popitem()[1].remove_hooks()
 
     @property
     def _has_a_check(self) -> bool:
@@ -232,8 +224,8 @@ class ModelRunner:
         return _Candidates(
             trimmed=_IN_ONE_MICROBATCH if trims else None,
             rearranged=kind() if kind and rearranges and parity.can_rearrange else None,
-            sparse=self.sparse_head if gathers else None,
-            chunked=self.chunked_head if chunks else None,
+            sparse=self.head(SparseHead) if gathers else None,
+            chunked=self.head(ChunkedHead) if chunks else None,
         )
 
     def _find_failures(self, parity: ParityCheck) -> dict[str, str | None]:

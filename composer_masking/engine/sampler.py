@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
 from composer_masking.config import SkipOptions
 from composer_masking.engine.decoder import CachedDecoder, Decoder, FlatDecoder
@@ -186,7 +187,7 @@ class Sampler:
         self, prompts: list[list[int]], draws: Tensor, stops: set[int]
     ) -> list[list[int]]:
         model: Any = self._driver.model
-        with self._host.root_gathered(model):
+        with _root_gathered(model):
             return sample_completions(
                 model.generate,
                 self._facts.module,
@@ -275,3 +276,15 @@ def sample_completions(
     is_stop = torch.isin(sampled, torch.tensor(stops, dtype=torch.long)).long()
     is_kept = is_stop.cumsum(1) - is_stop == 0
     return [row[kept].tolist() for row, kept in zip(sampled, is_kept, strict=True)]
+
+
+@contextmanager
+def _root_gathered(model: Any) -> Iterator[None]:
+    """Gather FSDP2's root weights, as a seq2seq or PEFT model's ``generate`` skips its forward."""
+    root = model if isinstance(model, FSDPModule) else getattr(model, "model", None)
+    if isinstance(root, FSDPModule):
+        root._get_fsdp_state()._lazy_init()
+        root.unshard()
+    yield
+    if isinstance(root, FSDPModule):
+        root.reshard()

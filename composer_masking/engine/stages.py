@@ -8,6 +8,8 @@ from composer_masking.config import SkipOptions, Stage, WeightingOptions
 from composer_masking.engine.host import Host
 from composer_masking.engine.runner import ModelRunner
 from composer_masking.heads.base import DenseHead, Head
+from composer_masking.heads.chunked import ChunkedHead
+from composer_masking.heads.sparse import MergedHead, SparseHead
 from composer_masking.masks import DECODER_KEYS
 from composer_masking.models.driver import ModelDriver
 from composer_masking.models.records import BOTH_SIDES, FLAT
@@ -62,12 +64,10 @@ class Stages:
         host, wanted, source = self._host, self.wanted, sources[0]
         multiple, trims = host.positions_multiple, self.trims(sources)
         gathers = self.gathers() and self._allows("sparse_logits", self._batch_reasons(sources, 1))
-        chunks = (
-            gathers
-            and may_skip
-            and self.chunks()
-            and self._allows("chunk_logits", self._missing_inputs(source))
-        )
+        chunks = gathers and may_skip and self.chunks()
+        if chunks and self._driver.needs_labels(source.batch):
+            reason = "the model needs its labels, as the batch has no decoder_input_ids"
+            chunks = self._allows("chunk_logits", [reason])
         # What the model is passed, such as a batch's images, need not come one to a row.
         stays_whole = any(map(self.unknown_inputs, sources)) and all(
             len(each.examples) <= budget.rows_of(each) for each in sources
@@ -182,10 +182,10 @@ class Stages:
             return DenseHead()
         may_chunk = microbatch.may_chunk and allows("chunk_logits")
         if may_chunk and runner.gains_by_chunking(microbatch):
-            return runner.chunked_head
+            return runner.head(ChunkedHead)
         if microbatch.merged_positions and not may_chunk:
-            return runner.merged_head
-        return DenseHead() if is_dense else runner.sparse_head
+            return runner.head(MergedHead)
+        return DenseHead() if is_dense else runner.head(SparseHead)
 
     def turn_off(self, stage: Stage, reason: str) -> None:
         self._allowed[stage] = self._allows(stage, [reason])
@@ -266,10 +266,6 @@ class Stages:
             yield from (f"the model is passed {key!r}" for key in self.unknown_inputs(source))
         if any(width % width_multiple for source in sources for width in source.widths):
             yield f"fp8 needs the loader's width to be a multiple of {width_multiple}"
-
-    def _missing_inputs(self, source: ExampleBatch) -> Iterator[str]:
-        if self._driver.has_decoder and not set(DECODER_KEYS[1:]) & source.batch.keys():
-            yield "the model needs its labels, as the batch has no decoder_input_ids"
 
 
 def _in(runner: ModelRunner, reasons: Iterable[str]) -> Iterator[str]:

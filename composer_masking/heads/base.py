@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from composer_masking.config import Unit
 from composer_masking.errors import MaskingError
-from composer_masking.loss import CROSS_ENTROPY, Term
+from composer_masking.loss import CROSS_ENTROPY, DISTILLATION, Term
 from composer_masking.plan.layout import Microbatch, Targets
 from composer_masking.reductions import widest_float
 
@@ -35,36 +35,20 @@ def log_softmax(logits: Tensor, temperature: float) -> Tensor:
     return (logits if temperature == 1 else logits.to(dtype) / temperature).log_softmax(1, dtype)
 
 
-@dataclass(frozen=True)
-class Logprobs:
-    """Each target's log-probability and entropy. Only ``values`` has a gradient."""
+def logprobs_of(
+    logits: Tensor, labels: Tensor, spec: "LossSpec", rows: Tensor | slice = slice(None)
+) -> tuple[Tensor, Tensor]:
+    """Return each label's log-probability, and its entropy, which has no gradient.
 
-    values: Tensor
-    entropies: Tensor
-
-    @classmethod
-    def of(
-        cls, logits: Tensor, labels: Tensor, spec: "LossSpec", rows: Tensor | None = None
-    ) -> "Logprobs":
-        """``rows`` has each label's row of the logits, unless they have one row for each."""
-        logits = logits[:, : spec.vocabulary] if spec.vocabulary else logits
-        logs = log_softmax(logits, spec.temperature)
-        labels = labels.to(logits.device, non_blocking=True)
-        chosen = logs.gather(1, labels[:, None])[:, 0] if rows is None else logs[rows, labels]
-        if not spec.wants_entropies:
-            return cls(chosen, torch.zeros_like(chosen))
-        entropies = torch.special.entr(logs.detach().exp()).sum(1)
-        return cls(chosen, entropies if rows is None else entropies[rows])
-
-
-@dataclass(frozen=True)
-class TeacherLoss:
-    """A loss beside the model's own, such as one against a teacher."""
-
-    name: str
-    coefficient: float
-    #: From the logits of some targets, and which those are, to one loss per target.
-    losses: Callable[[Tensor, TargetIndex], Tensor]
+    ``rows`` has each label's row of the logits, unless they have one row for each.
+    """
+    logits = logits[:, : spec.vocabulary] if spec.vocabulary else logits
+    logs = log_softmax(logits, spec.temperature)
+    labels = labels.to(logits.device, non_blocking=True)
+    chosen = logs[rows, labels] if torch.is_tensor(rows) else logs.gather(1, labels[:, None])[:, 0]
+    if not spec.wants_entropies:
+        return chosen, torch.zeros_like(chosen)
+    return chosen, torch.special.entr(logs.detach().exp()).sum(1)[rows]
 
 
 @dataclass(frozen=True)
@@ -73,7 +57,9 @@ class LossSpec:
 
     #: None if an objective takes the place of the model's own loss, and asks for `logprobs`.
     own_coefficient: float | None = 1.0
-    teacher_losses: list[TeacherLoss] = field(default_factory=list)
+    #: From the logits of some targets, and which those are, to each one's loss against a teacher.
+    teacher_loss: Callable[[Tensor, TargetIndex], Tensor] | None = None
+    teacher_coefficient: float = 0.0
     #: Roughly what the loss will be multiplied by, so that float16 has the range that it would.
     gradient_scale: Tensor | float = 1.0
     temperature: float = 1.0
@@ -101,15 +87,14 @@ class Predictions:
     def cross_entropy_term(self) -> Term:
         return Term(CROSS_ENTROPY, self._losses(), self.targets.weights, Unit.TARGETS)
 
-    def teacher_terms(self, spec: LossSpec) -> list[Term]:
-        weights, terms = self.targets.weights, []
-        for loss in spec.teacher_losses:
-            values = loss.losses(self.scored_logits(), slice(None)) if len(weights) else weights
-            terms.append(Term(loss.name, values, weights, Unit.TARGETS, loss.coefficient))
-        return terms
+    def teacher_term(self, spec: LossSpec) -> Term:
+        assert spec.teacher_loss is not None
+        weights = self.targets.weights
+        values = spec.teacher_loss(self.scored_logits(), slice(None)) if len(weights) else weights
+        return Term(DISTILLATION, values, weights, Unit.TARGETS, spec.teacher_coefficient)
 
-    def logprobs(self, spec: LossSpec) -> Logprobs:
-        return Logprobs.of(self.scored_logits(), self.targets.labels.long(), spec)
+    def logprobs(self, spec: LossSpec) -> tuple[Tensor, Tensor]:
+        return logprobs_of(self.scored_logits(), self.targets.labels.long(), spec)
 
     def scores(self) -> TargetScores:
         labels = self.targets.labels.to(self.logits.device, non_blocking=True)
@@ -157,24 +142,23 @@ class Predictions:
 class ChunkedPredictions:
     """What a head has computed in place of each target's logits. It is read as Predictions is."""
 
-    #: The weighted means of the cross-entropy, then of each teacher's loss.
+    #: The weighted means of the cross-entropy, then of any teacher's loss.
     means: list[Tensor]
     target_scores: TargetScores
     target_entropies: Tensor
-    target_logprobs: Logprobs | None
+    #: They have a gradient only if the LossSpec has no ``own_coefficient``.
+    target_logprobs: Tensor
     #: Computes the logits that a sparse or a dense head would have given.
     make_logits: Callable[[], Tensor]
 
     def cross_entropy_term(self) -> Term:
         return self._term(CROSS_ENTROPY, self.means[0], 1.0)
 
-    def teacher_terms(self, spec: LossSpec) -> list[Term]:
-        pairs = zip(spec.teacher_losses, self.means[1:], strict=True)
-        return [self._term(loss.name, mean, loss.coefficient) for loss, mean in pairs]
+    def teacher_term(self, spec: LossSpec) -> Term:
+        return self._term(DISTILLATION, self.means[1], spec.teacher_coefficient)
 
-    def logprobs(self, spec: LossSpec) -> Logprobs:
-        assert self.target_logprobs is not None
-        return self.target_logprobs
+    def logprobs(self, spec: LossSpec) -> tuple[Tensor, Tensor]:
+        return self.target_logprobs, self.target_entropies
 
     def scores(self) -> TargetScores:
         return self.target_scores
@@ -191,13 +175,25 @@ HeadOutput = Predictions | ChunkedPredictions
 
 
 class Head(ABC):
-    """A way to run a model's LM head. Its methods come in the order of a microbatch."""
+    """A way to run a model's LM head. Its methods come in the order of a microbatch.
+
+    With ``keep_hooks`` its hooks stay, idle, between passes, as torch.compile would compile again
+    for each new one.
+    """
+
+    #: Whether the model gets the labels, and computes its own loss from this head's logits.
+    passes_labels = True
+
+    def __init__(
+        self, driver: Any = None, is_sharded: bool = False, *, keep_hooks: bool = False
+    ) -> None:
+        self._driver, self._is_sharded, self._keep_hooks = driver, is_sharded, keep_hooks
+        #: Copies of its layers' weights, which hold for one step.
+        self.weight_copies: dict[nn.Module, Tensor] = {}
+        self._handles: list[RemovableHandle] = []
 
     def with_labels(self, batch: Any, microbatch: Microbatch) -> Any:
         """Return the batch with labels that match the logits that this head gives."""
-        return batch
-
-    def for_the_model(self, batch: Any) -> Any:
         return batch
 
     @contextmanager
@@ -213,17 +209,6 @@ class Head(ABC):
         """Return a function from any of the targets to their logits."""
         predictions: Any = self.read(outputs, microbatch, LossSpec())
         return predictions.scored_logits().__getitem__
-
-
-class HookedHead(Head):
-    """A head that works through hooks. With ``keep_hooks`` they stay, idle, between passes.
-
-    torch.compile would otherwise compile again for each new hook.
-    """
-
-    def __init__(self, *, keep_hooks: bool) -> None:
-        self._keep_hooks = keep_hooks
-        self._handles: list[RemovableHandle] = []
 
     def remove_hooks(self) -> None:
         while self._handles:
@@ -269,21 +254,18 @@ class HiddenStates:
     """Captures the inputs of a model's LM head, whichever way that is run."""
 
     def __init__(self, output_embedding: nn.Module) -> None:
-        self._caught: Tensor | None = None
+        self.caught: Tensor | None = None
         self.handle = output_embedding.register_forward_pre_hook(self._captured, prepend=True)
 
     def take(self, targets: Targets) -> Tensor:
         """Return the state that predicts each target, from the latest forward pass."""
-        caught, self._caught = self._caught, None
+        caught, self.caught = self.caught, None
         assert caught is not None
         index = targets.positions.to(caught.device, non_blocking=True)
         return caught.flatten(0, -2).index_select(0, index)
-
-    def forget(self) -> None:
-        self._caught = None
 
     @torch.compiler.disable
     def _captured(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         # A tied MPT also calls this module with token ids, for the input lookup.
         if args[0].is_floating_point():
-            self._caught = args[0]
+            self.caught = args[0]

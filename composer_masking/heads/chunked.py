@@ -6,7 +6,7 @@ loss depends on that logit, so DDP and FSDP still find the backward pass where t
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,12 +16,10 @@ from torch import Tensor, nn
 from composer_masking.errors import MaskingError
 from composer_masking.heads.base import (
     ChunkedPredictions,
-    HookedHead,
-    Logprobs,
+    Head,
     LossSpec,
     ScoredLogits,
     TargetScores,
-    TeacherLoss,
     find_logits,
 )
 from composer_masking.heads.products import (
@@ -31,39 +29,24 @@ from composer_masking.heads.products import (
     score_in_chunks,
 )
 from composer_masking.heads.sparse import gathered_index, with_gathered_labels
-from composer_masking.models.driver import ModelDriver
 from composer_masking.models.facts import weights_of
 from composer_masking.plan.layout import Microbatch, Targets
 
 
-@dataclass
-class _Captured:
-    """What the hooks have taken in one forward pass."""
-
-    inputs: dict[nn.Module, Tensor] = field(default_factory=dict)
-    products: list[Product] = field(default_factory=list)
-
-
-class ChunkedHead(HookedHead):
+class ChunkedHead(Head):
     """Takes over the LM head's product, and computes it for a chunk of targets at a time."""
 
-    def __init__(self, driver: ModelDriver, *, is_sharded: bool, keep_hooks: bool = False) -> None:
-        super().__init__(keep_hooks=keep_hooks)
-        self._driver, self._parts = driver, driver.head_parts
-        self._is_sharded = is_sharded
-        self._captured: _Captured | None = None
-        self._copies: dict[nn.Module, Tensor] = {}
+    passes_labels = False
+    #: During a forward pass, the layers' products that the hooks have taken over.
+    _products: list[Product] | None = None
 
     def with_labels(self, batch: Any, microbatch: Microbatch) -> Any:
         is_gathered = microbatch.gathered_positions is not None
         return with_gathered_labels(batch, microbatch) if is_gathered else batch
 
-    def for_the_model(self, batch: Any) -> Any:
-        return {key: value for key, value in batch.items() if key != "labels"}
-
     @contextmanager
     def running(self, microbatch: Microbatch, device: torch.device) -> Iterator[None]:
-        self._captured = _Captured()
+        self._products, self._inputs = [], dict[nn.Module, Tensor]()
         self._parts = self._driver.head_parts  # A schedule may have changed LoRA's scale.
         for layer in () if self._handles else self._parts:
             self._handles += [
@@ -74,7 +57,7 @@ class ChunkedHead(HookedHead):
         try:
             yield
         finally:
-            self._captured = None
+            self._products, self._inputs = None, {}
             if not self._keep_hooks:
                 self.remove_hooks()
 
@@ -83,12 +66,9 @@ class ChunkedHead(HookedHead):
         distinct, spec, for_each_target = _without_repeats(targets, spec)
         scored = pending.at(distinct.positions)
         anchor = 0 * find_logits(outputs).flatten()[0].float()
-        logprobs = None
-        if spec.own_coefficient is None:
-            found, results = logprobs_in_chunks(scored, distinct, spec)
-            logprobs = Logprobs(*map(for_each_target, (found.values + anchor, found.entropies)))
-        else:
-            results = score_in_chunks(scored, distinct, spec)
+        in_chunks = logprobs_in_chunks if spec.own_coefficient is None else score_in_chunks
+        means, *results = in_chunks(scored, distinct, spec)
+        cross_entropies, hits, entropies, logprobs = map(for_each_target, results)
 
         def make_logits() -> Tensor:
             if microbatch.gathered_positions is None:
@@ -96,22 +76,16 @@ class ChunkedHead(HookedHead):
             logits = pending.at(gathered_index(microbatch)).compute(slice(None))
             return F.pad(logits, (0, 0, 0, targets.offset))[None]
 
-        means = [anchor + mean for mean in results.means]
-        scores = TargetScores(
-            microbatch, *map(for_each_target, (results.cross_entropies, results.hits))
-        )
-        entropies = for_each_target(results.entropies)
-        return ChunkedPredictions(means, scores, entropies, logprobs, make_logits)
+        means = [anchor + mean for mean in means]
+        scores = TargetScores(microbatch, cross_entropies, hits)
+        return ChunkedPredictions(means, scores, entropies, anchor + logprobs, make_logits)
 
     def scored_logits(self, outputs: Any, microbatch: Microbatch) -> ScoredLogits:
         pending, positions = self._pending(microbatch), microbatch.targets.positions
         return lambda index: pending.at(positions[index]).compute(slice(None))
 
-    def forget_weights(self) -> None:
-        self._copies = {}
-
     def _pending(self, microbatch: Microbatch) -> PendingLogits:
-        products = self._captured.products if self._captured else []
+        products = self._products or []
         sizes = {len(product.inputs) for product in products}
         if sizes != {torch.Size(microbatch.targets.output_shape).numel()}:
             raise MaskingError(
@@ -123,26 +97,28 @@ class ChunkedHead(HookedHead):
     @torch.compiler.disable
     def _take_inputs(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         # A tied MPT also calls this module with token ids, for the input lookup.
-        if self._captured is None or not args[0].is_floating_point():
+        if self._products is None or not args[0].is_floating_point():
             return None
-        self._captured.inputs[layer] = args[0]
+        self._inputs[layer] = args[0]
         return args[0].detach()[:, :0], *args[1:]
 
     @torch.compiler.disable
     def _take_weights(self, layer: Any, args: tuple[Any, ...], nothing: Tensor) -> Tensor | None:
-        if self._captured is None or layer not in self._captured.inputs:
+        if self._products is None or layer not in self._inputs:
             return None
         # The layer has run on no positions, which shows the type that it computes in.
         (weight, bias), dtype = weights_of(layer), nothing.dtype
-        if layer not in self._copies or self._copies[layer].dtype != dtype:
+        if layer not in self.weight_copies or self.weight_copies[layer].dtype != dtype:
             # FSDP frees the weight, and the optimizer may change it before the logits are read.
             is_fleeting = self._is_sharded or weight.requires_grad
-            self._copies[layer] = weight.detach().to(dtype, copy=is_fleeting)
-        inputs, factor = self._captured.inputs.pop(layer).flatten(0, -2), self._parts[layer]
+            self.weight_copies[layer] = weight.detach().to(dtype, copy=is_fleeting)
+        inputs, factor = self._inputs.pop(layer).flatten(0, -2), self._parts[layer]
         if factor != 1:
             inputs, bias = inputs * factor, None if bias is None else bias * factor
-        anchor, inputs, weight, bias = _DetachHead.apply(self._copies[layer], inputs, weight, bias)
-        self._captured.products.append(Product(inputs, weight, bias))
+        anchor, inputs, weight, bias = _DetachHead.apply(
+            self.weight_copies[layer], inputs, weight, bias
+        )
+        self._products.append(Product(inputs, weight, bias))
         return anchor
 
 
@@ -158,11 +134,8 @@ def _without_repeats(
         return targets, spec, lambda values: values
     chosen = torch.empty_like(pairs).scatter_(0, which, torch.arange(len(targets)))
     distinct = replace(targets[chosen], weights=which.bincount(targets.weights))
-
-    def on_those(loss: TeacherLoss) -> TeacherLoss:
-        return replace(loss, losses=lambda logits, index: loss.losses(logits, chosen[index]))
-
-    spec = replace(spec, teacher_losses=list(map(on_those, spec.teacher_losses)))
+    if (loss := spec.teacher_loss) is not None:
+        spec = replace(spec, teacher_loss=lambda logits, index: loss(logits, chosen[index]))
     return distinct, spec, lambda values: values[which.to(values.device, non_blocking=True)]
 
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from composer_masking.heads.base import Logprobs, LossSpec, log_softmax
+from composer_masking.heads.base import LossSpec, log_softmax, logprobs_of
 from composer_masking.models.records import LogitTransform
 from composer_masking.plan.layout import Targets
 from composer_masking.reductions import widest_float
@@ -61,16 +61,16 @@ class PendingLogits:
         return self.transform(self.raw(span))
 
 
-@dataclass(frozen=True)
-class ChunkResults:
-    """Each target's cross-entropy, hit and entropy, and the means that are trained on."""
+class ChunkResults(NamedTuple):
+    """The means that are trained on, and each target's results."""
 
+    #: The weighted means of the cross-entropy, then of any teacher's loss. They are trained
+    #: together: only the sum that the LossSpec gives has the right gradient.
+    means: list[Tensor]
     cross_entropies: Tensor
     hits: Tensor
     entropies: Tensor
-    #: The weighted means of the cross-entropy, then of each comparison. They are trained together:
-    #: only the sum that the LossSpec gives has the right gradient.
-    means: list[Tensor]
+    logprobs: Tensor
 
 
 def chunks(pending: PendingLogits, count: int, copies: int = 1) -> list[slice]:
@@ -89,7 +89,7 @@ def score_in_chunks(pending: PendingLogits, targets: Targets, spec: LossSpec) ->
     dtype, device = widest_float(weight), weight.device
     labels = targets.labels.long().to(device, non_blocking=True)[:, None]
     shares = (targets.weights / targets.weights.sum()).to(dtype).to(device, non_blocking=True)
-    values = torch.zeros(1 + len(spec.teacher_losses), count, dtype=dtype, device=device)
+    values = torch.zeros(2 if spec.teacher_loss else 1, count, dtype=dtype, device=device)
     hits = torch.zeros(count, dtype=torch.bool, device=device)
     entropies = torch.zeros_like(values[0])
     gradients = [Gradients(product) for product in pending.products]
@@ -101,7 +101,7 @@ def score_in_chunks(pending: PendingLogits, targets: Targets, spec: LossSpec) ->
         raw, grad_scales = pending.raw(span), shares[span] * spec.gradient_scale
         with torch.set_grad_enabled(trains):
             logits = pending.transform(raw.requires_grad_(trains))
-            compared = [teacher.losses(logits, span) for teacher in spec.teacher_losses]
+            compared = [spec.teacher_loss(logits, span)] if spec.teacher_loss else []
         log_softmax = logits.log_softmax(1, dtype=dtype)
         values[:, span] = torch.stack([-log_softmax.gather(1, labels[span])[:, 0], *compared])
         hits[span] = logits.max(1).indices == labels[span, 0]
@@ -112,7 +112,7 @@ def score_in_chunks(pending: PendingLogits, targets: Targets, spec: LossSpec) ->
                 1, labels[span], -torch.ones_like(grad_scales)[:, None]
             )
             grads = [grad.mul_(own_coefficient * grad_scales[:, None]).to(logits.dtype)]
-            grads += [teacher.coefficient * grad_scales for teacher in spec.teacher_losses]
+            grads += [spec.teacher_coefficient * grad_scales for _ in compared]
             (grad,) = torch.autograd.grad([logits, *compared], raw, grads)
             for gradient in gradients:
                 gradient.add(grad, span)
@@ -124,10 +124,10 @@ def score_in_chunks(pending: PendingLogits, targets: Targets, spec: LossSpec) ->
     means = (values * shares).sum(1)
     if trains and count:
         pairs = [pair for gradient in gradients for pair in gradient.pairs()]
-        coefficients = own_coefficient + sum(teacher.coefficient for teacher in spec.teacher_losses)
+        coefficients = own_coefficient + spec.teacher_coefficient
         tensors, found = zip(*pairs, strict=True)
         means = means + _KnownGradients.apply(spec.gradient_scale * coefficients, found, *tensors)
-    return ChunkResults(values[0], hits, entropies, list(means))
+    return ChunkResults(list(means), values[0], hits, entropies, -values[0])
 
 
 class Gradients:
@@ -191,9 +191,7 @@ class _KnownGradients(torch.autograd.Function):
         )
 
 
-def logprobs_in_chunks(
-    pending: PendingLogits, targets: Targets, spec: LossSpec
-) -> tuple[Logprobs, ChunkResults]:
+def logprobs_in_chunks(pending: PendingLogits, targets: Targets, spec: LossSpec) -> ChunkResults:
     """Return each target's log-probability, and cross-entropies that are for the metrics alone.
 
     Backward keeps ``CHUNK_BYTES`` of the first logits, and computes any others again.
@@ -209,18 +207,16 @@ def logprobs_in_chunks(
             if (room := room - raw.nbytes) >= 0:
                 kept[span.start] = raw
             logits, wanted = pending.transform(raw), labels[span]
-            plain = tempered = Logprobs.of(logits, wanted, spec)
+            plain = tempered = logprobs_of(logits, wanted, spec)
             if spec.temperature != 1 or spec.vocabulary:
-                plain = Logprobs.of(logits, wanted, LossSpec())
+                plain = logprobs_of(logits, wanted, LossSpec())
             hits = logits.max(1).indices == wanted
-            found[:, span] = torch.stack([tempered.values, tempered.entropies, -plain.values, hits])
+            found[:, span] = torch.stack([*tempered, -plain[0], hits])
     values, entropies, cross_entropies, hits = found
     if len(labels):
         values = _LogprobGradients.apply(values, pending, labels, spec, kept, *_trained(pending))
     mean = cross_entropies.sum() / max(len(labels), 1)
-    return Logprobs(values, entropies), ChunkResults(
-        cross_entropies, hits.bool(), entropies, [mean]
-    )
+    return ChunkResults([mean], cross_entropies, hits.bool(), entropies, values)
 
 
 def _trained(pending: PendingLogits) -> Iterator[Tensor]:

@@ -16,15 +16,15 @@ from composer_masking.config import IGNORE_INDEX
 from composer_masking.errors import MaskingError
 from composer_masking.heads.base import (
     ChunkedPredictions,
+    Head,
     HeadOutput,
-    HookedHead,
-    Logprobs,
     LossSpec,
     Predictions,
     ScoredLogits,
     TargetScores,
     find_logits,
     log_softmax,
+    logprobs_of,
 )
 from composer_masking.loss import weighted_sum
 from composer_masking.metrics import LOGIT_ROWS
@@ -51,14 +51,11 @@ def gathered_index(microbatch: Microbatch) -> Tensor:
     return F.pad(targets.positions, (0, microbatch.gathered_positions - len(targets)))
 
 
-class SparseHead(HookedHead):
+class SparseHead(Head):
     """Gathers the positions that predict a target just before the model's own LM head."""
 
-    def __init__(self, output_embedding: nn.Module, *, keep_hooks: bool = False) -> None:
-        super().__init__(keep_hooks=keep_hooks)
-        self._module = output_embedding
-        self._index: Tensor | None = None
-        self._size = self._offset = 0
+    _index: Tensor | None = None
+    _size = _offset = 0
 
     def with_labels(self, batch: Any, microbatch: Microbatch) -> Any:
         return with_gathered_labels(batch, microbatch)
@@ -68,8 +65,8 @@ class SparseHead(HookedHead):
         index, self._offset = self._gathered(microbatch)
         self._index, self._size = index.to(device, non_blocking=True), len(index)
         self._handles = self._handles or [
-            self._module.register_forward_pre_hook(self._gather),
-            self._module.register_forward_hook(self._add_unscored_position),
+            self._driver.output_embedding.register_forward_pre_hook(self._gather),
+            self._driver.output_embedding.register_forward_hook(self._add_unscored_position),
         ]
         try:
             yield
@@ -115,8 +112,7 @@ class SparseHead(HookedHead):
 class MergedHead(SparseHead):
     """Gathers a position once, however many examples share it. The model then gets no labels."""
 
-    def for_the_model(self, batch: Any) -> Any:
-        return {key: value for key, value in batch.items() if key != "labels"}
+    passes_labels = False
 
     def read(self, outputs: Any, microbatch: Microbatch, spec: LossSpec) -> HeadOutput:
         targets, device = microbatch.targets, find_logits(outputs).device
@@ -128,11 +124,11 @@ class MergedHead(SparseHead):
         )
         logs = log_softmax(logits, 1)
         losses = [-logs[which, labels]]
-        losses += [loss.losses(logits, any_target)[which] for loss in spec.teacher_losses]
+        losses += [spec.teacher_loss(logits, any_target)[which]] if spec.teacher_loss else []
         shares = targets.weights / targets.weights.sum()
-        logprobs, entropies = None, torch.zeros_like(losses[0])
+        logprobs, entropies = -losses[0], torch.zeros_like(losses[0])
         if spec.own_coefficient is None:
-            logprobs = Logprobs.of(logits, labels, spec, rows=which)
+            logprobs, entropies = logprobs_of(logits, labels, spec, rows=which)
         elif spec.wants_entropies:
             entropies = torch.special.entr(logs.detach().exp()).sum(1)[which]
 

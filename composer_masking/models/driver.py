@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from composer_masking.batches import Batch, by_name
 from composer_masking.config import IGNORE_INDEX, MeanOver, Stage, Unit, WeightingOptions
 from composer_masking.errors import MaskingError
-from composer_masking.masks import MaskRule, has_row_labels
+from composer_masking.masks import DECODER_KEYS, MaskRule, has_row_labels
 from composer_masking.models.facts import (
     MeasuredLoss,
     ModelFacts,
@@ -233,6 +233,10 @@ class ModelDriver:
     def reaching_the_model(self, batch: Batch) -> set[str]:
         """Return the keys of a batch that the Hugging Face model may read, where that is known."""
         return {key for key in batch if key in self.forward_args}
+
+    def needs_labels(self, batch: Batch) -> bool:
+        """Return whether it is a seq2seq model that has to make its decoder's inputs of them."""
+        return bool(self.has_decoder) and not set(DECODER_KEYS[1:]) & batch.keys()
 
     def with_body_inputs(self, batch: Batch, inputs: Batch, device: torch.device) -> Batch:
         return {

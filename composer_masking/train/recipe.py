@@ -15,7 +15,7 @@ from composer_masking.data.summary import Summary
 from composer_masking.errors import MaskingError, counted
 from composer_masking.plan.dataset_info import RowKind
 from composer_masking.train.folder import CHECKPOINTS, OUTPUT, numbered
-from composer_masking.train.survey import File, Machine, Model, examples_in
+from composer_masking.train.survey import File, Machine, Model
 
 _ROWS_PER_DEVICE = 8
 _FEWEST_TO_HOLD_OUT, _MOST_HELD_OUT = 20, 500
@@ -56,7 +56,8 @@ class Recipe:
         self.max_seq_len = self.limit if is_open else min(self.limit, 64 * math.ceil(longest / 64))
         self.fraction = self.dataset.get("validation_fraction", self._choose_fraction())
         self.batch_size = _ROWS_PER_DEVICE * max(self.machine.gpus, 1)
-        self.steps = math.ceil(examples_in(self.files) * (1 - self.fraction) / self.batch_size)
+        examples = math.ceil(sum(file.summary.rows / file.share_read for file in self.files))
+        self.steps = math.ceil(examples * (1 - self.fraction) / self.batch_size)
         self.epochs = 1 if self.steps >= 10 else 3
         method = [self.objective] * (self.objective != "sft") + ["lora"] * self.uses_lora
         folders = numbered("-".join([self.name, *(method or ["sft"])]))

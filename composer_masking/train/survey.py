@@ -1,6 +1,5 @@
 """What `init` finds out about a model, its data and this machine. No weights are loaded."""
 
-import math
 import random
 import re
 from collections.abc import Mapping
@@ -187,7 +186,3 @@ def _survey(source: Source, settings: Settings, tokenizer: Any) -> File:
             file.summary.add(fitted)
             file.draws += [tokenize.draw(record, row)] if fitted.targets else []
     return file
-
-
-def examples_in(files: list[File]) -> int:
-    return math.ceil(sum(file.summary.rows / file.share_read for file in files))

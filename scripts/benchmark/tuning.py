@@ -17,11 +17,7 @@ from contenders import Foundry, Trl, race
 from llmfoundry.utils.builders import build_tokenizer
 from stopwatch import Step
 
-from composer_masking import (
-    PreferenceTuning,
-    SkipMaskedTokens,
-    build_masked_finetuning_loader,
-)
+from composer_masking import PreferenceTuning, SkipMaskedTokens, build_masked_finetuning_loader
 from composer_masking.plan.dataset_info import FixedBatches, dataset_info_of
 
 

@@ -31,11 +31,11 @@ def test_logits_that_fit_are_computed_once(monkeypatch, transform, room, compute
 
     pending = products.PendingLogits([products.Product(*tensors)], transform)
     spec = LossSpec(own_coefficient=None, temperature=0.7)
-    found, _ = logprobs_in_chunks(pending, SimpleNamespace(labels=labels), spec)
+    found = logprobs_in_chunks(pending, SimpleNamespace(labels=labels), spec)
     flops = []
     for _ in range(2):
         with FlopCounterMode(display=False) as counter:
-            gradients = torch.autograd.grad(found.values, tensors, upstream, retain_graph=True)
+            gradients = torch.autograd.grad(found.logprobs, tensors, upstream, retain_graph=True)
         torch.testing.assert_close(gradients, expected)
         flops.append(counter.get_total_flops())
     # The first pass lets go of what was kept, so the second computes every logit again.

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 
-from composer_masking.audit.inspect.comparing import TextComparer
 from composer_masking.audit.inspect.findings import FindingCounts
+from composer_masking.audit.inspect.scanning import TextComparer
 from composer_masking.plan.dataset_info import NUM_SAMPLES, RowKind, dataset_info_of
 from composer_masking.plan.documents import first_tokens, marks_documents
 from composer_masking.plan.examples import ExampleBatch

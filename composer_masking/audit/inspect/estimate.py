@@ -32,13 +32,10 @@ class Estimate:
         self._stages: Stages | None = None
         self._refusals: list[str] = []
         if driver is not None:
-            host = Host(
-                driver.model, Ranks(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-            )
-            host.is_sharded, host.warn = (
-                config.get("fsdp_config") is not None,
-                WarnOnce(is_quiet=True),
-            )
+            device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+            host = Host(driver.model, Ranks(device))
+            host.is_sharded = config.get("fsdp_config") is not None
+            host.warn = WarnOnce(is_quiet=True)
             host.parity_results[driver.model, False] = dict.fromkeys(SkipOptions.names())
             runner = ModelRunner(host, driver, options.skipping)
             runner.is_compiled = config.get("compile_config") is not None
@@ -54,11 +51,8 @@ class Estimate:
         self.positions["stock_head"] += source.weights.numel()
         if self._options.weighting.isolate_documents:
             source = read_examples(source.batch, rule, WeightingOptions(isolate_documents=True))
-        source, budget, wanted = (
-            replace(source, max_seq_len=max_seq_len),
-            self._budget,
-            self._options.skipping,
-        )
+        source = replace(source, max_seq_len=max_seq_len)
+        budget, wanted = self._budget, self._options.skipping
         trimmed = Trimmed(trims_left=source.shifts) if wanted.trim_padding else Padded()
         choice = Choice(trimmed, 1 if wanted.sparse_logits else None, may_chunk=False)
         if self._stages is not None:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from composer_masking.audit.inspect.spans import Span
 from composer_masking.data.notes import LIST_THEM, WARNINGS
@@ -229,8 +229,7 @@ class FindingCounts:
         self.looked_for: set[str] = set()
         #: For a kind that was seen in a batch, tokens by which its row can be found.
         self.unplaced: dict[str, Sequence[int]] = {}
-        self._first: dict[str, tuple[str | None, str | None]] = {}
-        self._cures: dict[str, str] = {}
+        self._first: dict[str, Finding] = {}
         self.loses_every_row = False
 
     def add(
@@ -248,26 +247,25 @@ class FindingCounts:
             return
         self.counts[kind] += count
         if kind not in self._first:
-            self._first[kind] = where, example
+            self._first[kind] = Finding(kind, 0, "", cure or "", where, example)
             self.unplaced.update({} if tokens is None else {kind: tokens})
-            self._cures.update({} if cure is None else {kind: cure})
 
     def place(self, where: str, sequences: Sequence[Sequence[int]]) -> None:
         """Give ``where`` to each case whose tokens are among these."""
         for kind, tokens in list(self.unplaced.items()):
             if any(_holds(sequence, tokens) for sequence in sequences):
-                self._first[kind] = where, self._first[kind][1]
+                self._first[kind].where = where
                 del self.unplaced[kind]
 
     def findings(self, loader: str, has_weighting: bool) -> Iterator[Finding]:
         for kind, (_, one, several) in KINDS.items():
             if count := self.counts[kind]:
                 description = one if count == 1 else several
-                cure = self._cures.get(kind) or _cure(kind, loader, has_weighting)
+                cure = self._first[kind].cure or _cure(kind, loader, has_weighting)
                 if kind == "last_batch_dropped" and self.loses_every_row:
                     description += " Every row is dropped."
                     cure = "set drop_last: false, or lower the batch size"
-                yield Finding(kind, count, description, cure, *self._first[kind])
+                yield replace(self._first[kind], count=count, description=description, cure=cure)
 
 
 def _holds(sequence: Sequence[int], tokens: Sequence[int]) -> bool:
@@ -295,7 +293,6 @@ def _cure(kind: str, loader: str, has_weighting: bool) -> str:
         "text_dropped": "use a tokenizer and a chat template that keep it, or take it out",
         "context_dropped": "use a chat template that writes them, or take them out",
         "special_token_misplaced": either(ours, "take it out of the text, if it is there"),
-        "special_token_in_text": "take it out, unless that is meant",
         "boundary_split": "end the prompt where a token ends; a space belongs to the answer",
         "column_ignored": (
             "name it weight or loss_mask, and keep it through any preprocessing_fn"

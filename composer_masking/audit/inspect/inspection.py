@@ -12,11 +12,10 @@ from typing import Any
 
 from transformers import set_seed
 
-from composer_masking.audit.inspect.comparing import TextComparer
 from composer_masking.audit.inspect.epoch import Epoch
 from composer_masking.audit.inspect.estimate import Estimate
 from composer_masking.audit.inspect.findings import KINDS, InspectReport, LoaderReport
-from composer_masking.audit.inspect.scanning import RowScan
+from composer_masking.audit.inspect.scanning import RowScan, TextComparer
 from composer_masking.audit.inspect.spans import Span, spans_of
 from composer_masking.audit.yamls.reading import (
     TRAIN_LOADER,

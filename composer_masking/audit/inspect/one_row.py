@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from composer_masking.audit.inspect.comparing import TextComparer
 from composer_masking.audit.inspect.findings import RowReport
+from composer_masking.audit.inspect.scanning import TextComparer
 from composer_masking.audit.inspect.spans import Span, spans_of
 from composer_masking.config import WeightingOptions
 from composer_masking.data.finding import find_rows

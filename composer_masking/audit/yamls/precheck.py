@@ -11,13 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from composer_masking.audit.yamls import schema
-from composer_masking.audit.yamls.reading import (
-    files_in,
-    loaders_in,
-    models_in,
-    places_in,
-    section,
-)
+from composer_masking.audit.yamls.reading import files_in, loaders_in, models_in, places_in, section
 from composer_masking.config import OPTIONS, LoaderOptions, weighted_rewards
 from composer_masking.data.settings import DATASET_KEYS, is_remote, read_settings
 from composer_masking.errors import (

@@ -1,7 +1,6 @@
 """One Composer algorithm per YAML key. Each only adds its options to the step that they share."""
 
 import io
-from abc import abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import asdict, fields
@@ -76,10 +75,6 @@ class StepAlgorithm(Options, Algorithm):
         if options := collect_options(state.algorithms):
             handle_event(event, state, logger, options)
 
-    @abstractmethod
-    def configure(self, options: StepOptions) -> None:
-        """Write this algorithm's settings into the step's."""
-
     def _shown(self) -> dict[str, Any]:
         """Return the options for the repr, as released checkpoints have them."""
         return {
@@ -101,9 +96,6 @@ class LossTokenWeighting(WeightingOptions, StepAlgorithm):
 
     _shown_only_if_set = ("target_key", "isolate_documents")
 
-    def configure(self, options: StepOptions) -> None:
-        options.weighting = WeightingOptions.of(self)
-
 
 class SkipMaskedTokens(SkipOptions, StepAlgorithm):
     """Compute the exact gradient without the work that the mask throws away.
@@ -116,9 +108,6 @@ class SkipMaskedTokens(SkipOptions, StepAlgorithm):
     """
 
     _shown_only_if_set = SkipOptions.names()[2:]
-
-    def configure(self, options: StepOptions) -> None:
-        options.skipping = SkipOptions.of(self)
 
 
 class Distillation(DistillationOptions, StepAlgorithm):
@@ -136,9 +125,6 @@ class Distillation(DistillationOptions, StepAlgorithm):
     #: The teacher of the latest fit. One from a config is built only once.
     frozen: FrozenModel | None = None
 
-    def configure(self, options: StepOptions) -> None:
-        options.distillation = self
-
     def load_teacher(self, state: State, student: nn.Module) -> FrozenModel:
         if self.frozen is None or not isinstance(self.teacher, Mapping):
             self.frozen = FrozenModel(self.teacher, "teacher", state, student)
@@ -146,7 +132,7 @@ class Distillation(DistillationOptions, StepAlgorithm):
 
 
 class TuningAlgorithm(ObjectiveOptions, StepAlgorithm):
-    """An algorithm that puts a Objective in place of the model's own loss."""
+    """An algorithm that puts an Objective in place of the model's own loss."""
 
     reference: Any
 
@@ -155,13 +141,6 @@ class TuningAlgorithm(ObjectiveOptions, StepAlgorithm):
         self.built_objective = build_objective(self)
         uses_reference = self.built_objective.uses_reference
         self.loaded_reference = Reference(self.reference) if uses_reference else None
-
-    def configure(self, options: StepOptions) -> None:
-        if options.objective is not None:
-            raise MaskingError(
-                "preference_tuning and policy_optimization are both listed", "keep one"
-            )
-        options.objective, options.reference = self.built_objective, self.loaded_reference
 
     def state_dict(self) -> dict[str, Any]:
         reference = self.loaded_reference
@@ -265,7 +244,18 @@ def collect_options(listed: Iterable[Algorithm]) -> StepOptions | None:
     for algorithm in algorithms:
         if kinds.count(type(algorithm)) > 1:
             raise MaskingError(f"{type(algorithm).__name__} is listed twice", "keep one")
-        algorithm.configure(options)
+        if isinstance(algorithm, LossTokenWeighting):
+            options.weighting = WeightingOptions.of(algorithm)
+        elif isinstance(algorithm, SkipMaskedTokens):
+            options.skipping = SkipOptions.of(algorithm)
+        elif not isinstance(algorithm, TuningAlgorithm):
+            options.distillation = algorithm
+        elif options.objective is None:
+            options.objective = algorithm.built_objective
+            options.reference = algorithm.loaded_reference
+        else:
+            both = "preference_tuning and policy_optimization are both listed"
+            raise MaskingError(both, "keep one")
     objective, reduction = options.objective, options.weighting.reduction
     if objective is not None and options.distillation is not None:
         raise MaskingError(f"distillation cannot be added to {objective.name}", "keep one of them")

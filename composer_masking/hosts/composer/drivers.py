@@ -7,7 +7,7 @@ from typing import Any
 from composer.models import HuggingFaceModel
 from torch import nn
 
-from composer_masking.batches import Batch
+from composer_masking.batches import Batch, without_labels
 from composer_masking.config import Stage, WeightingOptions
 from composer_masking.masks import MaskRule
 from composer_masking.models.driver import HuggingFaceDriver, ModelDriver
@@ -81,8 +81,7 @@ class WrapperDriver(HuggingFaceDriver):
         return self.model(batch)
 
     def forward_without_loss(self, batch: Any) -> Any:
-        inputs = {key: value for key, value in batch.items() if key != "labels"}
-        return self.model({**inputs, "use_cache": False})
+        return self.model({**without_labels(batch), "use_cache": False})
 
     def loss(self, outputs: Any, batch: Any) -> Any:
         return self.model.loss(outputs, batch)

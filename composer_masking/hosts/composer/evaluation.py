@@ -22,12 +22,14 @@ from composer_masking.engine.planner import Planner
 from composer_masking.engine.runner import ModelRunner
 from composer_masking.errors import MaskingError
 from composer_masking.heads.base import LossSpec, TargetScores
-from composer_masking.hosts.composer.host import ComposerHost, has_microbatch_transforms
+from composer_masking.hosts.composer.host import (
+    ComposerHost,
+    has_microbatch_transforms,
+    readers_of_evaluation,
+)
 from composer_masking.hosts.composer.link import TrainerLink
 from composer_masking.hosts.composer.outputs import update_metric
-from composer_masking.hosts.composer.readers import readers_of_evaluation
 from composer_masking.hosts.composer.tuning import ComposerVerbs, log_completions
-from composer_masking.masks import DECODER_KEYS
 from composer_masking.objectives.base import Objective
 from composer_masking.patching import patched
 from composer_masking.plan.costs import Budget
@@ -104,20 +106,18 @@ class Evaluation:
             self._verbs.begin(lambda: (self._budget, True))
 
     def start_batch(self) -> None:
-        planner, state, error = self._planner, self._state, None
+        planner, state = self._planner, self._state
         if self._objective is not None:
             state.batch = self._objective.evaluate(state.batch)
         self._has_targets = _has_targets(state.batch, planner.weighting.target_key)
         batch = state.batch if self._has_targets else None
         planner.measure(lambda: batch)
-        masked, may_skip, self._is_uncut = None, False, False
-        if batch is not None:
-            try:
-                masked = self._masked(batch)
-                may_skip = self._may_skip and self._has_every_input(masked)
-            except MaskingError as masking_error:
-                error = masking_error
-        self._skips = all(agrees for (agrees,) in planner.host.ranks.gather([may_skip], error))
+        masked, votes = planner.host.ranks.together(
+            lambda: None if batch is None else self._masked(batch),
+            lambda rows: [rows is not None and not planner.driver.needs_labels(rows)],
+            1,
+        )
+        self._skips, self._is_uncut = self._may_skip and all(vote for (vote,) in votes), False
         if masked is not None and not (self._skips or planner.weighting.isolate_documents):
             state.batch = masked
         if self._has_targets and self._obstacle is not None:
@@ -154,10 +154,6 @@ class Evaluation:
     def _masked(self, batch: Any) -> Any:
         sources = self._read(batch)
         return make_plan(sources, AsGiven(), Budget()).microbatches[0].batch
-
-    def _has_every_input(self, batch: Any) -> bool:
-        # Without its labels, a seq2seq model cannot derive its decoder's inputs.
-        return not self._planner.driver.has_decoder or bool(set(DECODER_KEYS[1:]) & batch.keys())
 
     def _split(self, batch: Any, microbatch_size: Any) -> Any:
         # Composer's second call for a batch is the one that drops the repeated row.

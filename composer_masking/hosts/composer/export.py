@@ -5,22 +5,26 @@ import math
 import shutil
 import warnings
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import takewhile
+from operator import not_
 from pathlib import Path
 from typing import Any
 
 import torch
 from composer import Callback, Logger, State
 from composer.models import HuggingFaceModel
+from torch.utils.data import IterableDataset
 
-from composer_masking.config import ExportOptions
+from composer_masking.config import ExportOptions, SkipOptions
 from composer_masking.distributed import on_rank_zero
+from composer_masking.engine.sampler import Sampler
 from composer_masking.errors import MaskingError, NotFinite
-from composer_masking.heads.base import find_logits
+from composer_masking.heads.base import LossSpec, find_logits
 from composer_masking.hosts.composer.checkpoints import save_all_trained_weights
 from composer_masking.hosts.composer.host import ComposerHost
 from composer_masking.hosts.composer.link import TrainerLink
-from composer_masking.hosts.composer.previews import Preview, preview
 from composer_masking.hosts.composer.saving import (
     PARTS,
     losses_of,
@@ -29,7 +33,7 @@ from composer_masking.hosts.composer.saving import (
     write_parts,
 )
 from composer_masking.models.switches import in_mode
-from composer_masking.plan.dataset_info import dataset_info_of
+from composer_masking.plan.dataset_info import DatasetInfo, dataset_info_of
 from composer_masking.precision import rounding_tolerance, sharded_types
 
 #: It marks a folder as ours, and says which step the model in it is from.
@@ -37,6 +41,11 @@ RECORD = "export.json"
 #: The first of these that an evaluation gives is its score. The sign makes lower better.
 SCORES = {"preference/loss": 1, "policy/reward": -1, "LanguageCrossEntropy": 1}
 _PROBE = "The quick brown fox jumps over the lazy dog, and then it runs 12 miles home."
+_PROMPTS, _ROWS_TO_CHOOSE_FROM = 3, 64
+# An answer may be twice as long as the row's own, within these bounds.
+_FEWEST_TOKENS, _MOST_TOKENS = 64, 256
+# At this temperature, the likeliest token is all but certain.
+_GREEDY = 1e-4
 
 
 class ModelExport(ExportOptions, Callback):
@@ -187,9 +196,7 @@ class ModelExport(ExportOptions, Callback):
         batch = host.to_device({**probe, "sequence_id": torch.zeros_like(tokens)})  # For MPT.
         with host.dry_run(model), in_mode(model, training=False):
             losses = losses_of(find_logits(driver.forward_without_loss(batch)), probe)
-        if not all(
-            is_finite for (is_finite,) in host.ranks.gather([bool(losses.isfinite().all())])
-        ):
+        if host.ranks.any(not losses.isfinite().all()):
             raise NotFinite(
                 f"after step {int(state.timestamp.batch):,} the model gives NaN or infinity, so it "
                 "has not been saved",
@@ -203,3 +210,52 @@ class ModelExport(ExportOptions, Callback):
 def _shortened(text: str, most: int = 200) -> str:
     words = " ".join(text.split())
     return words if len(words) <= most else f"{words[:most]}..."
+
+
+@dataclass
+class Preview:
+    prompt: str
+    answer: str
+    has_stopped: bool
+
+
+def preview(state: State) -> list[Preview]:
+    """Answer some prompts of the first evaluation loader, if that is ours. All ranks must call."""
+    loader: Any = state.evaluators[0].dataloader.dataloader if state.evaluators else None
+    dataset_info, driver = dataset_info_of(loader), TrainerLink.of(state).driver
+    if dataset_info is None or driver.has_own_loss or isinstance(loader.dataset, IterableDataset):
+        return []
+    rows = (loader.dataset[at] for at in range(min(len(loader.dataset), _ROWS_TO_CHOOSE_FROM)))
+    examples = (example for row in rows for example in row["examples"][:1])
+    lengths = dict(filter(None, (_prompt_of(example, dataset_info) for example in examples)))
+    # The shortest answers show soonest whether the model stops.
+    prompts = sorted(lengths, key=lambda prompt: (lengths[prompt], len(prompt)))[:_PROMPTS]
+    if not prompts:
+        return []
+    assert driver.facts is not None
+    context = getattr(driver.facts.config, "max_position_embeddings", None) or 2**30
+    length = min(max(2 * lengths[prompts[-1]], _FEWEST_TOKENS), _MOST_TOKENS)
+    length = max(min(length, context - max(map(len, prompts))), 1)
+    tokenizer = dataset_info.tokenizer
+    stops = {each for each in (tokenizer.eos_token_id, dataset_info.end_token) if each is not None}
+    stops |= driver.facts.stop_tokens
+    host, spec = ComposerHost(state, is_quiet=True), LossSpec(temperature=_GREEDY)
+    draws = torch.full((len(prompts), length), 0.5, dtype=torch.float64)
+    answers = Sampler(host, driver, SkipOptions(), spec, None)([*map(list, prompts)], draws, stops)
+    decode = partial(tokenizer.decode, skip_special_tokens=True)
+    return [
+        Preview(decode(prompt), decode(answer), has_stopped=answer[-1] in stops)
+        for prompt, answer in zip(prompts, answers, strict=True)
+    ]
+
+
+def _prompt_of(
+    example: dict[str, list[int]], dataset_info: DatasetInfo
+) -> tuple[tuple[int, ...], int] | None:
+    """Return what comes before an example's first answer, and that answer's length."""
+    tokens, weights = example["input_ids"], example["weights"]
+    if dataset_info.has_decoder:
+        return tuple(tokens), len(weights)
+    start = len(list(takewhile(not_, weights)))
+    length = len(list(takewhile(bool, weights[start:])))
+    return (tuple(tokens[:start]), length) if start > 1 else None  # Plain text has no prompt.

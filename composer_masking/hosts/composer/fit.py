@@ -18,12 +18,12 @@ from composer_masking.engine.runner import ModelRunner
 from composer_masking.errors import MaskingError, warn
 from composer_masking.hosts.composer.host import (
     ComposerHost,
+    readers_of_training,
     tensor_parallel_rows_agree,
 )
 from composer_masking.hosts.composer.inference import LossInference
 from composer_masking.hosts.composer.link import TrainerLink
 from composer_masking.hosts.composer.memory import MemoryWatch
-from composer_masking.hosts.composer.readers import readers_of_training
 from composer_masking.hosts.composer.tuning import ComposerVerbs, log_completions
 from composer_masking.plan.columns import take_rows
 from composer_masking.plan.costs import Budget
@@ -64,12 +64,12 @@ class Fit:
 
     def take_over_the_cut(self) -> None:
         """Have Composer hand over whole batches, and average equally over what it is given back."""
-        self.link.accumulate_on_tokens()
+        count_samples = self.data_spec.get_num_samples_in_batch
         self.link.replace_data_spec(
             batch_transforms=self._transform,
             split_batch=self._leave_whole,
             get_num_tokens_in_batch=self._count_tokens,
-            get_num_samples_in_batch=self._count_samples,
+            get_num_samples_in_batch=partial(self._counted, count_samples),
         )
 
     def plan(self, batch: Any) -> tuple[Plan, StepLoss | None]:
@@ -176,12 +176,9 @@ class Fit:
         # With every microbatch counted as 1, Composer's own factor is known and never 0 / 0.
         if token_type == Unit.TARGETS.value:
             return 1
-        return self._defer_errors(self.data_spec.get_num_tokens_in_batch, batch, token_type)
+        return self._counted(self.data_spec.get_num_tokens_in_batch, batch, token_type)
 
-    def _count_samples(self, batch: Any) -> int:
-        return self._defer_errors(self.data_spec.get_num_samples_in_batch, batch)
-
-    def _defer_errors(self, count: Any, *args: Any) -> int:
+    def _counted(self, count: Any, *args: Any) -> int:
         """Call a counting function, and hold its error until the ranks meet to plan."""
         try:
             return count(*args)

@@ -1,6 +1,6 @@
 """Notice what goes wrong during a step, and hold it until all ranks can act on it together."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from enum import IntFlag
 from typing import Any
 
@@ -60,9 +60,6 @@ class DeferredErrors:
 
     def retry_if(self, reason: RetryReason, when: Tensor | bool) -> None:
         self._found.append((when, reason, False))
-
-    def note_loss_keys(self, keys: Iterable[str]) -> None:
-        self.loss_keys.update(dict.fromkeys(keys))
 
     def read(self) -> tuple[list[str], list[str]]:
         """Return the refusals and the warnings that apply, with one wait for the device."""

@@ -28,7 +28,7 @@ from composer_masking.errors import MaskingError, WarnOnce
 from composer_masking.hosts.composer.drivers import driver_for
 from composer_masking.hosts.composer.reference import LoadArguments
 from composer_masking.models.driver import ModelDriver
-from composer_masking.patching import Patches
+from composer_masking.patching import Patches, patched
 from composer_masking.plan.costs import Budget
 from composer_masking.plan.plan import Plan
 
@@ -73,28 +73,6 @@ def after(moment: Event | str) -> HookPoint:
     return HookPoint(moment, True)
 
 
-class StepCursor:
-    """Drives a generator that yields each HookPoint at which it wants to go on.
-
-    That lets a step be written from top to bottom although Composer runs the loop. The step's state
-    is its local variables, so all of that goes when the pass ends or fails.
-    """
-
-    def __init__(self, steps: StepGenerator) -> None:
-        self._steps = steps
-        self.awaited = next(steps, None)
-
-    def around(self, moment: Event | str, work: Callable[..., Any], *args: Any) -> Any:
-        self._reach(before(moment))
-        result = work(*args)
-        self._reach(after(moment))
-        return result
-
-    def _reach(self, point: HookPoint) -> None:
-        if point == self.awaited:
-            self.awaited = next(self._steps, None)
-
-
 def require_supported_composer() -> None:
     version = composer.__version__
     if not version.startswith("0.32.") or version == "0.32.0":
@@ -123,23 +101,31 @@ class MicrobatchLoop:
         self._device_batch = trainer.state.batch
 
     def run(self, steps: StepGenerator) -> Any:
-        trainer, trainer_class = self._trainer, self._trainer.__class__
-        driver, run_event = StepCursor(steps), trainer.engine.run_event
-        patches = Patches()
-        patches.set(
-            trainer.engine, "run_event", lambda event: driver.around(event, run_event, event)
-        )
-        patches.set(
-            trainer,
-            "_train_microbatch",
-            partial(driver.around, MICROBATCH, trainer._train_microbatch),
-        )
-        with closing(steps), closing(patches):
-            result = trainer_class._train_microbatches(
+        """Run the loop, and resume ``steps`` at each HookPoint that it yields.
+
+        That lets a step be written from top to bottom although Composer runs the loop. The step's
+        state is its local variables, so all of that goes when the pass ends or fails.
+        """
+        trainer, awaited = self._trainer, next(steps, None)
+        run_event, train_microbatch = trainer.engine.run_event, trainer._train_microbatch
+
+        def around(moment: Event | str, work: Callable[..., Any], *args: Any) -> Any:
+            nonlocal awaited
+            awaited = next(steps, None) if awaited == before(moment) else awaited
+            result = work(*args)
+            awaited = next(steps, None) if awaited == after(moment) else awaited
+            return result
+
+        with (
+            closing(steps),
+            patched(trainer.engine, run_event=lambda event: around(event, run_event, event)),
+            patched(trainer, _train_microbatch=partial(around, MICROBATCH, train_microbatch)),
+        ):
+            result = trainer.__class__._train_microbatches(
                 trainer, self.microbatches, self._losses, *self._options[0], **self._options[1]
             )
-        if driver.awaited is not None:
-            raise _unsupported(f"this Trainer's step never came to {driver.awaited.moment}")
+        if awaited is not None:
+            raise _unsupported(f"this Trainer's step never came to {awaited.moment}")
         return result
 
     def discard(self) -> None:
@@ -159,7 +145,10 @@ class TrainerLink:
     def of(cls, state: State) -> "TrainerLink":
         """Return the state's link. The first call must come from inside one of its events."""
         if not hasattr(state, _LINK):
-            setattr(state, _LINK, cls(_find_trainer(state)))
+            if (trainer := running_trainer(state)) is None:
+                problem = "no composer.Trainer is running this event"
+                raise MaskingError(problem, "pass the algorithm or callback to a Trainer")
+            setattr(state, _LINK, cls(trainer))
         return getattr(state, _LINK)
 
     def __init__(self, trainer: Trainer) -> None:
@@ -207,12 +196,10 @@ class TrainerLink:
         return self._trainer.accumulate_train_batch_on_tokens
 
     def replace_data_spec(self, **functions: Callable[..., Any]) -> None:
-        """Train through a copy of the user's DataSpec in which these functions are replaced."""
+        """Accumulate on tokens, by a copy of the user's DataSpec with these functions replaced."""
         data_spec = copy.copy(self.data_spec)
         vars(data_spec).update(functions)
         self._patches.set(self._trainer, "_train_data_spec", data_spec)
-
-    def accumulate_on_tokens(self) -> None:
         self._patches.set(self._trainer, "accumulate_train_batch_on_tokens", True)
 
     def direct_steps(self, direct: Callable[[MicrobatchLoop], Any]) -> None:
@@ -309,14 +296,6 @@ def _trainer_frames() -> Iterator[FrameType]:
         is_a_method = frame.f_code.co_varnames[:1] == ("self",)
         if is_a_method and frame.f_globals is vars(trainer_module):
             yield frame
-
-
-def _find_trainer(state: State) -> Trainer:
-    if (trainer := running_trainer(state)) is not None:
-        return trainer
-    raise MaskingError(
-        "no composer.Trainer is running this event", "pass the algorithm or callback to a Trainer"
-    )
 
 
 def _unsupported(problem: str) -> MaskingError:

@@ -24,11 +24,7 @@ from composer_masking.hosts.composer.outputs import log_groups_by_name
 from composer_masking.lookup import beside
 from composer_masking.metrics import LossPerSource
 from composer_masking.plan.columns import take_rows
-from composer_masking.plan.dataset_info import (
-    NUM_SAMPLES,
-    DatasetInfo,
-    dataset_info_of,
-)
+from composer_masking.plan.dataset_info import NUM_SAMPLES, DatasetInfo, dataset_info_of
 
 
 def _taking_loader_options(build: Callable[..., DataSpec]) -> Callable[..., DataSpec]:

@@ -19,7 +19,6 @@ from composer_masking.hosts.composer.host import (
     retry_if_any_rank_is_out_of_memory,
 )
 from composer_masking.hosts.composer.link import (
-    MicrobatchLoop,
     StepGenerator,
     TrainerLink,
     after,
@@ -73,7 +72,8 @@ class TokenCountMonitor(MonitorOptions, WithOptionalState):
         if not step_algorithms(state):
             link = TrainerLink.of(state)
             link.restore()
-            link.direct_steps(StockStepCounter(state, link, self._weighting).watch_step)
+            counter = StockStepCounter(state, link, self._weighting)
+            link.direct_steps(lambda loop: loop.run(counter.step(loop.microbatches)))
             log_groups_by_name(state, logger, hide_empty_steps=False)
 
     def eval_standalone_start(self, state: State, logger: Logger) -> None:
@@ -138,10 +138,7 @@ class StockStepCounter:
         self.planner = Planner(ComposerHost(state), link.driver, weighting)
         self.warn = WarnOnce()
 
-    def watch_step(self, loop: MicrobatchLoop) -> Any:
-        return loop.run(self._step(loop.microbatches))
-
-    def _step(self, pieces: list[Any]) -> StepGenerator:
+    def step(self, pieces: list[Any]) -> StepGenerator:
         yield after(Event.BEFORE_TRAIN_BATCH)
         retry_if_any_rank_is_out_of_memory(self.state)
         try:

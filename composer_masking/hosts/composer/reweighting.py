@@ -16,11 +16,7 @@ from torch import Tensor
 
 from composer_masking.errors import MaskingError
 from composer_masking.heads.base import Predictions
-from composer_masking.hosts.composer.inference import (
-    ForwardPass,
-    LossInference,
-    is_opaque,
-)
+from composer_masking.hosts.composer.inference import ForwardPass, LossInference, is_opaque
 from composer_masking.loss import (
     Edge,
     Node,

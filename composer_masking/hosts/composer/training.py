@@ -143,8 +143,8 @@ def _forward(
     )
     added: list[Term] = []
     with _refusing_later(deferred):
-        if spec.teacher_losses:
-            added += forward.head_output().teacher_terms(spec)
+        if spec.teacher_loss:
+            added.append(forward.head_output().teacher_term(spec))
         if step_loss is not None:
             added += step_loss.terms(run.scores(forward.head_output(), spec), microbatch, batch)
         if added:
@@ -209,7 +209,7 @@ def _scaled_loss(
         deferred.loss = deferred.loss + parts[TOTAL].detach()
         if not (isinstance(own_loss, dict) or len(parts) > 2):
             return parts[TOTAL]
-        deferred.note_loss_keys(parts)
+        deferred.loss_keys |= dict.fromkeys(parts)
         return parts
     # The step will be refused, but the other ranks wait in backward until then.
     zero = torch.zeros((), device=run.device, requires_grad=True)

@@ -29,10 +29,9 @@ from composer_masking.hosts.transformers.switches import (
 )
 from composer_masking.hosts.transformers.trainer_engine import TrainerEngine, shifts_labels
 from composer_masking.masks import MaskRule
-from composer_masking.models.probe import probe_rows
+from composer_masking.models.probe import excerpt_of, probe_rows
 from composer_masking.plan.columns import collate_completions, take_rows
 from composer_masking.plan.examples import read_examples
-from composer_masking.plan.excerpt import excerpt_of
 from composer_masking.precision import FLOAT32_TOLERANCE, rounding_tolerance
 
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}

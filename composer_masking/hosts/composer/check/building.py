@@ -99,7 +99,7 @@ def build_and_check(request: CheckRequest, config: dict[str, Any], scratch: Path
             except Exception as error:
                 if changes.shrunk_type is None:
                     raise
-                raise _about_the_tiny_model(error, changes.shrunk_type) from error
+                raise shrinking.cannot_shrink(changes.shrunk_type, error) from error
     report.replaced = changes.replaced
     report.cut_dependent += changes.cut_dependent
     report.not_covered += [*changes.not_covered, *_left_to_the_real_run(request, config)]
@@ -175,18 +175,12 @@ def _build_model(config: dict[str, Any], tokenizer: Any, changes: adapting.Chang
         return model
     except Exception as error:
         if changes.shrunk_type is not None:
-            raise _about_the_tiny_model(error, changes.shrunk_type) from error
+            raise shrinking.cannot_shrink(changes.shrunk_type, error) from error
         source = options.get("pretrained_model_name_or_path")
         what = (
             f"{source!r}, which is model.pretrained_model_name_or_path" if source else "the model"
         )
         raise MaskingError(f"cannot build {what}: {describe_error(error)}") from error
-
-
-def _about_the_tiny_model(error: Exception, model_type: str) -> MaskingError:
-    if isinstance(error, MaskingError):
-        return MaskingError(f"with a tiny model of type {model_type!r}: {error}")
-    return shrinking.cannot_shrink(model_type, describe_error(error))
 
 
 def _require_trainable(

@@ -60,6 +60,28 @@ _EXPLANATIONS = {
     "weighted_by_input_tokens": "Weighted by input tokens: prompts count as if they were targets. "
     "A DataSpec needs a count of each type, as composer_masking.get_token_counts returns them.",
 }
+_WRONG_REFERENCE = Cause(
+    "wrong_reference",
+    "Wrong reference: the run does not measure the policy against the model that it should.",
+    "List any algorithm that changes the model first, or name the model under `reference`.",
+)
+_KEPT_KEYS = Cause(
+    "kept_keys",
+    "Kept keys: the result is wrong once a prefix or an example is cut across microbatches.",
+    "Keep each example in one microbatch:",
+    "algorithms:\n  skip_masked_tokens:\n    keep_keys: false",
+)
+_UNKNOWN = Cause(
+    "unknown",
+    "No known cause fits.",
+    "If the loss is your own, return it unreduced, shaped like the labels. Otherwise, check again "
+    "without each other algorithm.",
+)
+_NOT_FINITE = Cause(
+    "not_finite",
+    "NaN or infinity from real targets.",
+    "Look at the model's weights and its precision.",
+)
 
 
 def gather_evidence(
@@ -116,19 +138,19 @@ def _as_one_column(batch: Batch) -> Batch:
     return {key: batch[key][:, None] for key in ("labels", "loss_mask") if key in batch}
 
 
-def weighting_causes(evidence: list[Evidence], rule: MaskRule, has_weighting: bool) -> list[Cause]:
-    causes = []
-    for kind in dict.fromkeys(_weighting_faults(evidence)):
-        if not has_weighting:
-            cure, yaml = "Add the algorithm:", ADD_WEIGHTING
-        elif kind == "wrong_shift":
-            cure = "Tell the algorithm what the model's loss does:"
-            setting = str(not rule.shift_labels).lower()
-            yaml = f"algorithms:\n  loss_token_weighting:\n    shift_labels: {setting}"
-        else:
-            cure, yaml = "Make the model's loss a mean over the labels that it is given.", None
-        causes.append(Cause(kind, _EXPLANATIONS[kind], cure, yaml))
-    return causes
+def _cause_of(fault: str, rule: MaskRule) -> Cause:
+    if fault != "wrong_shift":
+        cure = "Make the model's loss a mean over the labels that it is given."
+        return Cause(fault, _EXPLANATIONS[fault], cure)
+    setting = str(not rule.shift_labels).lower()
+    yaml = f"algorithms:\n  loss_token_weighting:\n    shift_labels: {setting}"
+    return Cause(
+        fault, _EXPLANATIONS[fault], "Tell the algorithm what the model's loss does:", yaml
+    )
+
+
+def _cured_by_weighting(cause: Cause) -> Cause:
+    return replace(cause, cure="Add the algorithm:", yaml=ADD_WEIGHTING)
 
 
 def _weighting_faults(evidence: list[Evidence]) -> Iterator[str]:
@@ -162,44 +184,6 @@ def constant_factor(gradient: Tensor, reference: Tensor, tolerance: float) -> Ca
         "Remove whatever in the model or under `algorithms:` scales the loss, for instance by the "
         "world size or the number of microbatches. Composer already divides by both.",
     )
-
-
-def not_finite(has_weighting: bool) -> Cause:
-    if has_weighting:
-        return Cause(
-            "not_finite",
-            "NaN or infinity from real targets.",
-            "Look at the model's weights and its precision.",
-        )
-    explanation = "NaN: a microbatch without targets divides 0 by 0."
-    return Cause("not_finite", explanation, "Add the algorithm:", ADD_WEIGHTING)
-
-
-def wrong_reference() -> Cause:
-    return Cause(
-        "wrong_reference",
-        "Wrong reference: the run does not measure the policy against the model that it should.",
-        "List any algorithm that changes the model first, or name the model under `reference`.",
-    )
-
-
-def wrong_across_microbatches() -> Cause:
-    return Cause(
-        "kept_keys",
-        "Kept keys: the result is wrong once a prefix or an example is cut across microbatches.",
-        "Keep each example in one microbatch:",
-        "algorithms:\n  skip_masked_tokens:\n    keep_keys: false",
-    )
-
-
-def unexplained(has_weighting: bool) -> Cause:
-    if not has_weighting:
-        return Cause("unknown", "No known cause fits.", "Add the algorithm:", ADD_WEIGHTING)
-    cure = (
-        "If the loss is your own, return it unreduced, shaped like the labels. Otherwise, check "
-        "again without each other algorithm."
-    )
-    return Cause("unknown", "No known cause fits.", cure)
 
 
 def _misfit(first: Tensor, second: Tensor) -> float:
@@ -290,15 +274,12 @@ class Explainer:
     def causes(self, failure: Failure, report: CheckReport) -> list[Cause]:
         batch, comparison, reference = failure.batch, failure.comparison, failure.reference
         if comparison.max_positions is not None:
-            return [wrong_across_microbatches()]  # It is the last replay, and the others passed.
+            return [_KEPT_KEYS]  # It is the last replay, and the others passed.
         if isinstance(reference, TuningReference):
             self.replayer.run(batch, comparison.microbatch_size)
             used = sum(dist.all_gather_object(self.replayer.probe.reference_logprob))
-            if used and not math.isclose(
-                used, reference.reference_logprob, rel_tol=report.tolerance
-            ):
-                return [wrong_reference()]
-            return [unexplained(has_weighting=True)]
+            is_right = math.isclose(used, reference.reference_logprob, rel_tol=report.tolerance)
+            return [_WRONG_REFERENCE if used and not is_right else _UNKNOWN]
 
         def passes_with(terms: Mapping[str, str]) -> bool:
             given = vars(WeightingOptions.of(self.declared))
@@ -340,12 +321,14 @@ class Explainer:
         counted, trained = (by_name(rows, self.declared.target_key) for rows in batches)
         evidence = gather_evidence(counted, trained, replay.weights, reference.shares, rule)
         if not math.isfinite(comparison.gradient_error + comparison.loss):
-            causes.append(not_finite(self.has_weighting))
+            empty = Cause("not_finite", "NaN: a microbatch without targets divides 0 by 0.", "")
+            causes.append(_NOT_FINITE if self.has_weighting else _cured_by_weighting(empty))
         gradients = failure.measured.gradient, failure.expected.gradient
         if factor := constant_factor(*gradients, report.tolerance):
             return [*causes, factor]
-        causes += weighting_causes(evidence, rule, self.has_weighting)
-        return causes or [unexplained(self.has_weighting)]
+        causes += [_cause_of(kind, rule) for kind in dict.fromkeys(_weighting_faults(evidence))]
+        causes = causes or [_UNKNOWN]
+        return causes if self.has_weighting else list(map(_cured_by_weighting, causes))
 
     def stock_and_exact(self, batch: Any, size: int, reference: Any) -> dict[str, Any]:
         if isinstance(reference, TuningReference):

@@ -66,7 +66,7 @@ def shrink(model: dict[str, Any], where: str) -> tuple[str, int]:
         with torch.device("meta"):
             built = auto.from_config(copy.deepcopy(tiny), trust_remote_code=trusts)
     except Exception as error:
-        raise cannot_shrink(model_type, describe_error(error)) from error
+        raise cannot_shrink(model_type, error) from error
     if (size := sum(parameter.numel() for parameter in built.parameters())) > MOST_PARAMETERS:
         raise cannot_shrink(model_type, f"it keeps {size:,} parameters")
     for key in sizes:
@@ -90,7 +90,10 @@ def prepare(model: Any) -> None:
     model({**inputs, "sequence_id": 0 * tokens})
 
 
-def cannot_shrink(model_type: str, reason: str) -> MaskingError:
+def cannot_shrink(model_type: str, cause: Exception | str) -> MaskingError:
+    if isinstance(cause, MaskingError):
+        return cause.at(f"with a tiny model of type {model_type!r}")
+    reason = cause if isinstance(cause, str) else describe_error(cause)
     if "Unable to FSDP-wrap" in reason or "Unable to find hidden layer" in reason:
         return MaskingError(
             f"llm-foundry cannot train a model of type {model_type!r}, as it does not find its "

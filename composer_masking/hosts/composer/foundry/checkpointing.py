@@ -14,7 +14,7 @@ from composer.utils import dist
 from composer_masking.engine.finiteness import conclude
 from composer_masking.hosts.composer.host import ComposerHost
 from composer_masking.hosts.composer.link import TrainerLink, hold_back_rotation
-from composer_masking.hosts.composer.progress import say, share_done
+from composer_masking.hosts.composer.run_summary import say, share_done
 from composer_masking.launch import STOPPING_SIGNALS
 
 

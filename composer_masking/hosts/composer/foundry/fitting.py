@@ -23,14 +23,16 @@ from composer_masking.hosts.composer.foundry.checkpointing import (
     StopOnSignal,
     Stopped,
 )
-from composer_masking.hosts.composer.foundry.refusals import require_few_lost, require_gentle_decay
-from composer_masking.hosts.composer.foundry.validation import as_omegaconf, validate
-from composer_masking.hosts.composer.progress import say, share_done
-from composer_masking.hosts.composer.run_summary import TRAIN_LOSS, RunSummary
+from composer_masking.hosts.composer.foundry.validation import (
+    as_omegaconf,
+    require_few_lost,
+    require_gentle_decay,
+    validate,
+)
+from composer_masking.hosts.composer.run_summary import TRAIN_LOSS, RunSummary, say, share_done
 from composer_masking.patching import patched
 from composer_masking.terminal import printable
-from composer_masking.train.folder import Claim
-from composer_masking.train.identity import digests_of_model
+from composer_masking.train.folder import Claim, digests_of_model
 
 # Other libraries' warnings that mean that the run is not the one that was meant.
 _SERIOUS = re.compile(

@@ -5,7 +5,7 @@ import torch
 from llmfoundry import registry
 
 from composer_masking import MaskingError
-from composer_masking.audit.yamls.precheck import precheck_config
+from composer_masking.audit.yamls.precheck import precheck_before_imports
 from composer_masking.audit.yamls.reading import read_config
 from composer_masking.hosts.composer.check import adapting
 from composer_masking.hosts.composer.check.replay import Replayer
@@ -118,7 +118,7 @@ def test_tf32_is_off_in_the_replays_and_back_afterwards(tiny_hub, monkeypatch):
 def test_the_quick_check_refuses_an_argument_in_the_algorithms_own_words(key, arguments):
     config = read_config(ROOT / "yamls/quickstart.yaml", []) | {"algorithms": {key: arguments}}
     with pytest.raises(MaskingError) as early:
-        precheck_config(config, "check")
+        precheck_before_imports(config, "check")
     with pytest.raises(MaskingError) as late:
         registry.algorithms.get(key)(**arguments)
     assert str(early.value) == str(late.value)
