@@ -70,17 +70,17 @@ def _find_labels(batch: Any, target_key: TargetKey) -> Any:
     if isinstance(batch, Mapping):
         if key in batch:
             return batch[key]
-        found = f"the batch has only {list(batch)}"
+        holds = f"the batch has only {list(batch)}"
     elif isinstance(batch, tuple | list):
         if isinstance(key, int) and -len(batch) <= key < len(batch):
             return batch[key]
-        found = f"the batch is a {type(batch).__name__} of length {len(batch)}"
+        holds = f"the batch is a {type(batch).__name__} of length {len(batch)}"
     else:
         raise MaskingError(
             f"the batch is a {type(batch).__name__}",
             "have the collator return a mapping with 'labels', or a tuple of inputs and labels",
         )
-    raise MaskingError(f"no labels are at {key!r}, as {found}", "set target_key to where they are")
+    raise MaskingError(f"no labels are at {key!r}, as {holds}", "set target_key to where they are")
 
 
 def _copy_containers(value: Any) -> Any:

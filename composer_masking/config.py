@@ -400,8 +400,8 @@ class PolicyOptions(ObjectiveOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         default, fewest = (8, 2) if self.objective == "grpo" else (1, 1)
-        given = default if self.samples_per_prompt is None else self.samples_per_prompt
-        self.samples_per_prompt = require_count("samples_per_prompt", given, fewest)
+        samples = default if self.samples_per_prompt is None else self.samples_per_prompt
+        self.samples_per_prompt = require_count("samples_per_prompt", samples, fewest)
         self.unset.discard("samples_per_prompt")
 
 

@@ -129,8 +129,8 @@ class Counts:
     @classmethod
     def from_numbers(cls, numbers: list[float], masks: list[CustomMask]) -> "Counts":
         split = len(numbers) - len(masks)
-        own = dict(zip(masks, numbers[split:], strict=True))
-        return cls(*numbers[:split], masks=own)  # type: ignore[misc, arg-type]
+        by_mask = dict(zip(masks, numbers[split:], strict=True))
+        return cls(*numbers[:split], masks=by_mask)  # type: ignore[misc, arg-type]
 
     def as_numbers(self, masks: list[CustomMask]) -> list[float]:
         *plain, _ = vars(self).values()

@@ -154,7 +154,7 @@ def hint(word: object, known: Iterable[str]) -> str:
 def synonym(word: object, known: Iterable[str]) -> str | None:
     """Return the first known key, perhaps a dotted one, that ends in our word for ``word``."""
     word = str(word).lower()
-    meant = [word, *(ours for ours, theirs in _SYNONYMS.items() if word in theirs.split())]
+    meant = [word, *(name for name, others in _SYNONYMS.items() if word in others.split())]
     return next((key for key in known if key.rpartition(".")[2] in meant), None)
 
 

@@ -36,7 +36,7 @@ def require_exists(lead: str, name: Any, aside: str = "") -> None:
         return
     folder = next(filter(os.path.isdir, path.parents))
     first, *rest = path.relative_to(folder).parts
-    names = {found.name.lower(): found for found in itertools.islice(folder.glob("*"), 10_000)}
+    names = {entry.name.lower(): entry for entry in itertools.islice(folder.glob("*"), 10_000)}
     close = nearest(first, names, cutoff=0.7)
     cure = f"did you mean {str(Path(names[close], *rest))!r}?" if close else "mend the path"
     raise MaskingError(f"{lead} {str(name)!r}{aside or ', which'} does not exist", cure)

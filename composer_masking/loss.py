@@ -68,8 +68,8 @@ def equals_cross_entropy(value: Tensor, losses: Tensor, label_logits: Tensor) ->
 
 def rounding_error(value: Tensor, magnitude: Tensor) -> Tensor:
     """Return the rounding error of ``value``'s type, plus that of float32 sums of this size."""
-    own = 2 * torch.finfo(value.dtype).eps * value.abs() if value.is_floating_point() else 0
-    return own + 16 * torch.finfo(torch.float32).eps * magnitude
+    of_type = 2 * torch.finfo(value.dtype).eps * value.abs() if value.is_floating_point() else 0
+    return of_type + 16 * torch.finfo(torch.float32).eps * magnitude
 
 
 def add_up(

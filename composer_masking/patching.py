@@ -21,8 +21,8 @@ class Patches:
     def close(self) -> None:
         """Undo each change, except where the user has since set something else."""
         while self._undo:
-            owner, name, ours, original = self._undo.pop()
-            if getattr(owner, name) is not ours:
+            owner, name, installed, original = self._undo.pop()
+            if getattr(owner, name) is not installed:
                 continue
             if original is _ABSENT:
                 delattr(owner, name)

@@ -45,14 +45,14 @@ class Call:
 
 def by_shared_keys(tree: PrefixTree, device: torch.device) -> list[Call]:
     """Return a causal call for each branch's own keys, and then calls for the prefixes."""
-    own = [
+    causal = [
         Block(queries, [range(tree.past + queries.start, tree.past + queries.stop)])
         for queries in _queries(tree)
     ]
     shared = list(_shared_blocks(tree))
     groups = _in_groups(shared, [len(block.queries) for block in shared], _MAX_COPIES * tree.size)
     return [
-        Call(own, device, is_causal=True),
+        Call(causal, device, is_causal=True),
         *(Call(group, device, is_causal=False) for group in groups),
     ]
 
@@ -62,9 +62,9 @@ def by_paths(tree: PrefixTree, device: torch.device, window: int | None) -> list
     blocks, path = [], [range(tree.past)]
     for (prefix, _), queries in zip(tree.branches, _queries(tree), strict=True):
         path = _at_depths(path, 0, prefix)
-        own = range(tree.past + queries.start, tree.past + queries.stop)
-        blocks.append(Block(queries, [*_at_depths(path, prefix - (window or prefix), prefix), own]))
-        path.append(own)
+        run = range(tree.past + queries.start, tree.past + queries.stop)
+        blocks.append(Block(queries, [*_at_depths(path, prefix - (window or prefix), prefix), run]))
+        path.append(run)
     sizes = [sum(map(len, block.keys)) for block in blocks]
     groups = _in_groups(blocks, sizes, _MAX_COPIES * (tree.past + tree.size))
     return [Call(group, device, is_causal=True) for group in groups]
@@ -87,8 +87,8 @@ def _shared_blocks(tree: PrefixTree) -> Iterator[Block]:
             if first < queries.start:
                 yield Block(range(first, queries.start), [keys[len(staying) :]])
             path += [(depth, staying, first)] if staying else []
-        own = range(tree.past + queries.start, tree.past + queries.stop)
-        path.append((prefix, own, queries.stop))
+        run = range(tree.past + queries.start, tree.past + queries.stop)
+        path.append((prefix, run, queries.stop))
 
 
 def _at_depths(path: Sequence[range], start: int, stop: int) -> list[range]:

@@ -116,13 +116,13 @@ class _Stack:
             shape = (self._depth, *gradient.shape[1:])
             self._gradient = gradient.new_zeros(shape, dtype=widest_float(gradient))
         self._gradient[:past] += gradient[:past]
-        own, waiting = gradient[past:].clone(), self._gradient[past : self.height]
-        if len(waiting) > len(own):
-            return own  # They belong to a microbatch that has not taken them, and stay to show it.
-        own[: len(waiting)] += waiting
+        top, waiting = gradient[past:].clone(), self._gradient[past : self.height]
+        if len(waiting) > len(top):
+            return top  # They belong to a microbatch that has not taken them, and stay to show it.
+        top[: len(waiting)] += waiting
         waiting.zero_()
         self.height = past
-        return own
+        return top
 
 
 class _Push(torch.autograd.Function):

@@ -90,7 +90,7 @@ class CpuKernel(Kernel):
 
     def backward(self, call: Call, *tensors: Tensor) -> Sequence[Tensor]:
         gradient, query, key, value, *results = tensors
-        found = [
+        per_block = [
             aten._scaled_dot_product_flash_attention_for_cpu_backward(
                 *for_queries[:2], *for_keys, *for_queries[2:], 0.0, call.is_causal, scale=self.scale
             )
@@ -98,7 +98,7 @@ class CpuKernel(Kernel):
                 call, [gradient, query, *results], [key, value]
             )
         ]
-        of_query, of_key, of_value = map(_joined, zip(*found, strict=True))
+        of_query, of_key, of_value = map(_joined, zip(*per_block, strict=True))
         dtype = widest_float(key)
         return of_query.flatten(1, 2), of_key.sum(2, dtype=dtype), of_value.sum(2, dtype=dtype)
 

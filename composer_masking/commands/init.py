@@ -26,11 +26,11 @@ def write_config(
     require_model_exists("MODEL", model_name)
     if (folder := Path(model_name).expanduser()).exists():
         model_name = str(folder.absolute())
-    given = read_overrides(settings)
-    require_known("--set", given, DATASET_KEYS - _CHOSEN_BY_ARGUMENTS)
-    if "${" in model_name or "${" in str(given):
+    overrides = read_overrides(settings)
+    require_known("--set", overrides, DATASET_KEYS - _CHOSEN_BY_ARGUMENTS)
+    if "${" in model_name or "${" in str(overrides):
         raise MaskingError("llm-foundry would read ${ as a variable", "use a name without it")
-    dataset = {**_sources(paths), **given}
+    dataset = {**_sources(paths), **overrides}
     read_settings({"max_seq_len": 1, **dataset}, "--set")
 
     from composer_masking.train.recipe import Recipe

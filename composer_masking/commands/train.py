@@ -106,10 +106,10 @@ def _completed(config: dict[str, Any], folder: Path, name: str, keep: str) -> di
     if not config.get("save_folder"):
         defaults |= {"save_folder": str(folder / CHECKPOINTS), "save_interval": "0ba"}
         defaults |= {"save_num_checkpoints_to_keep": 1}
-    given = {key: value for key, value in config.items() if value is not None}
+    stated = {key: value for key, value in config.items() if value is not None}
     return {
         **config,
-        **{key: value for key, value in defaults.items() if key not in given},
+        **{key: value for key, value in defaults.items() if key not in stated},
         "autoresume": may_resume(config),
         "callbacks": callbacks,
         "loggers": {"run_summary": {}, **(config.get("loggers") or {})},

@@ -194,11 +194,11 @@ class ChatTokenizer:
         stand_in = plain_message("", ASSISTANT, MARK) if message.is_answer else stand_in
         marked = chat.with_message(at, stand_in)
         rendered = self.template.render(marked, answer, as_prompt=answer is not None)
-        before, found, after = rendered.partition(MARK)
+        before, mark, after = rendered.partition(MARK)
         start, end = len(before), len(text) - len(after)
         is_whole = holds(text[start:end], message.values["content"])
         is_placed = text.startswith(before) and text.endswith(after)
-        if not found or not (message.is_answer or (is_whole and is_placed)):
+        if not mark or not (message.is_answer or (is_whole and is_placed)):
             raise NeedsSetting(
                 f"the chat template drops all or part of {message.field}.content, which has a "
                 "weight",
@@ -282,7 +282,7 @@ def with_weights(chat: Chat, reading: Reading, notes: list[Note]) -> Chat:
     messages = list(chat.messages)
     answers = [at for at, message in enumerate(messages) if message.is_answer]
     for at in answers:
-        weight = 1.0 if (given := messages[at].weight) is None else given
+        weight = 1.0 if (stated := messages[at].weight) is None else stated
         if weight and reading.target_responses == "last" and at != answers[-1]:
             weight = 0.0
             notes.append(("turns_untrained", ""))

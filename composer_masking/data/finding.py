@@ -198,17 +198,17 @@ def _escaped(files: Any) -> Any:
 
 
 def find_preprocessing(source: Source) -> Callable[[dict[str, Any]], Any] | None:
-    given = source.options.get("preprocessing_fn")
-    if isinstance(given, dict):
-        return Renaming(given, keeps_the_rest=source.reading_version > 1)
-    if given is None and "hf_name" not in source.options:
+    setting = source.options.get("preprocessing_fn")
+    if isinstance(setting, dict):
+        return Renaming(setting, keeps_the_rest=source.reading_version > 1)
+    if setting is None and "hf_name" not in source.options:
         return None
     if find_spec("llmfoundry") is not None:
         from composer_masking.hosts.composer.extras import registered_preprocessor
 
-        if registered := registered_preprocessor(str(given or source.options.get("hf_name"))):
+        if registered := registered_preprocessor(str(setting or source.options.get("hf_name"))):
             return registered
-    return None if given is None else import_function("preprocessing_fn", given)
+    return None if setting is None else import_function("preprocessing_fn", setting)
 
 
 @dataclass(frozen=True)

@@ -66,21 +66,21 @@ def format_of(values: dict[str, Any], reading: Reading) -> str | None:
         if not {"prompt", *CHATS} & values.keys():
             raise MaskingError(f"it has only {_listed(values)}", "give it a prompt")
         return None
-    found = [key for key in _FORMATS if key in values and key != "text"]
-    if "instruction" not in values and "output" in found:
-        found.remove("output")
-    if len(found) == 2 and found[0] in CHATS and found[1] in SIDES and "prompt" not in values:
-        last = read_messages(found[0], values[found[0]], reading.ignore_columns)[-1]
-        found = found if last.is_answer else found[1:]
-    if len(found) > 1:
+    present = [key for key in _FORMATS if key in values and key != "text"]
+    if "instruction" not in values and "output" in present:
+        present.remove("output")
+    if len(present) == 2 and present[0] in CHATS and present[1] in SIDES and "prompt" not in values:
+        last = read_messages(present[0], values[present[0]], reading.ignore_columns)[-1]
+        present = present if last.is_answer else present[1:]
+    if len(present) > 1:
         raise NeedsSetting(
-            f"it has both {found[0]} and {found[1]}, so it fits two layouts",
+            f"it has both {present[0]} and {present[1]}, so it fits two layouts",
             "remove one, or list it in the loader's ignore_columns",
         )
-    if found in (["response"], ["completion"]) and "prompt" not in values:
-        raise NeedsSetting(f"it has {found[0]} but no prompt", _how_to_map(values, "add one"))
-    if found:
-        return found[0]
+    if present in (["response"], ["completion"]) and "prompt" not in values:
+        raise NeedsSetting(f"it has {present[0]} but no prompt", _how_to_map(values, "add one"))
+    if present:
+        return present[0]
     if "prompt" in values and "rejected" not in values:
         return None
     if "text" in values:

@@ -220,8 +220,8 @@ class Stretch:
 
     def find(self, number: int) -> Record | None:
         """Return the record at this line, item or row. No other has to be sound."""
-        found = self.file.records(self.start, self.stop, lambda at: at.endswith(f" {number}"))
-        return next(found, None)
+        matching = self.file.records(self.start, self.stop, lambda at: at.endswith(f" {number}"))
+        return next(matching, None)
 
     def split(self, size: int) -> list["Stretch"]:
         starts = range(self.start, self.stop, size)

@@ -299,15 +299,15 @@ def _answered(
 
 def _merged(prompt: list[Message], lead: list[Message], field: str) -> list[Message]:
     """Return the messages before an answer. Its own field's ``lead`` may repeat the prompt."""
-    ours, theirs = (
+    asked, leading = (
         [(message.values["role"], message.values["content"].strip()) for message in messages]
         for messages in (prompt, lead)
     )
-    if any(theirs[at : at + len(ours)] == ours for at in range(len(theirs))):
+    if any(leading[at : at + len(asked)] == asked for at in range(len(leading))):
         return lead
-    sizes = range(min(len(ours), len(theirs)), 0, -1)
-    overlap = next((size for size in sizes if ours[-size:] == theirs[:size]), 0)
-    if lead and not overlap and ours[-1][0] == "user":
+    sizes = range(min(len(asked), len(leading)), 0, -1)
+    overlap = next((size for size in sizes if asked[-size:] == leading[:size]), 0)
+    if lead and not overlap and asked[-1][0] == "user":
         raise NeedsSetting(
             f"prompt and {field} begin with different messages, so it is unclear what was asked",
             "make them agree, or list prompt in the loader's ignore_columns",
@@ -345,8 +345,8 @@ def _pair(chosen: str, values: dict[str, Any], reading: Reading) -> list[Body]:
         return [_answered(asked_in, key, values, reading, is_judged=True) for key in sides]
     asked_in_chat = first[:length]
     if prompt is not None:
-        given = _as_messages(asked_in, "user", prompt, reading)
-        asked_in_chat = _merged(given, asked_in_chat, chosen)
+        stated = _as_messages(asked_in, "user", prompt, reading)
+        asked_in_chat = _merged(stated, asked_in_chat, chosen)
     for key, messages in chats.items():
         _require_an_answer(key, messages[length:])
     return [_chat(_untrained(asked_in_chat) + chat[length:], values) for chat in chats.values()]
@@ -381,11 +381,11 @@ def _tokens(values: dict[str, Any], reading: Reading, is_from_mds: bool) -> Body
     real = values.get("attention_mask", [1] * len(inputs))
     aligned = [("loss_mask", mask, "labels", labels), ("attention_mask", real, "input_ids", inputs)]
     aligned += [("labels", labels, "input_ids", inputs)] if reading.decoder_only_format else []
-    for name, given, other, wanted in aligned:
-        if not isinstance(given, list) or len(given) != len(wanted):
-            found = f"has {len(given)} values" if isinstance(given, list) else f"is {quote(given)}"
+    for name, array, other, wanted in aligned:
+        if not isinstance(array, list) or len(array) != len(wanted):
+            state = f"has {len(array)} values" if isinstance(array, list) else f"is {quote(array)}"
             raise MaskingError(
-                f"{name} {found} but {other} has {len(wanted)}", "give one per token"
+                f"{name} {state} but {other} has {len(wanted)}", "give one per token"
             )
     weights = [
         require_number(

@@ -169,24 +169,24 @@ DATASET_KEYS = {
 
 def read_settings(dataset: Any, where: str = "dataset", *, holdout: bool = False) -> Settings:
     """Check a ``dataset`` section. ``holdout`` is the loader's own, which may stand beside it."""
-    given = _mapping(where, dataset)
-    for key in sorted(given.keys() - DATASET_KEYS, key=str):
+    keys = _mapping(where, dataset)
+    for key in sorted(keys.keys() - DATASET_KEYS, key=str):
         # `finetuning` passes over unknown keys, and its configs have to work here.
         is_near = nearest(key, DATASET_KEYS, cutoff=0.7) or synonym(key, DATASET_KEYS)
         if is_near or key in ("weight", "repeat", "choose"):
             require_known(where, [key], DATASET_KEYS)
         warn(f"masked_finetuning ignores {where}.{printable(str(key))}", key="masked_finetuning")
-    if given.get("seq_parallel_replication", 1) != 1:
+    if keys.get("seq_parallel_replication", 1) != 1:
         raise MaskingError("llm-foundry has no sequence parallelism", "use replication")
-    sources, reading = _read_sources(given, where), _read_reading(given, where)
-    options = checked(Settings, given, f"{where}.")
+    sources, reading = _read_sources(keys, where), _read_reading(keys, where)
+    options = checked(Settings, keys, f"{where}.")
     options["holdout"] |= holdout
-    if reading.reading_version == 1 and "max_lost" not in given:
+    if reading.reading_version == 1 and "max_lost" not in keys:
         options["max_lost"] = 1
     settings = Settings(
         tuple(replace(each, reading_version=reading.reading_version) for each in sources),
         reading,
-        streaming={key: given[key] for key in _STREAMING_KEYS if key in given},
+        streaming={key: keys[key] for key in _STREAMING_KEYS if key in keys},
         **options,
     )
     if settings.holdout and not settings.reading.validation_fraction:

@@ -70,8 +70,8 @@ def _earliest_start(chat: Chat, starts: list[int], answer: int, fits: Fits) -> i
     low, high = 0, 0
     while high < len(starts) and not has_room(starts[high]):
         low, high = high + 1, 2 * high + 1
-    found = bisect_left(starts, True, low, min(high, len(starts)), key=has_room)
-    return starts[found] if found < len(starts) else None
+    first_fit = bisect_left(starts, True, low, min(high, len(starts)), key=has_room)
+    return starts[first_fit] if first_fit < len(starts) else None
 
 
 def _starts(chat: Chat, answer: int) -> list[int]:

@@ -79,13 +79,13 @@ class Streams(StreamingDataset):
         if self.tokenizers[0].source.name is None and row.source not in self.summary.sources:
             row.notes += [] if row.source is None else [("column_ignored", "source")]
             row.source = None
-        found = Summary(kinds=dict(self.summary.kinds))
-        found.add(row)
-        found.notes = {
-            note: places for note, places in found.notes.items() if note not in self._warned
+        admitted = Summary(kinds=dict(self.summary.kinds))
+        admitted.add(row)
+        admitted.notes = {
+            note: places for note, places in admitted.notes.items() if note not in self._warned
         }
-        self._warned.update(found.notes)
-        for message in found.warnings():
+        self._warned.update(admitted.notes)
+        for message in admitted.warnings():
             warnings.warn(message, stacklevel=2)
 
     # `streaming` repeats a few rows so that every rank has as many. The node's leader marks them.

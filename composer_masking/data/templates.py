@@ -56,20 +56,20 @@ class Template:
         now = datetime.now()  # Or midnight could fall between two renderings of one chat.
         self._arguments = {"date_string": now.strftime("%d %b %Y"), **arguments}
         self._endings: dict[tuple[bool, bool], Ending] = {}
-        given = arguments.get("chat_template") or tokenizer.chat_template
-        self.is_borrowed = given is None
+        chosen = arguments.get("chat_template") or tokenizer.chat_template
+        self.is_borrowed = chosen is None
         if self.is_borrowed:
             ending = "" if "<|im_end|>" in tokenizer.get_added_vocab() else _EOS_AT_THE_END
-            given = _CHATML + ending
-        if isinstance(given, str):
+            chosen = _CHATML + ending
+        if isinstance(chosen, str):
             # It may name one of the tokenizer's, or a file. Later changes to those do not count.
-            given = read_template("chat_template", tokenizer.get_chat_template(given))
+            chosen = read_template("chat_template", tokenizer.get_chat_template(chosen))
             # Transformers 5 passes a template no function of ours, so the dates are written in.
             self._arguments["chat_template"] = _DATE.sub(
-                lambda call: json.dumps(now.strftime(call[2])), given
+                lambda call: json.dumps(now.strftime(call[2])), chosen
             )
         #: The template, or the tokenizer's templates by their names.
-        self.source: str | dict[str, str] = given
+        self.source: str | dict[str, str] = chosen
 
     def render(self, chat: Chat, stop: int | None = None, *, as_prompt: bool = False) -> str:
         """Render the first ``stop`` messages, with the generation prompt if ``as_prompt``."""
@@ -140,9 +140,9 @@ class Template:
         if eos and eos in commonprefix([tail, middle]):
             return _ending(eos, tail, tail)
         # Some templates end every chat with the assistant's header, which stops nothing.
-        own = [token for token in self._tokens_in(tail) if token in middle or token not in header]
-        if own:
-            return _ending(own[0], tail, tail)
+        ends = [token for token in self._tokens_in(tail) if token in middle or token not in header]
+        if ends:
+            return _ending(ends[0], tail, tail)
         return _ending(next(iter(self._tokens_in(middle)), None), middle, tail)
 
     def _call_ending(self, has_tools: bool) -> Ending:
@@ -155,18 +155,18 @@ class Template:
         # A template may write a call otherwise once it has a result.
         following = middle[len(call) :] if middle.startswith(call) else plain.missing
         next_token = next(iter(self._tokens_in(following)), None)
-        own = self._tokens_in(commonprefix([call, middle])) or self._tokens_in(call)
+        ends = self._tokens_in(commonprefix([call, middle])) or self._tokens_in(call)
         opens_the_result = next_token and following.lstrip().startswith(next_token)
-        if own and not (plain.missing and opens_the_result):
-            return _ending(own[-1], tail, tail)
+        if ends and not (plain.missing and opens_the_result):
+            return _ending(ends[-1], tail, tail)
         return _ending(next_token, call + following, tail)
 
     def _tokens_in(self, text: str) -> list[str]:
         """Return its special tokens in order or, if it has none, its other added tokens."""
-        found = re.findall("|".join(map(re.escape, self.added_tokens)) or "(?!)", text)
+        matches = re.findall("|".join(map(re.escape, self.added_tokens)) or "(?!)", text)
         added = self._tokenizer.added_tokens_decoder.values()
         special = {token.content for token in added if token.special}
-        return [token for token in found if token in special] or found
+        return [token for token in matches if token in special] or matches
 
     @cached_property
     def _call_format(self) -> _CallFormat | None:

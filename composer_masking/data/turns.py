@@ -127,8 +127,8 @@ class TurnFinder:
         ``lead`` is the part of ``written`` that comes before any of the message's own text.
         """
         agreed = 0
-        for wanted, found in zip(*map(self._piece.finditer, (asked, lead)), strict=False):
-            if wanted[0] != found[0]:
+        for wanted, piece in zip(*map(self._piece.finditer, (asked, lead)), strict=False):
+            if wanted[0] != piece[0]:
                 break
             agreed = wanted.end()
         answer = _without_prefix(written, asked[: len(asked) - len(asked[agreed:].lstrip())]) or ""
@@ -251,10 +251,10 @@ def _without_prefix(text: str, prefix: str) -> str | None:
     >>> _without_prefix("<think></think>Hi", "<think>\n")
     '</think>Hi'
     """
-    found = re.match(
+    match = re.match(
         "".join(rf"\s*{re.escape(character)}" for character in "".join(prefix.split())), text
     )
-    if found is None:
+    if match is None:
         return None
-    rest = text[found.end() :]
+    rest = text[match.end() :]
     return rest.removeprefix(commonprefix([rest, prefix[len(prefix.rstrip()) :]]))

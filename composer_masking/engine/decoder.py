@@ -89,8 +89,8 @@ class FlatDecoder(Decoder):
                 positions += range(start, stop)
                 ends += [len(tokens) - 1] if stop == lengths[prompt] else []
             self._attention.expect_prompts(spans)
-            found = self._run(*map(torch.tensor, (tokens, positions, ends or [0])))
-            logits.append(found[: len(ends)])
+            last = self._run(*map(torch.tensor, (tokens, positions, ends or [0])))
+            logits.append(last[: len(ends)])
         return torch.cat(logits)[self._prompt_of]
 
     def advance(self, tokens: Tensor, running: Tensor) -> Tensor:

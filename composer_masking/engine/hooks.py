@@ -94,7 +94,7 @@ class _Watched:
     def __call__(self, module: nn.Module, *passing: Any) -> Any:
         before = _state_of(passing)
         result = self.func(module, *passing)
-        is_replaced = result is not None and not any(result is given for given in passing[-1:])
+        is_replaced = result is not None and not any(result is value for value in passing[-1:])
         self.watch.note(self.func, module, has_acted=is_replaced or _state_of(passing) != before)
         return result
 

@@ -199,8 +199,8 @@ def _in_one_form(
         rows |= {key: rows[key].long() for key in _WHOLE_NUMBERS & rows.keys()}
         rows.setdefault("attention_mask", torch.ones(len(labels), source.widths[0]).long())
         if has_weights:
-            given = mapping.get("loss_mask")
-            weights = as_weights("loss_mask", torch.ones(len(labels)) if given is None else given)
+            mask = mapping.get("loss_mask")
+            weights = as_weights("loss_mask", torch.ones(len(labels)) if mask is None else mask)
             rows["loss_mask"] = weights.double().reshape(len(labels), -1).expand_as(labels)
         blocks.append((rows, source.widths))
     forms = [signature_of(rows, widths, len(rows["labels"])) for rows, widths in blocks]

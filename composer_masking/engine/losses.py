@@ -226,10 +226,10 @@ def _with_groups_marked(mappings: Sequence[Batch], rank: int) -> list[dict[str, 
 def _groups_of(mapping: Batch) -> Tensor:
     """Return each row's group, numbered from 0 without gaps."""
     num_rows = len(mapping["labels"])
-    if (given := mapping.get("group")) is None:
+    if (column := mapping.get("group")) is None:
         return torch.arange(num_rows)
-    is_a_list = isinstance(given, list | tuple) and all(isinstance(each, int) for each in given)
-    groups = torch.tensor(given) if is_a_list else given
+    is_a_list = isinstance(column, list | tuple) and all(isinstance(each, int) for each in column)
+    groups = torch.tensor(column) if is_a_list else column
     if not isinstance(groups, Tensor) or groups.is_floating_point() or groups.shape != (num_rows,):
         raise MaskingError(
             f"group is not one integer for each of the {num_rows} rows",

@@ -106,8 +106,8 @@ class ModelPass:
 
     def terms(self, predictions: HeadOutput, spec: LossSpec) -> list[Term]:
         """Return the cross-entropy of the targets, and any teacher's loss."""
-        own = replace(predictions.cross_entropy_term(), coefficient=spec.own_coefficient)
-        return [own, predictions.teacher_term(spec)] if spec.teacher_loss else [own]
+        term = replace(predictions.cross_entropy_term(), coefficient=spec.own_coefficient)
+        return [term, predictions.teacher_term(spec)] if spec.teacher_loss else [term]
 
     def scores(self, predictions: HeadOutput, spec: LossSpec) -> Scores:
         """Return one log-probability, entropy and value for each target."""

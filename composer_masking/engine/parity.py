@@ -254,8 +254,8 @@ def kernel_error(
     for rule in (Rule(size**-0.5, window=window) for window in (None, WINDOW)):
         if kernel.takes(dtype, size, rule.window):
             with torch.autocast(device.type, enabled=False), without_tf32():
-                found = results(partial(paths.with_kernel, kernel(rule.scale, rule.window)), dtype)
+                fast = results(partial(paths.with_kernel, kernel(rule.scale, rule.window)), dtype)
                 sdpa = partial(paths.with_copies, partial(Sdpa(), rule), rule.window)
                 right = results(sdpa, torch.float32)
-            errors += [(a - b).norm() / b.norm() for a, b in zip(found, right, strict=True)]
+            errors += [(a - b).norm() / b.norm() for a, b in zip(fast, right, strict=True)]
     return float(torch.stack(errors).max())

@@ -56,7 +56,7 @@ class Verbs(ABC):
                 plan = self._plan_scoring(planner, mappings)
                 table = score(planner, plan, count_slots(mappings), spec, self._model_number)
         pairs = zip([batch] if isinstance(batch, Mapping) else batch, mappings, strict=True)
-        return [Scores(*table[:, each[SLOT]].to(given["labels"].device)) for given, each in pairs]
+        return [Scores(*table[:, each[SLOT]].to(rows["labels"].device)) for rows, each in pairs]
 
     def complete(
         self,

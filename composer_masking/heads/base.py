@@ -133,9 +133,9 @@ class Predictions:
         return values.view(*self.shape, *trailing).to(self.logits.device, non_blocking=True)
 
     def _losses(self) -> Tensor:
-        found = self.cross_entropies()
-        assert found is not None
-        return found[0]
+        results = self.cross_entropies()
+        assert results is not None
+        return results[0]
 
 
 @dataclass(frozen=True)

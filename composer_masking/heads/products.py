@@ -125,8 +125,8 @@ def score_in_chunks(pending: PendingLogits, targets: Targets, spec: LossSpec) ->
     if trains and count:
         pairs = [pair for gradient in gradients for pair in gradient.pairs()]
         coefficients = own_coefficient + spec.teacher_coefficient
-        tensors, found = zip(*pairs, strict=True)
-        means = means + _KnownGradients.apply(spec.gradient_scale * coefficients, found, *tensors)
+        tensors, sums = zip(*pairs, strict=True)
+        means = means + _KnownGradients.apply(spec.gradient_scale * coefficients, sums, *tensors)
     return ChunkResults(list(means), values[0], hits, entropies, -values[0])
 
 
@@ -162,9 +162,9 @@ class Gradients:
     def pairs(self) -> list[tuple[Tensor, Any]]:
         """Return each tensor that is trained, and its gradient."""
         product = self._product
-        found = [(product.inputs, torch.cat(self._inputs))] if self._inputs else []
-        found += [] if self._weight is None else [(product.weight, self._whole_weight())]
-        return found if product.bias is None else [*found, (product.bias, self._bias)]
+        pairs = [(product.inputs, torch.cat(self._inputs))] if self._inputs else []
+        pairs += [] if self._weight is None else [(product.weight, self._whole_weight())]
+        return pairs if product.bias is None else [*pairs, (product.bias, self._bias)]
 
     def _whole_weight(self) -> Tensor:
         assert self._weight is not None
@@ -198,7 +198,7 @@ def logprobs_in_chunks(pending: PendingLogits, targets: Targets, spec: LossSpec)
     """
     weight = pending.products[0].weight
     labels = targets.labels.long().to(weight.device, non_blocking=True)
-    found = torch.zeros(4, len(labels), dtype=widest_float(weight), device=weight.device)
+    table = torch.zeros(4, len(labels), dtype=widest_float(weight), device=weight.device)
     kept: dict[int, Tensor] = {}
     room = CHUNK_BYTES if torch.is_grad_enabled() else 0
     with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
@@ -211,8 +211,8 @@ def logprobs_in_chunks(pending: PendingLogits, targets: Targets, spec: LossSpec)
             if spec.temperature != 1 or spec.vocabulary:
                 plain = logprobs_of(logits, wanted, LossSpec())
             hits = logits.max(1).indices == wanted
-            found[:, span] = torch.stack([*tempered, -plain[0], hits])
-    values, entropies, cross_entropies, hits = found
+            table[:, span] = torch.stack([*tempered, -plain[0], hits])
+    values, entropies, cross_entropies, hits = table
     if len(labels):
         values = _LogprobGradients.apply(values, pending, labels, spec, kept, *_trained(pending))
     mean = cross_entropies.sum() / max(len(labels), 1)
@@ -252,7 +252,7 @@ class _LogprobGradients(torch.autograd.Function):
                 (grad,) = torch.autograd.grad(logits, raw, grad)
                 for summed in gradients:
                     summed.add(grad, span)
-        found = {
+        by_id = {
             id(tensor): gradient for summed in gradients for tensor, gradient in summed.pairs()
         }
-        return None, None, None, None, None, *(found[id(tensor)] for tensor in _trained(pending))
+        return None, None, None, None, None, *(by_id[id(tensor)] for tensor in _trained(pending))

@@ -195,12 +195,12 @@ class ModelDriver:
 
     def dependence_on_width(self, width: float) -> str | None:
         """Return why no layout can make the gradient of rows this wide independent of the cut."""
-        found = self.facts.rope_threshold if self.facts else None
-        if found is None or width <= found[1]:
+        rope = self.facts.rope_threshold if self.facts else None
+        if rope is None or width <= rope[1]:
             return None
         return (
-            f"RoPE of type {found[0]!r}, which rescales every position of a batch that is wider "
-            f"than {found[1]:,}, so a row's result depends on the rows beside it"
+            f"RoPE of type {rope[0]!r}, which rescales every position of a batch that is wider "
+            f"than {rope[1]:,}, so a row's result depends on the rows beside it"
         )
 
     @property
@@ -283,23 +283,23 @@ class HuggingFaceDriver(ModelDriver):
         return self.measured is None and not self.is_cross_entropy
 
     def shifts(self, weighting: WeightingOptions) -> bool | None:
-        declared, found = weighting.shift_labels, self.loss_shift
-        if found is None:
+        declared, actual = weighting.shift_labels, self.loss_shift
+        if actual is None:
             return declared
-        if found > int(not self.has_decoder):
+        if actual > int(not self.has_decoder):
             raise MaskingError(
                 f"the loss of {self.name} shifts its labels further than its kind of model should, "
                 "so it does not score the targets",
                 "compute the loss from its logits in the loss() of a HuggingFaceModel subclass, "
                 "and set shift_labels",
             )
-        if declared not in (None, bool(found)):
+        if declared not in (None, bool(actual)):
             raise MaskingError(
                 f"shift_labels is {declared}, but the loss of {self.name} "
-                f"{'shifts' if found else 'does not shift'} its labels",
+                f"{'shifts' if actual else 'does not shift'} its labels",
                 "leave shift_labels out",
             )
-        return bool(found)
+        return bool(actual)
 
     @property
     def has_decoder(self) -> bool:

@@ -78,25 +78,25 @@ def find_modifications(model: Any, cls: type, *, has_convolutions: bool) -> Iter
     convolutions = {part for part in parts if type(part) is nn.Conv1d}
     patches_of: dict[type, list[str]] = {}
     for name, module in model.named_modules():
-        own = next(base for base in type(module).__mro__ if not _is_a_wrapper(base))
-        if own is nn.Module or getattr(module, "is_positionwise", False):
+        kind = next(base for base in type(module).__mro__ if not _is_a_wrapper(base))
+        if kind is nn.Module or getattr(module, "is_positionwise", False):
             continue
         is_in_the_body = module not in in_the_head
         if (
             module is not model
             and module not in convolutions
-            and not full_name(own).startswith(known)
+            and not full_name(kind).startswith(known)
         ):
-            reason = f"{name} is a {own.__name__}, which the tests of this model type do not know"
+            reason = f"{name} is a {kind.__name__}, which the tests of this model type do not know"
             yield Modification(reason, is_in_the_body)
             continue
-        if own not in patches_of:
-            patches_of[own] = list(_patched({**vars(own), "forward": own.forward}))  # type: ignore[attr-defined]
-        shadowing = vars(module).keys() & {"forward", *vars(own)} - _DESCRIPTIONS
+        if kind not in patches_of:
+            patches_of[kind] = list(_patched({**vars(kind), "forward": kind.forward}))  # type: ignore[attr-defined]
+        shadowing = vars(module).keys() & {"forward", *vars(kind)} - _DESCRIPTIONS
         if _runs_a_hub_kernel(module):
             shadowing.remove("forward")
-        for method in [*patches_of[own], *_patched({key: vars(module)[key] for key in shadowing})]:
-            yield Modification(f"{name or own.__name__}.{method} has been patched", is_in_the_body)
+        for method in [*patches_of[kind], *_patched({key: vars(module)[key] for key in shadowing})]:
+            yield Modification(f"{name or kind.__name__}.{method} has been patched", is_in_the_body)
 
     homes = {patched.__module__ for patched in patches_of if ".models." in patched.__module__}
     for home in [*sorted(homes), *_SHARED_MODULES, F.__name__]:

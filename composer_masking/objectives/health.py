@@ -27,8 +27,8 @@ def describe_samples(samples: Sequence[Sample]) -> dict[str, float]:
     if len(groups := _rewards_by_prompt(samples)) < len(samples):
         values["equal_rewards_fraction"] = fmean(len(set(group)) == 1 for group in groups)
     for name in samples[0].rewards:
-        if given := [part for each in samples if (part := each.rewards[name]) is not None]:
-            values[f"reward/{name}"] = fmean(given)
+        if parts := [part for each in samples if (part := each.rewards[name]) is not None]:
+            values[f"reward/{name}"] = fmean(parts)
     return values
 
 

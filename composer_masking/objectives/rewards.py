@@ -30,7 +30,7 @@ class Rewards:
         self, columns: Columns, on_request: Columns, places: Sequence[str]
     ) -> list[tuple[float, dict[str, float | None]]]:
         """Return each completion's reward, and its parts. ``places`` names their rows."""
-        found = [function(columns, on_request, places) for function in self._functions]
+        results = [function(columns, on_request, places) for function in self._functions]
         return [
             (
                 sum(
@@ -39,7 +39,7 @@ class Rewards:
                 ),
                 dict(zip(self.names, parts, strict=False)),
             )
-            for parts in zip(*found, strict=True)
+            for parts in zip(*results, strict=True)
         ]
 
 

@@ -136,14 +136,14 @@ def _trade(
         "constant",
         constant_values=count,
     )
-    given, taken = offers[full][:, :, None], offers[empty][:, None, :]
+    offered, taken = offers[full][:, :, None], offers[empty][:, None, :]
 
     def load_after(load: Array, leaving: Array, coming: Array) -> Array:
         added = np.where(nearest[coming] == leaving, cost_without_mate[coming], cost[coming])
         return load[:, None, None] - saved[leaving] + added
 
     peaks = np.maximum(
-        load_after(loads[full], given, taken), load_after(loads[empty], taken, given)
+        load_after(loads[full], offered, taken), load_after(loads[empty], taken, offered)
     )
     rows, columns = np.divmod(peaks.reshape(len(full), -1).argmin(1), offers.shape[1])
     traded = np.append(bins, 0)

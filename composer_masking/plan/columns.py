@@ -188,22 +188,22 @@ def pad_examples(
     inputs, labels, weights = (
         [example[key] for example in examples] for key in ("input_ids", "labels", "weights")
     )
-    input_ids, given = padded(inputs, pad_token), padded(labels, IGNORE_INDEX)
+    input_ids, all_labels = padded(inputs, pad_token), padded(labels, IGNORE_INDEX)
     loss_mask = padded(weights, 0, torch.float32) * torch.tensor(row_weights)[:, None]
-    loss_mask[given == IGNORE_INDEX] = 0
+    loss_mask[all_labels == IGNORE_INDEX] = 0
     batch = {
         "input_ids": input_ids,
         "attention_mask": real(inputs, input_ids).long(),
-        "labels": given.masked_fill(loss_mask == 0, IGNORE_INDEX),
+        "labels": all_labels.masked_fill(loss_mask == 0, IGNORE_INDEX),
         "loss_mask": loss_mask,
     }
     if not has_decoder:
         return {**batch, "sequence_id": batch["attention_mask"] - 1}
-    shifted = F.pad(given[:, :-1], (1, 0), value=pad_token)
+    shifted = F.pad(all_labels[:, :-1], (1, 0), value=pad_token)
     return {
         **batch,
         "decoder_input_ids": shifted.masked_fill(shifted == IGNORE_INDEX, pad_token),
-        "decoder_attention_mask": real(labels, given),
+        "decoder_attention_mask": real(labels, all_labels),
     }
 
 

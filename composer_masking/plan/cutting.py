@@ -196,9 +196,9 @@ class _Cutter:
         shared, saved = [0], [0]
         for before, (paths, start) in pairwise(subtrees):
             between = slice(before.paths.stop, paths.start + 1)
-            for found, values in ((shared, self._shared), (saved, self._saved)):
+            for sums, values in ((shared, self._shared), (saved, self._saved)):
                 common = int(values[between].min()) if before.start == start else 0
-                found.append(max(common - start, 0))
+                sums.append(max(common - start, 0))
         return [self._size(paths) - start for paths, start in subtrees], shared, saved
 
     def _piece(self, subtrees: Sequence[_Subtree], height: int) -> Piece:

@@ -276,10 +276,10 @@ class Flat(Layout):
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the tokens at these depths, and the position that the model would give each."""
         row, start = example.row, example.spans[0].start
-        tokens, given = source.batch["input_ids"], source.batch.get("position_ids")
+        tokens, stated = source.batch["input_ids"], source.batch.get("position_ids")
         columns = slice(start + depths.start, start + depths.stop)
-        if given is not None:
-            positions = given.expand_as(tokens)[row, columns].cpu().numpy()
+        if stated is not None:
+            positions = stated.expand_as(tokens)[row, columns].cpu().numpy()
         else:
             offset = 0 if self.has_relative_positions else start
             positions = np.arange(depths.start, depths.stop) + offset

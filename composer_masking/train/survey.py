@@ -155,10 +155,10 @@ def needs_a_template(model: Model, dataset: Mapping[str, Any]) -> bool:
             if isinstance(body, Text) and not body.is_one_text:
                 # Not the row's own prompt, as an Alpaca row has just been given its headings.
                 columns = tokenize.preprocessed(record).items()
-                given = "".join(
+                prompt = "".join(
                     str(text) for key, text in columns if key.strip().lower() == "prompt"
                 )
-                is_written = _MARKUP.search(given) or tokenize.chats.template.has_written(given)
+                is_written = _MARKUP.search(prompt) or tokenize.chats.template.has_written(prompt)
                 are_plain.append(not is_written)
         if 2 * sum(are_plain) > len(are_plain):
             return True

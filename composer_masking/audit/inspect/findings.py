@@ -275,7 +275,7 @@ def _holds(sequence: Sequence[int], tokens: Sequence[int]) -> bool:
 
 
 def _cure(kind: str, loader: str, has_weighting: bool) -> str:
-    ours = _OURS if loader == "finetuning" else None
+    swap = _OURS if loader == "finetuning" else None
 
     def either(*cures: str | None) -> str:
         return ", or ".join(filter(None, cures))
@@ -289,10 +289,10 @@ def _cure(kind: str, loader: str, has_weighting: bool) -> str:
         "rows_dropped": "raise max_seq_len, or mend those rows",
         "rows_copied": "keep one of each, and give it a weight if it should count for more",
         "also_trained": "take those rows out of one side, or use validation_fraction",
-        "turns_untrained": either("set target_responses: all", ours),
+        "turns_untrained": either("set target_responses: all", swap),
         "text_dropped": "use a tokenizer and a chat template that keep it, or take it out",
         "context_dropped": "use a chat template that writes them, or take them out",
-        "special_token_misplaced": either(ours, "take it out of the text, if it is there"),
+        "special_token_misplaced": either(swap, "take it out of the text, if it is there"),
         "boundary_split": "end the prompt where a token ends; a space belongs to the answer",
         "column_ignored": (
             "name it weight or loss_mask, and keep it through any preprocessing_fn"
@@ -310,8 +310,8 @@ def _cure(kind: str, loader: str, has_weighting: bool) -> str:
         "labelled_padding": either(
             weighting and f"{weighting}, as stock trains on them", "pad on the right"
         ),
-        "documents_attend": either("set isolate_documents: true in loss_token_weighting", ours),
-        "packing_leftovers": either(ours, "lower packing_ratio"),
-        "rows_repeated": either(ours, "make the number of rows a multiple of the world size"),
+        "documents_attend": either("set isolate_documents: true in loss_token_weighting", swap),
+        "packing_leftovers": either(swap, "lower packing_ratio"),
+        "rows_repeated": either(swap, "make the number of rows a multiple of the world size"),
         "last_batch_dropped": "set drop_last: false",
     }[kind]

@@ -27,7 +27,7 @@ def find_row(sources: Iterable[tuple[str, Source]], place: str) -> tuple[str, So
     """
     if not (parts := re.fullmatch(r"(?:(.*)(?::|, (?:line|item|row) ))?([0-9]+)", place, re.S)):
         raise MaskingError(f"--row is {place!r}", "give a file and a line, as in chats.jsonl:12")
-    given, number = parts[1], int(parts[2])
+    path, number = parts[1], int(parts[2])
     stretches = [
         (where, source, stretch)
         for where, source in sources
@@ -39,14 +39,14 @@ def find_row(sources: Iterable[tuple[str, Source]], place: str) -> tuple[str, So
             "--row shows a row of a file, and this config reads none",
             "MDS shards have no lines, and remote files need --read-remote-data",
         )
-    same = [name for name in names if given and Path(name).resolve() == Path(given).resolve()]
-    found = same or [name for name in names if not given or f"/{name}".endswith(f"/{given}")]
-    if len(found) != 1:
+    same = [name for name in names if path and Path(name).resolve() == Path(path).resolve()]
+    named = same or [name for name in names if not path or f"/{name}".endswith(f"/{path}")]
+    if len(named) != 1:
         raise MaskingError(f"--row must name one of the config's files: {', '.join(names)}")
     for where, source, stretch in stretches:
-        if stretch.file.name in found and (record := stretch.find(number)):
+        if stretch.file.name in named and (record := stretch.find(number)):
             return where, source, record
-    raise MaskingError(f"the config reads no row at line {number} of {found[0]}")
+    raise MaskingError(f"the config reads no row at line {number} of {named[0]}")
 
 
 def describe_row(

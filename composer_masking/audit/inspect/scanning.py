@@ -67,10 +67,10 @@ class RowScan:
     def _scan_ours(self, settings: Settings, max_new_tokens: int) -> None:
         cases = self._cases
         tokenizers = [
-            RowTokenizer(self._comparer.tokenizer, settings.reading, given)
-            for given in settings.sources
+            RowTokenizer(self._comparer.tokenizer, settings.reading, each)
+            for each in settings.sources
         ]
-        found: Iterable[tuple[int, Record]] = (
+        records: Iterable[tuple[int, Record]] = (
             (at, record)
             for at, source in enumerate(settings.sources)
             for stretch in find_rows(source)
@@ -78,7 +78,7 @@ class RowScan:
         )
         cases.looked_for.update(_OUR_NOTES.get(note, note) for note in WARNINGS)
         cases.looked_for.update(["column_unread", "unknown_key_trained", *IN_ANY_TEXT])
-        for source, record in self._streamed() if settings.is_streamed else found:
+        for source, record in self._streamed() if settings.is_streamed else records:
             row, whole = tokenizers[source].whole(record)
             if whole.is_held_out != settings.holdout:
                 continue
@@ -112,8 +112,8 @@ class RowScan:
     def _found(
         self, kind: str, where: str, excerpts: Iterable[str | None], most: int | None = 1
     ) -> None:
-        found = [excerpt for excerpt in excerpts if excerpt is not None][:most]
-        self._cases.add(kind, len(found), where=where, example=next(iter(found), None))
+        cases = [excerpt for excerpt in excerpts if excerpt is not None][:most]
+        self._cases.add(kind, len(cases), where=where, example=next(iter(cases), None))
 
     def _note_ours(self, row: Row, whole: TokenRow, fitted: TokenRow, reader: RowTokenizer) -> None:
         comparer, where, is_causal = self._comparer, whole.where, reader.reading.decoder_only_format

@@ -142,9 +142,9 @@ def _unknown_key(config: Mapping[str, Any], key: Any) -> MaskingError:
         or synonym(path[-1], known)
         or by_last_word.get(nearest(path[-1], by_last_word, cutoff=0.7) or "")
     )
-    given = key if meant in schema.TRAIN_KEYS and nearest(key, [meant]) else ".".join(path)
+    typed = key if meant in schema.TRAIN_KEYS and nearest(key, [meant]) else ".".join(path)
     cure = f"did you mean {meant!r}?" if meant else hint(key, schema.TRAIN_KEYS)
-    return MaskingError(f"the config has an unknown key {quote(given)}", cure)
+    return MaskingError(f"the config has an unknown key {quote(typed)}", cure)
 
 
 def _dotted_keys(config: Mapping[str, Any]) -> Iterator[str]:
@@ -256,14 +256,14 @@ def _precheck_their_dataset(
 ) -> None:
     known = {*DATASET_KEYS, *schema.THEIR_DATASET_KEYS} - {*schema.OUR_DATASET_KEYS}
     for key in sorted(dataset.keys() - known, key=str):
-        ours = synonym(key, schema.OUR_DATASET_KEYS)
+        our_key = synonym(key, schema.OUR_DATASET_KEYS)
         # llm-foundry passes over unknown keys here, and `check` and `inspect` over distant ones.
-        if nearest(key, known, cutoff=0.85) or (is_training and not ours):
+        if nearest(key, known, cutoff=0.85) or (is_training and not our_key):
             raise MaskingError(f"{where} has no key {key!r}", hint(key, known))
-        if ours and is_training:
+        if our_key and is_training:
             raise MaskingError(
                 f"{where} has {key!r}, which the loader {name} would ignore",
-                f"use the loader masked_finetuning, with {ours!r}",
+                f"use the loader masked_finetuning, with {our_key!r}",
             )
     if not isinstance(length := dataset.get("max_seq_len"), float):
         require_count(f"{where}.max_seq_len", length)

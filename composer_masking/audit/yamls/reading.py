@@ -114,11 +114,11 @@ def loaders_in(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return each loader's config, by where it is. The train loader comes first."""
     loaders = {TRAIN_LOADER: config.get(TRAIN_LOADER)}
     for key in ("eval_loader", "eval_loaders"):
-        given = config.get(key)
-        if isinstance(given, list):
-            loaders.update({f"{key}[{at}]": loader for at, loader in enumerate(given)})
-        elif given is not None:
-            loaders[key] = given
+        listed = config.get(key)
+        if isinstance(listed, list):
+            loaders.update({f"{key}[{at}]": loader for at, loader in enumerate(listed)})
+        elif listed is not None:
+            loaders[key] = listed
     return loaders
 
 
@@ -146,8 +146,8 @@ def places_in(dataset: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def files_in(place: Mapping[str, Any]) -> list[str]:
-    given = [place.get("data_files"), (place.get("hf_kwargs") or {}).get("data_files")]
-    return list(names_in(given))
+    patterns = [place.get("data_files"), (place.get("hf_kwargs") or {}).get("data_files")]
+    return list(names_in(patterns))
 
 
 def remote_place(loader: Mapping[str, Any]) -> str | None:

@@ -52,11 +52,11 @@ class ForwardPass:
         return self.head.read(self.outputs, self.microbatch, LossSpec())
 
     def predictions(self) -> Predictions:
-        if not isinstance(found := self.head_output(), Predictions):
+        if not isinstance(output := self.head_output(), Predictions):
             raise MaskingError(
                 "the logits were not kept", "set chunk_logits: false in skip_masked_tokens"
             )
-        return found
+        return output
 
     def predictions_if_any(self) -> Predictions | None:
         try:
@@ -227,10 +227,10 @@ class LossInference:
 
     def _row_mask_shape(self, microbatch: Microbatch) -> torch.Size | None:
         """Return the shape of the loss_mask that the model gets, if that has one weight per row."""
-        given = by_name(microbatch.batch, self.weighting.target_key).get("loss_mask")
-        if given is None or self.weighting.reduction == "sequence_mean":
+        mask = by_name(microbatch.batch, self.weighting.target_key).get("loss_mask")
+        if mask is None or self.weighting.reduction == "sequence_mean":
             return None
-        return None if given.shape == microbatch.weights.shape else given.shape
+        return None if mask.shape == microbatch.weights.shape else mask.shape
 
     def _num_weights(self, microbatch: Microbatch) -> float:
         is_per_row = self._row_mask_shape(microbatch) is not None

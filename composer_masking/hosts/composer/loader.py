@@ -29,9 +29,9 @@ from composer_masking.plan.dataset_info import NUM_SAMPLES, DatasetInfo, dataset
 
 def _taking_loader_options(build: Callable[..., DataSpec]) -> Callable[..., DataSpec]:
     """Give a function the fields of LoaderOptions as its last parameters."""
-    own = list(inspect.signature(build).parameters.values())[:2]
+    leading = list(inspect.signature(build).parameters.values())[:2]
     added = inspect.signature(LoaderOptions).parameters.values()
-    build.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+    build.__signature__ = inspect.Signature([*leading, *added])  # type: ignore[attr-defined]
     return build
 
 

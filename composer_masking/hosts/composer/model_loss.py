@@ -135,8 +135,8 @@ class ModelLoss:
 
     def reduce(self, loss: Any) -> Any:
         """Return the loss as callbacks expect it: each entry a scalar, and 0 in place of 0 / 0."""
-        given = name_entries(loss)
-        named = {name: self._to_scalar(name, value) for name, value in given.items()}
+        entries = name_entries(loss)
+        named = {name: self._to_scalar(name, value) for name, value in entries.items()}
         parsed, counts = ScalarEntries.of(named), self.forward.microbatch.counts
         empty = {name for name in parsed.entries if not counts.of(self._over(name) or Unit.TARGETS)}
         if empty:
@@ -219,13 +219,13 @@ class ModelLoss:
     def _shared_mean(self, parsed: ScalarEntries, means: dict[str, Mean]) -> Mean | None:
         """Return what the model's own total is, if all of its entries are that too."""
         assert parsed.own_total is not None
-        own = self._mean(TOTAL, parsed.own_total)
+        of_total = self._mean(TOTAL, parsed.own_total)
         if not parsed.trained and not any(map(self._over, means)):
-            return own  # The entries are only logged, and say nothing about it.
-        found = set(means.values())
-        if len(found) > 1 or (own != EVEN_MEAN and found == {EVEN_MEAN}):
+            return of_total  # The entries are only logged, and say nothing about it.
+        distinct = set(means.values())
+        if len(distinct) > 1 or (of_total != EVEN_MEAN and distinct == {EVEN_MEAN}):
             return None
-        return found.pop()
+        return distinct.pop()
 
     def _local_denominator(self, mean: Mean) -> float:
         counts = self.forward.microbatch.counts
@@ -257,27 +257,27 @@ def require_intact_logits(forward: ForwardPass) -> None:
     if loss is None or not (forward.driver.may_overwrite_logits and forward.microbatch.targets):
         return
     with torch.no_grad():
-        found = forward.predictions().cross_entropies()
+        results = forward.predictions().cross_entropies()
         router_loss = forward.driver.router_loss(outputs)
         loss = loss if router_loss is None else loss - router_loss
     forward.deferred.refuse(
         f"{forward.driver.name} computes its loss with patched code, and that loss is not the "
         "cross-entropy of the logits that it returns, so they may have been overwritten; turn "
         "off the fused cross-entropy, or compute the loss in the ComposerModel's loss()",
-        when=True if found is None else ~equals_cross_entropy(loss, *found),
+        when=True if results is None else ~equals_cross_entropy(loss, *results),
     )
 
 
 def _unknown_shape(name: str, value: Tensor, label_shape: torch.Size) -> str:
-    found = f"the model's loss {name!r} has shape {tuple(value.shape)}"
+    problem = f"the model's loss {name!r} has shape {tuple(value.shape)}"
     if value.shape == label_shape:
         return (
-            f"{found}, but what terms gives it has no weight per label; give it a mask of that "
+            f"{problem}, but what terms gives it has no weight per label; give it a mask of that "
             "shape, or leave it out of terms and set reduction"
         )
     is_shifted = len(label_shape) == 2 and value.shape == (label_shape[0], label_shape[1] - 1)
     hint = ". Label 0 has no prediction, so use F.pad(losses, (1, 0))" if is_shifted else ""
     return (
-        f"{found} but labels has {tuple(label_shape)}; return a scalar tensor, one loss per row, "
+        f"{problem} but labels has {tuple(label_shape)}; return a scalar tensor, one loss per row, "
         f"or one loss per label{hint}"
     )

@@ -157,11 +157,11 @@ class StockStepCounter:
         sources = [read_examples(piece, rule, self.weighting) for piece in pieces]
         plan = make_plan(sources, AsGiven(), Budget())
         (stats,) = plan.ranks
-        given = Counts.total(self._weights_given(source, rule) for source in sources)
-        counts = replace(stats.counts, weight=given.weight, weight_squared=given.weight_squared)
+        weighed = Counts.total(self._weights_given(source, rule) for source in sources)
+        counts = replace(stats.counts, weight=weighed.weight, weight_squared=weighed.weight_squared)
         counts_prompts = counts.targets + len(plan.cut) * len(sources[0].examples) < counts.tokens
         if counts_one_token_type(self.link.data_spec) or (
-            self.link.accumulates_on_tokens and counts_prompts and given.weight == counts.tokens
+            self.link.accumulates_on_tokens and counts_prompts and weighed.weight == counts.tokens
         ):
             self.warn(ONE_COUNT_FOR_ALL)
         if any(map(self._loses_its_mask, sources)):

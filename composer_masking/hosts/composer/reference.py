@@ -159,14 +159,14 @@ class Reference:
             self._loading.load_weights(model, path, keys)
         for parameter in () if self.frozen.is_sharded else model.parameters():
             dist.broadcast(parameter.data, 0)  # As DDP does for the policy.
-        if origin.checksum not in (None, found := checksum(model)):
+        if origin.checksum not in (None, current := checksum(model)):
             source = f"with the weights of {path!r}" if path else "as built"
             raise MaskingError(
                 f"the reference of this resumed run is the model {source}, which is no longer what "
                 "the run started from",
                 f"build the model as it was then, {_NAME_A_REFERENCE}",
             )
-        return replace(origin, load_path=path, checksum=found)
+        return replace(origin, load_path=path, checksum=current)
 
     def _find(self, recorded: str, state: State) -> str:
         # The config's own load_path says where the file is now, if it has been moved.

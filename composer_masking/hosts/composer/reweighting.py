@@ -86,11 +86,11 @@ def _correct_cross_entropies(
     logits, as when compiled code returns both. Returns the additions, and the names so mended.
     """
     with torch.set_grad_enabled(bool(unrouted)):
-        found = predictions.cross_entropies()
-    if found is not None and not forward.driver.is_cross_entropy:
-        matches = {term.name: equals_cross_entropy(term.values, *found) for term in even}
+        results = predictions.cross_entropies()
+    if results is not None and not forward.driver.is_cross_entropy:
+        matches = {term.name: equals_cross_entropy(term.values, *results) for term in even}
     else:
-        flag = torch.tensor(found is not None).to(predictions.logits.device, non_blocking=True)
+        flag = torch.tensor(results is not None).to(predictions.logits.device, non_blocking=True)
         matches = dict.fromkeys((term.name for term in even), flag)
 
     mended = set()
@@ -114,9 +114,9 @@ def _correct_cross_entropies(
             f"the weighted value, {UNREDUCED_CURE}",
             when=~matches[term.name],
         )
-    if found is None:
+    if results is None:
         return [], mended
-    losses, excess = found[0], predictions.targets.weights - forward.plan.mean_weight
+    losses, excess = results[0], predictions.targets.weights - forward.plan.mean_weight
     left_even = {term.name for term in unrouted} - mended
     corrections = [
         replace(

@@ -130,9 +130,9 @@ def _forward(
     state.batch, SEQUENCE_MARK.was_compiled, lazy = run.inputs(batch), False, None
     with run.forward():
         yield before(Event.AFTER_FORWARD)  # Composer calls the model.
-        found = None if isinstance(head, DenseHead) else run.read(state.outputs, spec)
-        if isinstance(found, ChunkedPredictions):
-            lazy = state.outputs = LazyOutputs(state.outputs, found, fit.driver)
+        predictions = None if isinstance(head, DenseHead) else run.read(state.outputs, spec)
+        if isinstance(predictions, ChunkedPredictions):
+            lazy = state.outputs = LazyOutputs(state.outputs, predictions, fit.driver)
     state.batch = batch
 
     # The objectives' terms come before the model's loss, as a fused one may overwrite the logits.

@@ -63,8 +63,8 @@ def check_first_step(trainer: Any, tolerance: float | None) -> TrainerCheck:
             for batch in batches:
                 trainer.accelerator.sync_gradients = batch is batches[-1]
                 loss += float(trainer.training_step(model, batch, num_items))
-        found = (0 if parameter.grad is None else parameter.grad for parameter in trained)
-        gap = sum((exact - ours).square().sum() for exact, ours in zip(right, found, strict=True))
+        grads = (0 if parameter.grad is None else parameter.grad for parameter in trained)
+        gap = sum((exact - grad).square().sum() for exact, grad in zip(right, grads, strict=True))
     error = float(gap / sum(exact.square().sum() for exact in right)) ** 0.5
     return TrainerCheck(loss, reference_loss, error, tolerance or _tolerance(model))
 
@@ -160,9 +160,9 @@ def _causal_logits(model: nn.Module, row: Batch, wanted: Tensor) -> Tensor:
     positions = row["position_ids"][0, columns] if "position_ids" in row else columns
     starts = ((positions.diff() < 1).nonzero()[:, 0] + 1).tolist()
     parts = []
-    for own, at in zip(columns.tensor_split(starts), positions.tensor_split(starts), strict=True):
-        outputs = model(input_ids=row["input_ids"][:, own], position_ids=at[None], use_cache=False)
-        parts.append(outputs.logits[0, torch.isin(own, wanted)])
+    for span, at in zip(columns.tensor_split(starts), positions.tensor_split(starts), strict=True):
+        outputs = model(input_ids=row["input_ids"][:, span], position_ids=at[None], use_cache=False)
+        parts.append(outputs.logits[0, torch.isin(span, wanted)])
     return torch.cat(parts)
 
 

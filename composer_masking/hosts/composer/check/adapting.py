@@ -90,8 +90,8 @@ def adapt(
             )
     if len(vocabularies) == 2:
         where, frozen = list(models.items())[1]
-        theirs = load_tokenizer(frozen.get("pretrained_model_name_or_path"))
-        compare_vocabularies(vocabularies, [tokenizer, theirs], where.rpartition(".")[2])
+        their_tokenizer = load_tokenizer(frozen.get("pretrained_model_name_or_path"))
+        compare_vocabularies(vocabularies, [tokenizer, their_tokenizer], where.rpartition(".")[2])
     changes.not_covered += ["the real model's size and weights"] if shrink else []
     return changes
 

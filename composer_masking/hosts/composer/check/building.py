@@ -65,9 +65,9 @@ def build_and_check(request: CheckRequest, config: dict[str, Any], scratch: Path
     model = _build_model(config, None if request.shrink else tokenizer, changes)
     _require_trainable(config, model, algorithms, specs)
 
-    own = config["device_train_microbatch_size"]
+    configured = config["device_train_microbatch_size"]
     sizes = {*(request.microbatch_sizes or (1, 2, rows if request.shrink else 1))}
-    sizes |= set() if own == "auto" else {int(own)}
+    sizes |= set() if configured == "auto" else {int(configured)}
     options = {key: config.get(key) for key in ("precision", "compile_config")}
     if config.get("load_path"):
         # Composer is strict about the weights only where it loads nothing else.

@@ -58,18 +58,18 @@ def read_declarations(
     target_key: TargetKey = None,
 ) -> Declared:
     """Return the algorithms' arguments as the user gave them, before any step read them."""
-    found: dict[str, Any] = {"shift_labels": shift_labels, "target_key": target_key}
+    stated: dict[str, Any] = {"shift_labels": shift_labels, "target_key": target_key}
     for algorithm in algorithms:
         if isinstance(algorithm, LossTokenWeighting):
             arguments = vars(WeightingOptions.of(algorithm))
-            found.update({name: value for name, value in arguments.items() if value is not None})
+            stated.update({name: value for name, value in arguments.items() if value is not None})
         elif isinstance(algorithm, Distillation):
-            found.update(
+            stated.update(
                 temperature=algorithm.temperature,
                 alpha=algorithm.alpha,
                 divergence=algorithm.divergence,
             )
-    return Declared(**found)
+    return Declared(**stated)
 
 
 def check_batch(
@@ -190,8 +190,8 @@ class Checker:
         seen = set().union(*(revealing_rows.traits_of(batch, *reading) for batch in batches))
         for batch, traits in revealing_rows.search(further, seen, *reading):
             self._check_step(batch, sizes, report)
-            found = " and with ".join(sorted(traits))
-            report.notes.append(f"step {len(report.rows)} is the first batch of rows with {found}")
+            shown = " and with ".join(sorted(traits))
+            report.notes.append(f"step {len(report.rows)} is the first batch of rows with {shown}")
             if not report.passed:
                 return
         is_a_classifier = has_row_labels(by_name(batches[0], self.declared.target_key))
@@ -220,16 +220,16 @@ class Checker:
 
         def add(replay: Replay, size: int, **options: Any) -> None:
             nonlocal depends_on_the_cut, failure
-            found, tolerance = replay.measurement, report.tolerance
-            comparison = compare(step, size, found, expected, tolerance)
+            measured, tolerance = replay.measurement, report.tolerance
+            comparison = compare(step, size, measured, expected, tolerance)
             comparison = replace(comparison, microbatches=max(map(len, replay.cut)), **options)
             report.comparisons.append(comparison)
-            depends_on_the_cut |= not compare(step, size, found, first, tolerance).passed
+            depends_on_the_cut |= not compare(step, size, measured, first, tolerance).passed
             if not comparison.passed and failure is None:
-                failure = Failure(batch, comparison, found, expected, reference)
+                failure = Failure(batch, comparison, measured, expected, reference)
 
         for number, (size, skips) in enumerate(
-            [*((given, True) for given in sizes), *further, (1, False)]
+            [*((each, True) for each in sizes), *further, (1, False)]
         ):
             if number >= len(sizes) and len(cuts) > 1 and not (needs_single_rows and size == 1):
                 break

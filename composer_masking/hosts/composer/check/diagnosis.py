@@ -231,10 +231,10 @@ def missing_terms(entries: Mapping[str, Entry], declared: Mapping[str, Any]) -> 
 
 def wrong_denominator(terms: Mapping[str, str], *, is_cured: bool | None) -> Cause:
     """Return the cause that prints ``terms``. ``is_cured`` is None if another fault hides that."""
-    found = " ".join(
+    means = " ".join(
         f"{_called(name)} is a mean over {_MEANS[over]}." for name, over in terms.items()
     )
-    explanation = f"Wrong denominator. {found}"
+    explanation = f"Wrong denominator. {means}"
     if is_cured is False:
         return Cause(
             "wrong_denominator", explanation, f"Declaring that is not enough. {_UNREDUCED}"
@@ -282,8 +282,8 @@ class Explainer:
             return [_WRONG_REFERENCE if used and not is_right else _UNKNOWN]
 
         def passes_with(terms: Mapping[str, str]) -> bool:
-            given = vars(WeightingOptions.of(self.declared))
-            cure = LossTokenWeighting(**{**given, "terms": {**self.declared.terms, **terms}})
+            options = vars(WeightingOptions.of(self.declared))
+            cure = LossTokenWeighting(**{**options, "terms": {**self.declared.terms, **terms}})
             sizes = [
                 compared.microbatch_size
                 for compared in report.comparisons

@@ -26,7 +26,7 @@ def traits_of(batch: Any, rule: MaskRule, target_key: TargetKey) -> set[str]:
     labels = named["labels"]
     weights = rule.weights(named).reshape(len(labels), -1)
     counts = weights.count_nonzero(1)
-    found = {
+    traits = {
         "unequal numbers of targets": is_uneven(counts, 1),
         "no targets": not counts.all(),
         "unequal weights": len(weights[weights != 0].unique()) > 1,
@@ -35,10 +35,10 @@ def traits_of(batch: Any, rule: MaskRule, target_key: TargetKey) -> set[str]:
         labelled = labels != rule.ignore_index
         key = "decoder_attention_mask" if rule.has_decoder(named) else "attention_mask"
         real = real_positions(named, key, labelled)
-        found["labels that are no targets"] = bool((labelled & (weights == 0))[:, 1:].any())
-        found["padding on the left"] = bool((real.any(1) & ~real[:, 0]).any())
-        found["several documents"] = not rule.has_decoder(named) and has_packed_rows(named)
-    return set().union(*dist.all_gather_object({name for name in found if found[name]}))
+        traits["labels that are no targets"] = bool((labelled & (weights == 0))[:, 1:].any())
+        traits["padding on the left"] = bool((real.any(1) & ~real[:, 0]).any())
+        traits["several documents"] = not rule.has_decoder(named) and has_packed_rows(named)
+    return set().union(*dist.all_gather_object({name for name in traits if traits[name]}))
 
 
 def is_uneven(targets_per_row: Tensor, microbatch_size: int) -> bool:

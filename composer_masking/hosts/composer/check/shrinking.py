@@ -53,11 +53,11 @@ def shrink(model: dict[str, Any], where: str) -> tuple[str, int]:
     name, trusts = model["pretrained_model_name_or_path"], model.get("trust_remote_code", True)
     with errors_from(f"cannot load {name!r}, which is {where}.pretrained_model_name_or_path"):
         real = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trusts)
-    given, is_seq2seq = model.get("config_overrides") or {}, model["name"] == "hf_t5"
+    overrides, is_seq2seq = model.get("config_overrides") or {}, model["name"] == "hf_t5"
     model_type = real.model_type
     real = real if is_seq2seq else getattr(real, "text_config", real)  # As llm-foundry does.
     try:
-        _override(real, given)
+        _override(real, overrides)
         vocabulary, tiny = real.get_text_config().vocab_size, copy.deepcopy(real)
         sizes = _shrink(tiny)
         auto = (
@@ -72,9 +72,9 @@ def shrink(model: dict[str, Any], where: str) -> tuple[str, int]:
     for key in sizes:
         # hf_t5 replaces a nested config, where hf_causal_lm goes into it by one level.
         if isinstance(inner := getattr(tiny, key), transformers.PretrainedConfig):
-            nested = {name: getattr(inner, name) for name in {*given.get(key, ()), *sizes[key]}}
+            nested = {name: getattr(inner, name) for name in {*overrides.get(key, ()), *sizes[key]}}
             sizes[key] = inner if is_seq2seq else nested
-    model.update(pretrained=False, config_overrides={**given, **sizes})
+    model.update(pretrained=False, config_overrides={**overrides, **sizes})
     model.pop("pretrained_lora_id_or_path", None)
     return model_type, vocabulary
 

@@ -42,11 +42,11 @@ def replace_gpu_settings(model: dict[str, Any], on_gpu: bool) -> Iterator[str]:
         if is_mpt and (model.get("attn_config") or {}).get("rope"):
             stand_ins.append(("attn_config.rope_impl", lambda value: value != "hf", "hf"))
     if uses_megablocks(model) and not on_gpu:
-        given = model["ffn_config"]
-        kept = given.keys() & {*_PLAIN_EXPERTS, "ffn_hidden_size", "ffn_act_fn"} - {"ffn_type"}
-        model["ffn_config"] = {**_PLAIN_EXPERTS, **{key: given[key] for key in kept}}
+        experts = model["ffn_config"]
+        kept = experts.keys() & {*_PLAIN_EXPERTS, "ffn_hidden_size", "ffn_act_fn"} - {"ffn_type"}
+        model["ffn_config"] = {**_PLAIN_EXPERTS, **{key: experts[key] for key in kept}}
         model["no_bias"] = True  # Its experts have none.
-        yield f"ffn_config.ffn_type: {given['ffn_type']} -> torch_dmoe"
+        yield f"ffn_config.ffn_type: {experts['ffn_type']} -> torch_dmoe"
     for path, needs_gpu, stand_in in stand_ins:
         parent, _, key = path.rpartition(".")
         value = ((model.get(parent) or {}) if parent else model).get(key)

@@ -83,7 +83,7 @@ def _json_records(loader: Mapping[str, Any]) -> Iterator[Record]:
 
 
 def _name_the_bad_line(loader: Mapping[str, Any], tokenizer: Any, *, saw_a_date: bool) -> None:
-    first_keys, ours = None, "or use the loader masked_finetuning"
+    first_keys, or_switch = None, "or use the loader masked_finetuning"
     for where, values, *_ in _json_records(loader):
         dates = [key for key, value in values.items() if re.match(r"\d{4}-\d\d-\d\d", str(value))]
         if dates and saw_a_date:
@@ -99,11 +99,11 @@ def _name_the_bad_line(loader: Mapping[str, Any], tokenizer: Any, *, saw_a_date:
             )
         except Exception as error:
             raise MaskingError(
-                f"{where}: {describe_error(error)[:400]}\nMend it, {ours}"
+                f"{where}: {describe_error(error)[:400]}\nMend it, {or_switch}"
             ) from error
         first_keys = first_keys or sorted(values)
         if sorted(values) != first_keys and not preprocess:
             raise MaskingError(
                 f"{where} has the keys {sorted(values)} but the first line has {first_keys}",
-                f"give every line the same keys, {ours}",
+                f"give every line the same keys, {or_switch}",
             )

@@ -40,7 +40,7 @@ def validate(config: dict[str, Any], command: Command) -> dict[str, Any]:
     for code_path in config.get("code_paths") or []:
         with errors_from(f"code_paths: {code_path}"):
             import_file(code_path)
-    given, config = config, copy.deepcopy(config)
+    typed, config = config, copy.deepcopy(config)
     if not is_whole:
         config.setdefault("device_train_microbatch_size", "auto")
     for key in ("global_train_batch_size", "device_train_microbatch_size"):
@@ -50,7 +50,7 @@ def validate(config: dict[str, Any], command: Command) -> dict[str, Any]:
         config = config_utils.apply_transforms_to_config(config, "all")
     if config["device_train_microbatch_size"] == config["device_train_batch_size"]:
         # A transform caps it at this process's batch, which --rows or --world-size may change.
-        config["device_train_microbatch_size"] = given.get("device_train_microbatch_size", "auto")
+        config["device_train_microbatch_size"] = typed.get("device_train_microbatch_size", "auto")
 
     precheck_config(config, command, registered_in(registry))
     for loader in loaders_in(config).values():

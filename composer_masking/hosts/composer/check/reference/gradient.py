@@ -100,8 +100,8 @@ class GradientReference:
         gradient = subject.state.device.tensor_to_device(take_gradient(subject.model))
         dist.all_reduce(gradient)
         ranks = dist.all_gather_object(dict(losses))
-        names = dict.fromkeys(["total", *(name for theirs in ranks for name in theirs)])
-        totals = {name: sum(theirs.get(name, 0.0) for theirs in ranks) for name in names}
+        names = dict.fromkeys(["total", *(name for rank in ranks for name in rank)])
+        totals = {name: sum(rank.get(name, 0.0) for rank in ranks) for name in names}
         return Measurement(gradient.cpu(), totals)
 
     def _passes(self, rows: Rows, row: int) -> Iterator[list[_Part]]:

@@ -44,16 +44,16 @@ class ModelUnderTest:
         has_decoder = getattr(self.config, "is_encoder_decoder", False) and any(
             name.endswith("decoder") for name, _ in model.named_modules()
         )
-        labels, found = get_labels(by_name(batch, declared.target_key)), None
+        labels, shift = get_labels(by_name(batch, declared.target_key)), None
         if isinstance(model, HuggingFaceModel) and labels.ndim == 2:
             row = pick_rows(batch, [0], len(labels))
-            found = dist.all_gather_object(self._cross_entropy_shift(row, has_decoder))[0]
+            shift = dist.all_gather_object(self._cross_entropy_shift(row, has_decoder))[0]
         #: Whether the whole loss is the cross-entropy of the logits, which is then computed here.
-        self.is_plain = self.is_stock and found is not None and not declared.terms
+        self.is_plain = self.is_stock and shift is not None and not declared.terms
 
         attribute = getattr(model, "shift_labels", None)
         opinions = (
-            [found, declared.shift_labels] if self.is_stock else [declared.shift_labels, found]
+            [shift, declared.shift_labels] if self.is_stock else [declared.shift_labels, shift]
         )
         opinions += [attribute if isinstance(attribute, bool) else None]
         shifts = next((opinion for opinion in opinions if opinion is not None), None)
@@ -102,18 +102,18 @@ class ModelUnderTest:
                 row["labels"] = logits.argmax(-1)
                 outputs = self.model(dict(row))
                 loss = self.model.loss(outputs, row) if self.is_stock else outputs["loss"]
-            found = float(loss)
+            value = float(loss)
         except Exception:
             return None  # It has no such loss. The replay shows any real error.
         labels, width = row["labels"][0], row["labels"].shape[1]
         gaps = {
             bool(shift): abs(
-                found - cross_entropies(logits[0, : width - shift], labels[shift:]).mean()
+                value - cross_entropies(logits[0, : width - shift], labels[shift:]).mean()
             )
             for shift in range(min(2, width))
         }
         shifts = min(gaps, key=gaps.__getitem__)
-        rounding = max(1e-5, 2 * torch.finfo(loss.dtype).eps) * (1 + abs(found))
+        rounding = max(1e-5, 2 * torch.finfo(loss.dtype).eps) * (1 + abs(value))
         return shifts if gaps[shifts] <= rounding else None
 
 

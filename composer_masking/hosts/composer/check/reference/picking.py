@@ -44,8 +44,8 @@ def one_document_to_a_row(batch: Any, declared: Any) -> Any:
     documents: list[tuple[int, Tensor]] = []
     for row in range(shape[0]):
         columns = real[row].nonzero()[:, 0]
-        own = {key: named[key].expand(shape)[row, columns][None] for key in marks}
-        numbers = document_starts({"labels": columns[None], **own})[0].cumsum(0)
+        row_marks = {key: named[key].expand(shape)[row, columns][None] for key in marks}
+        numbers = document_starts({"labels": columns[None], **row_marks})[0].cumsum(0)
         documents += [(row, columns[numbers == number]) for number in numbers.unique()]
     documents = documents or [(0, real[0].nonzero()[:, 0])]
 

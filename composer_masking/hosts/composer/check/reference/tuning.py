@@ -204,22 +204,22 @@ class TuningReference:
             weights = example.weights[None] / example.row_weight
             sums[side], sums[f"{side}_length"] = weights @ example.logprobs, weights.sum(1)
             sums[f"reference_{side}"] = weights @ example.frozen
-        given: dict[str, Any] = {}
+        arguments: dict[str, Any] = {}
         for name, parameter in inspect.signature(self.tuning.function).parameters.items():
             if parameter.kind == parameter.VAR_KEYWORD:
-                given |= {key: sums[key] for key in sums if not key.startswith("reference")}
+                arguments |= {key: sums[key] for key in sums if not key.startswith("reference")}
             elif name in sums or parameter.default is parameter.empty:
-                given[name] = sums[name] if name in sums else self.tuning.arguments[name]
-        return self.tuning.function(**given)[0]
+                arguments[name] = sums[name] if name in sums else self.tuning.arguments[name]
+        return self.tuning.function(**arguments)[0]
 
     def _by_row(self, examples: list[_Answer]) -> list[list[_Answer]]:
         ordered = sorted(examples, key=lambda example: example.row)
         return [list(row) for _, row in groupby(ordered, lambda example: example.row)]
 
     def _baseline(self, rows: list[list[_Answer]], mine: list[_Answer]) -> float:
-        ratios, own = [], set(map(id, mine))
+        ratios, ids = [], set(map(id, mine))
         for row, following in zip(rows, rows[1:] + rows[:1], strict=True):
-            for side, example in enumerate(row if len(rows) > 1 and id(row[0]) in own else []):
+            for side, example in enumerate(row if len(rows) > 1 and id(row[0]) in ids else []):
                 other = following[side % len(following)]
                 room = max(self.tuning.max_seq_len - len(example.prompt) * self.shift, 0)
                 pair = example.prompt, other.answer[:room], other.weights[:room]
@@ -294,7 +294,7 @@ class TuningReference:
 
 def _real_vocabulary(*models: Any) -> int | None:
     """Return how many entries are tokens, if the models' vocabularies are padded differently."""
-    given = [model for model in models if model is not None]
-    if len({model.config.get_text_config().vocab_size for model in given}) == 1:
+    present = [model for model in models if model is not None]
+    if len({model.config.get_text_config().vocab_size for model in present}) == 1:
         return None
-    return max(len(model.tokenizer) for model in given if getattr(model, "tokenizer", None))
+    return max(len(model.tokenizer) for model in present if getattr(model, "tokenizer", None))
