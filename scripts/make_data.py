@@ -6,6 +6,7 @@ python scripts/make_data.py            # writes output/data/
 import argparse
 import json
 import random
+from itertools import product
 from pathlib import Path
 
 ITEMS = ["bolts", "candles", "kettles", "ladders", "lamps", "mugs", "pencils", "ropes", "tiles"]
@@ -69,9 +70,12 @@ def make_labelled(rng: random.Random) -> dict:
     return {"prompt": pair["prompt"], "completion": answer, "label": is_right}
 
 
-def make_prompt(rng: random.Random) -> dict[str, str]:
-    item, town = rng.choice(ITEMS), rng.choice(TOWNS)
-    return {"prompt": f"We sent the {item} to {town}. The boxes held", "item": item}
+def make_prompts(rng: random.Random) -> list[dict[str, str]]:
+    """Each item with each town once, in a random order."""
+    return [
+        {"prompt": f"We sent the {item} to {town}. The boxes held", "item": item}
+        for item, town in rng.sample(list(product(ITEMS, TOWNS)), len(ITEMS) * len(TOWNS))
+    ]
 
 
 def write_jsonl(path: Path, rows: list[dict]) -> None:
@@ -99,15 +103,13 @@ def main() -> None:
     write_jsonl(folder / "orders_eval.jsonl", [make_example(rng) for _ in range(16)])
     write_jsonl(folder / "chat.jsonl", [make_chat(rng) for _ in range(256)])
     write_text_shards(folder / "text", rng)
-    makers = {
-        "corrections": make_weighted_chat,
-        "pairs": make_pair,
-        "labelled": make_labelled,
-        "prompts": make_prompt,
-    }
+    makers = {"corrections": make_weighted_chat, "pairs": make_pair, "labelled": make_labelled}
     for name, make in makers.items():
         write_jsonl(folder / f"{name}.jsonl", [make(rng) for _ in range(256)])
         write_jsonl(folder / f"{name}_eval.jsonl", [make(rng) for _ in range(16)])
+    prompts = make_prompts(rng)
+    write_jsonl(folder / "prompts.jsonl", prompts[16:] * 4)
+    write_jsonl(folder / "prompts_eval.jsonl", prompts[:16])
 
 
 if __name__ == "__main__":

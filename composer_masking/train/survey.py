@@ -89,8 +89,10 @@ class Model:
         auto = (
             transformers.AutoModelForSeq2SeqLM if is_seq2seq else transformers.AutoModelForCausalLM
         )
-        with errors_from(f"cannot build the model {name!r}"), torch.device("meta"):
-            empty = auto.from_config(config, trust_remote_code=False)
+        with errors_from(f"cannot build the model {name!r}"):
+            auto._model_mapping[type(config)]  # Its code cannot be imported on the meta device.
+            with torch.device("meta"):
+                empty = auto.from_config(config, trust_remote_code=False)
         require_room_for(tokenizer, config, repr(name))
         if any(Path(name).glob("*.safetensors")):  # It only reads the names of the weights.
             with errors_from(f"cannot load the model {name!r}"), refusing_missing_weights():

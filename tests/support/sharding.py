@@ -31,6 +31,7 @@ def fsdp2_on_cpu():
         mock.patch("torch.distributed.reduce_scatter_tensor", _reduce_scatter),
         # It then expects an event, which a CPU's stream does not give.
         mock.patch.object(torch.cpu.Stream, "record_event", lambda _: torch.cpu.Event()),
+        mock.patch.object(torch.accelerator, "current_stream", torch.cpu.current_stream),
         mock.patch.object(torch.cuda, "current_device", lambda: torch.device("cpu")),
     ):
         yield

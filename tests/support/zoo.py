@@ -7,6 +7,7 @@ import math
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from composer_masking import disable_dropout
 from tests.support import batches, reference
@@ -64,8 +65,13 @@ def _shrink(config):
     config.update({"initializer_range": 0.1, "init_std": 0.1, "decoder_start_token_id": 0})
 
 
+def default_config(model_type):
+    # Not AutoConfig, to which llm-foundry's checkpointer gives an MPT of its own.
+    return getattr(transformers, CONFIG_MAPPING_NAMES[model_type])()
+
+
 def tiny_model(kind, model_type, **overrides):
-    config = transformers.AutoConfig.for_model(model_type)
+    config = default_config(model_type)
     _shrink(config)
     config.update({**_OVERRIDES.get(model_type, {}), **overrides})
     if kind == "TokenClassification":

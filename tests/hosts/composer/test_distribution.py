@@ -62,9 +62,8 @@ def test_one_file_touches_the_trainers_private_names():
 
 
 def runner_in(folder):
-    environment = {
-        key: value for key, value in os.environ.items() if key not in ("VIRTUAL_ENV", "PYTHONPATH")
-    }
+    left_out = ("VIRTUAL_ENV", "PYTHONPATH", "LOCAL_RANK")  # llm-foundry's `train` leaves the last.
+    environment = {key: value for key, value in os.environ.items() if key not in left_out}
 
     def run(*command, status=0):
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)

@@ -1,7 +1,6 @@
 """`check --shrink` needs no weights, and gives the verdict that the real model would."""
 
 import json
-import re
 
 import pytest
 import transformers
@@ -13,6 +12,18 @@ from tests.support.templates import byte_tokenizer
 from tests.support.zoo import KINDS
 
 QUICK = ["--shrink", "--steps", 1, "--rows", 4]
+# llm-foundry does not find the layers of these.
+NOT_IN_FOUNDRY = """
+    bert bert-generation big_bird biogpt camembert cpmant data2vec-text electra ernie falcon_mamba
+    git gpt_neox_japanese mamba mamba2 mega megatron-bert open-llama rembert roberta
+    roberta-prelayernorm roc_bert roformer rwkv xglm xlm xlm-roberta xlm-roberta-xl xlnet xmod
+""".split()
+# These do not run at a tiny size, or have a loss that scores no target.
+NOT_SHRUNK = """
+    codegen dbrx emu3 jetmoe mllama moshi nemotron prophetnet qdqbert recurrent_gemma reformer
+    speech_to_text_2 transfo-xl xlm-prophetnet zamba2 gptsan-japanese qwen2_audio
+""".split()
+WITHOUT_DEFAULTS = "musicgen musicgen_melody phi4_multimodal encoder-decoder".split()
 
 
 def saved(config, folder):
@@ -104,21 +115,21 @@ def test_a_teacher_with_two_tokens_swapped(tiny_hub, tmp_path, arguments):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "model_type"),
-    [(kind, name) for kind in ("CausalLM", "Seq2SeqLM") for name in KINDS[kind]],
+    [(kind, name) for kind in ("CausalLM", "Seq2SeqLM") for name in KINDS[kind] if name != "mpt"],
 )
 def test_every_type_passes_or_is_refused_by_name(tiny_hub, tmp_path, sizes, kind, model_type):
-    try:
-        config = transformers.AutoConfig.for_model(model_type)
-        model = saved(config, tmp_path)
-    except (ValueError, AttributeError):
+    """Transformers' MPT is left out, as llm-foundry's takes its name once one has been saved."""
+    if model_type in WITHOUT_DEFAULTS:
         pytest.skip("Transformers cannot make or save its default config")
+    config = transformers.AutoConfig.for_model(model_type)
+    model = saved(config, tmp_path)
     name = "t5" if kind == "Seq2SeqLM" else "quickstart"
     result = run("check", tiny_hub, name, model, *QUICK)
-    if result.exit_code == 0:
+    if model_type not in NOT_IN_FOUNDRY + NOT_SHRUNK:
+        assert result.exit_code == 0, result.output
         assert sizes[0] < 20_000_000
-    else:
-        assert result.exit_code == 2, result.output
-        (line,) = result.stderr.splitlines()
-        assert f"of type {config.model_type!r}" in line
-        assert not re.search(r"^Error: KeyError", line)
-        pytest.xfail(line)
+        return
+    assert result.exit_code == 2, result.output
+    (line,) = result.stderr.splitlines()
+    assert f"of type {config.model_type!r}" in line
+    assert ("llm-foundry cannot train" in line) == (model_type in NOT_IN_FOUNDRY)

@@ -50,7 +50,7 @@ def example(hub, name, *overrides):
     }.get(name, [])
     # With a token for each byte, many of their answers are cut.
     if name in ("quickstart", "distillation", "t5", "dpo", "kto", "own_loss"):
-        loaders = ["train_loader", *["eval_loader"] * (name in ("dpo", "own_loss"))]
+        loaders = ["train_loader", *["eval_loader"] * (name in ("dpo", "kto", "own_loss"))]
         settings += [f"{loader}.dataset.max_lost=0.5" for loader in loaders]
     return [str(ROOT / "yamls" / f"{name}.yaml"), *settings, *overrides]
 
