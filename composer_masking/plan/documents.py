@@ -1,7 +1,6 @@
 """Keep the documents of a packed row from attending to each other."""
 
 from collections.abc import Mapping
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from composer_masking.masks import MaskRule, document_starts, has_row_labels, re
 from composer_masking.plan.columns import is_per_position, map_columns, take_rows
 
 DOCUMENT_KEYS = ("sequence_id", "position_ids")
+_KERNEL_KEYS = ("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 def marks_documents(named: Batch) -> bool:
@@ -39,22 +39,36 @@ def first_tokens(named: Batch) -> torch.Tensor:
 
 
 def without_restated_documents(batch: Batch) -> dict[str, Any]:
-    """Drop flash attention's document keys, if ``position_ids`` already says the same."""
+    """Drop the kernels' document keys, if ``position_ids`` already says the same.
+
+    Those keys count through all rows, so the rows then become one, as the kernels would run them.
+    """
     positions = batch.get("position_ids")
-    if not (isinstance(positions, Tensor) and positions.shape[:-1] == (1,)):
-        return dict(batch)
-    starts = (positions[0] == 0).cpu()
-    bounds = [*starts.nonzero()[:, 0].tolist(), len(starts)]
-    longest = max((stop - start for start, stop in pairwise(bounds)), default=0)
-    restated = {
-        "seq_idx": [(starts.cumsum(0) - 1).tolist()],
-        **dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], bounds),
-        **dict.fromkeys(["max_length_q", "max_length_k"], longest),
+    stated = {
+        key: torch.as_tensor(batch[key]) for key in _KERNEL_KEYS if batch.get(key) is not None
     }
-    keys = [key for key in restated if batch.get(key) is not None]
-    if any(torch.as_tensor(batch[key]).tolist() != restated[key] for key in keys):
+    if not (stated and isinstance(positions, Tensor) and positions.ndim == 2):
         return dict(batch)
-    return {key: value for key, value in batch.items() if key not in restated}
+    starts = (positions == 0).flatten().cpu()
+    bounds = [*starts.nonzero()[:, 0].tolist(), len(starts)]
+    restated = {
+        "seq_idx": (starts.cumsum(0) - 1).view(positions.shape).tolist(),
+        **dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], bounds),
+        **dict.fromkeys(
+            ["max_length_q", "max_length_k"], int(torch.tensor([0, *bounds]).diff().max())
+        ),
+    }
+    # TRL pads the bounds with empty documents.
+    stated |= {key: value.unique_consecutive() for key, value in stated.items() if value.ndim == 1}
+    if any(value.tolist() != restated[key] for key, value in stated.items()):
+        return dict(batch)
+    rows = {key: value for key, value in batch.items() if key not in _KERNEL_KEYS}
+    if len(positions) == 1:
+        return rows
+    is_alike = all(getattr(value, "shape", None) == positions.shape for value in rows.values())
+    if not is_alike or positions[:, 0].any() or (rows["labels"][:, 0] >= 0).any():
+        return dict(batch)
+    return {key: value.reshape(1, -1) for key, value in rows.items()}
 
 
 def unpack(batch: Any, rule: MaskRule, target_key: TargetKey, *, keeps_width: bool = True) -> Any:

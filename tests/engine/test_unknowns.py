@@ -140,6 +140,15 @@ def test_marks_that_only_repeat_the_positions_cost_a_flat_type_nothing():
     assert "is passed 'cu_seq_lens_k'" in assert_as_stock(tiny.build_model("llama"), batch)[1]
 
 
+@pytest.mark.skipif(tiny.HAS_COMPOSER, reason="Transformers 4.51 attends across documents")
+def test_marks_that_count_through_several_rows_and_end_with_empty_documents():
+    batch = {key: TREE[key][:2, :8].clone() for key in ("input_ids", "labels")}
+    batch["position_ids"] = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4], [*range(8)]])
+    batch["labels"] = batch["input_ids"].masked_fill(batch["position_ids"] == 0, -100)
+    batch |= dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], torch.tensor([0, 3, 8, 16, 16]))
+    assert "share_prefixes" in assert_as_stock(tiny.build_model("llama"), batch)[0].stages
+
+
 def test_a_key_that_only_a_hook_reads():
     def scale_the_embeddings(module, args, inputs):
         if "gain" not in inputs:
