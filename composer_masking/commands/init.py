@@ -77,15 +77,15 @@ def _findings(recipe: "Recipe", paths: Sequence[Path]) -> Iterator[str]:
     warnings = []
     for path, file in zip(paths, recipe.files, strict=True):
         summary, most = file.summary, recipe.dataset.get("max_lost", MAX_LOST)
-        kinds = " or ".join(summary.kinds)
+        kinds, lost_share = " or ".join(summary.kinds), summary.targets_of(file.source).lost_share
         sample = f" A sample of {file.share_read:.1%} has" if file.share_read < 1 else " They have"
         yield (
             f"{path}: {counted(file.rows, 'row')}, each with {kinds}.{sample} "
             f"{counted(summary.targets + summary.lost, 'target')}, and the longest needs "
             f"{counted(summary.needed_length, 'token')}. At max_seq_len {recipe.max_seq_len}, "
-            f"{summary.lost:,} targets ({file.lost_share:.0%}) would be lost."
+            f"{summary.lost:,} targets ({lost_share:.0%}) would be lost."
         )
-        if file.lost_share > most:
+        if lost_share > most:
             warnings.append(
                 f"training would be refused, as {path} loses more than max_lost, {most:g}; use a "
                 "model with a longer context, shorten the rows, or raise max_lost"

@@ -70,6 +70,8 @@ class ModelRunner:
         self._modifications: list[Modification] = []
         self._failures = host.parity_results.setdefault((driver.model, is_trained), {})
         self._structure = driver.structure()
+        has_a_head = not driver.has_own_loss and driver.output_embedding is not None
+        self._has_a_check = skipping.skips and has_a_head
         if self._skipping.skips:
             driver.rescan()
             self.hooks.watch_new_hooks()
@@ -179,13 +181,6 @@ class ModelRunner:
             self.hidden_states = None
         while self._heads:
             self._heads.popitem()[1].remove_hooks()
-
-    @property
-    def _has_a_check(self) -> bool:
-        driver = self.driver
-        return (
-            self._skipping.skips and not driver.has_own_loss and driver.output_embedding is not None
-        )
 
     def _parity(self, excerpt: Batch | None = None) -> ParityCheck:
         parity = ParityCheck(self._host, self.driver, is_trained=self._is_trained, excerpt=excerpt)

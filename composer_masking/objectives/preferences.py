@@ -73,8 +73,9 @@ class Preferences(Objective):
         weighed = self._with_shares(batch)
         answers = self._answers(self.context.policy.logprobs(batch), weighed)
         # Only KTO's baseline reads the tokens again.
-        kept = {key: value for key, value in weighed.items() if key != "reference_logprobs"}
-        self._evaluated.append((answers, kept if self.scores_one_side else _per_example(kept)))
+        keys = weighed if self.scores_one_side else ("group", "desirable", "share", "row_weight")
+        kept = {key: weighed[key] for key in keys if key != "reference_logprobs"}
+        self._evaluated.append((answers, kept))
         labels = batch["labels"].masked_fill(~batch["desirable"][:, None], IGNORE_INDEX)
         return {**batch, "labels": labels}
 
@@ -139,10 +140,6 @@ class Preferences(Objective):
 
 def _with_baseline(batch: Batch, baseline: float) -> Batch:
     return {**batch, "kl_baseline": torch.full(batch["share"].shape, baseline)}
-
-
-def _per_example(batch: Batch) -> Batch:
-    return {key: batch[key] for key in ("group", "desirable", "share", "row_weight")}
 
 
 def sum_by_group(values: Tensor, batch: Batch) -> Tensor:

@@ -44,19 +44,17 @@ def without_restated_documents(batch: Batch) -> dict[str, Any]:
     Those keys count through all rows, so the rows then become one, as the kernels would run them.
     """
     positions = batch.get("position_ids")
-    stated = {
-        key: torch.as_tensor(batch[key]) for key in _KERNEL_KEYS if batch.get(key) is not None
-    }
+    keys = (key for key in _KERNEL_KEYS if batch.get(key) is not None)
+    stated = {key: torch.as_tensor(batch[key]) for key in keys}
     if not (stated and isinstance(positions, Tensor) and positions.ndim == 2):
         return dict(batch)
     starts = (positions == 0).flatten().cpu()
     bounds = [*starts.nonzero()[:, 0].tolist(), len(starts)]
+    longest = int(torch.tensor([0, *bounds]).diff().max())
     restated = {
         "seq_idx": (starts.cumsum(0) - 1).view(positions.shape).tolist(),
         **dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], bounds),
-        **dict.fromkeys(
-            ["max_length_q", "max_length_k"], int(torch.tensor([0, *bounds]).diff().max())
-        ),
+        **dict.fromkeys(["max_length_q", "max_length_k"], longest),
     }
     # TRL pads the bounds with empty documents.
     stated |= {key: value.unique_consecutive() for key, value in stated.items() if value.ndim == 1}

@@ -139,10 +139,6 @@ class File:
     #: For each row that has targets, the least ``validation_fraction`` that holds it out.
     draws: list[float] = field(default_factory=list)
 
-    @property
-    def lost_share(self) -> float:
-        return self.summary.targets_of(self.source).lost_share
-
 
 def needs_a_template(model: Model, dataset: Mapping[str, Any]) -> bool:
     """Return whether some file has plain prompts, for a model that is asked through a template."""
