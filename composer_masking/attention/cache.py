@@ -3,10 +3,14 @@
 The kept positions always lie on one path, so each layer's buffer is a stack indexed by depth. A
 microbatch writes its own keys on top, and attends within the buffer. In backward, it leaves a
 gradient for all that is below it, and takes what was left for its own positions.
+
+A hybrid's state cannot be sliced so. It is kept only at the depths from which some microbatch goes
+on, as a leaf that collects their gradient.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -31,6 +35,9 @@ class KeyCache:
         self._depth = max((each.tree.past for each in microbatches if each.tree), default=0)
         self.device, self._devices = device, [device] if device.type == "cuda" else []
         self._stacks: dict[tuple[nn.Module, int], _Stack] = {}
+        self._microbatches = microbatches
+        #: By depth, and then by the layer that it belongs to.
+        self._states: dict[int, dict[Any, Tensor]] = {}
         #: For each kept microbatch that has run only once, by its depth: the state it started in.
         self._random_states: dict[int, list[Tensor]] = {}
         self._is_replaying = self._missed_a_gradient = False
@@ -46,9 +53,46 @@ class KeyCache:
                 self._stacks[module, kind] = _Stack(tensor, self._capacity, self._depth)
             stack = self._stacks[module, kind]
             if self._is_replaying:
-                self._compare(stack.values[tree.past :], tensor.detach()[: tree.branches[0][1]])
+                again = tensor.detach()[: tree.branches[0][1]]
+                self._compare(stack.values[tree.past :], again, again.dtype)
             results.append(_Push.apply(tensor, stack, tree.past))
         return results
+
+    def exits(self, tree: PrefixTree) -> list[int]:
+        """Return the depths of a kept microbatch from which others go on."""
+        return sorted(self._exits.get(tree, ()))
+
+    def state(self, site: Any, depth: int) -> Tensor:
+        return self._states[depth][site]
+
+    def keep_state(self, site: Any, depth: int, state: Tensor) -> None:
+        kept = state.detach().to(widest_float(state), copy=True)
+        self._states.setdefault(depth, {})[site] = kept.requires_grad_()
+
+    def reconnect(self, site: Any, depth: int, state: Tensor, output: Tensor) -> Tensor:
+        """Return ``output``, whose backward pass gives ``state`` the gradient of its kept copy."""
+        kept = self.state(site, depth)
+        if self._is_replaying:
+            self._compare(kept.detach(), state.detach(), output.dtype)
+        return _Reconnect.apply(output, state, [kept])
+
+    def forget_states(self, tree: PrefixTree) -> None:
+        """Free the states below a kept microbatch's start, before it runs or once it is done."""
+        self._states = {depth: each for depth, each in self._states.items() if depth <= tree.past}
+
+    @cached_property
+    def _exits(self) -> dict[PrefixTree, set[int]]:
+        exits: dict[PrefixTree, set[int]] = {}
+        above: list[PrefixTree] = []  # The kept microbatches on the latest path, from the root.
+        for tree in (each.tree for each in reversed(self._microbatches) if each.tree):
+            for depth in {depth for depth, *_ in tree.paths()} - {0}:
+                owner = next(kept for kept in reversed(above) if kept.past < depth)
+                exits.setdefault(owner, set()).add(depth)
+            if tree.num_readers:
+                while above and above[-1].past >= tree.past:
+                    above.pop()
+                above.append(tree)
+        return exits
 
     @contextmanager
     def recording(self, microbatch: Microbatch) -> Iterator[None]:
@@ -83,7 +127,8 @@ class KeyCache:
         """Call after a microbatch's backward pass, which should have taken all that it was left."""
         if microbatch.tree is not None and microbatch.is_kept:
             heights = (stack.height for stack in self._stacks.values())
-            self._missed_a_gradient |= max(heights) > microbatch.tree.past
+            self._missed_a_gradient |= max(heights, default=0) > microbatch.tree.past
+            self.forget_states(microbatch.tree)
 
     def failure(self) -> str | None:
         """Return why the step's gradient is wrong, if it is. This waits for the device."""
@@ -91,8 +136,8 @@ class KeyCache:
             return "positions that ran twice gave other keys the second time"
         return "a backward pass did not reach the kept keys" if self._missed_a_gradient else None
 
-    def _compare(self, kept: Tensor, again: Tensor) -> None:
-        tolerance = rounding_tolerance([again.dtype], again.device)
+    def _compare(self, kept: Tensor, again: Tensor, dtype: torch.dtype) -> None:
+        tolerance = rounding_tolerance([dtype], again.device)
         gap, size = (
             tensor.norm(dtype=widest_float(again)) for tensor in (kept[: len(again)] - again, again)
         )
@@ -136,3 +181,14 @@ class _Push(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return context.stack.exchange(gradient, context.past), None, None
+
+
+class _Reconnect(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, output: Tensor, state: Tensor, kept: list[Tensor]) -> Tensor:
+        context.kept = kept[0]
+        return output.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, context.kept.grad, None

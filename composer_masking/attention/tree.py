@@ -4,6 +4,7 @@ It computes what the model's own implementation would on that path alone, quirks
 skipping must not change a gradient.
 """
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -21,6 +23,7 @@ from composer_masking.attention.kernels import Kernel, MergedAttention
 from composer_masking.attention.sdpa import Rule, Sdpa
 from composer_masking.errors import MaskingError
 from composer_masking.models.facts import ModelFacts
+from composer_masking.models.records import masks_follow_positions
 from composer_masking.patching import patched
 from composer_masking.plan.layout import PrefixTree
 
@@ -31,9 +34,22 @@ _in_use: list["Attention"] = []
 _KNOWN_OPTIONS = frozenset(
     """
     scaling dropout sliding_window softcap s_aux is_causal
-    position_ids cache_position use_cache return_dict output_router_logits logits_to_keep
+    position_ids cache_position use_cache return_dict output_router_logits logits_to_keep labels
     """.split()
 )
+
+
+class LayerMask:
+    """What a model gets in place of a mask: the window of a causal one, if it has any."""
+
+    def __init__(self, window: int | None) -> None:
+        self.window = window
+
+    def __getitem__(self, index: tuple[Any, ...]) -> "LayerMask":
+        """Gemma 4 slices out the queries that it needs, which in our passes are all."""
+        if any(part not in (slice(None), slice(0, None)) for part in index):
+            raise TypeError("a layer takes a part of its mask, which flat attention does not know")
+        return self
 
 
 class Paths:
@@ -75,19 +91,27 @@ class Attention(ABC):
         self._config, self._family = facts.config, facts.family
         self._own = self._config._attn_implementation
         self._is_flash = facts.uses_flash_attention
-        self._num_calls = 0
+        self._num_layers, self._num_calls = facts.num_attention_layers, 0
 
     @property
     def ran_in_every_layer(self) -> bool:
         # Some models silently ignore the attention function that their config names.
-        return self._num_calls >= self._config.num_hidden_layers
+        return self._num_calls >= self._num_layers
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         _attention_functions().register(_NAME, _attend)
+        if masks_follow_positions():
+            sys.modules["transformers.masking_utils"].AttentionMaskInterface.register(
+                _NAME, _read_mask
+            )
         _in_use.append(self)
+        settings: dict[str, Any] = {"_attn_implementation_internal": _NAME}
+        if getattr(self._config, "use_bidirectional_attention", None) == "vision":
+            # Text has no such tokens, but Gemma 4 may still lay an empty overlay on its mask.
+            settings["use_bidirectional_attention"] = None
         try:
-            with patched(self._config, _attn_implementation_internal=_NAME):
+            with patched(self._config, **settings):
                 yield
         finally:
             _in_use.pop()
@@ -105,7 +129,8 @@ class Attention(ABC):
         is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         if not is_causal and query.shape[2] > 1:  # For one query, GPT-2 does not bother to say so.
             unknown.append("attention in both directions")
-        if mask is not None and not (isinstance(mask, Tensor) and mask.numel() <= 1):
+        is_blank = mask is None or (isinstance(mask, Tensor) and mask.numel() <= 1)
+        if not (is_blank or isinstance(mask, LayerMask)):
             unknown.append("a mask of its own")
         if unknown:
             raise MaskingError(
@@ -114,14 +139,20 @@ class Attention(ABC):
                 "set remove_padding: false in skip_masked_tokens",
             )
 
-    def __call__(self, module: nn.Module, *inputs: Tensor, **options: Any) -> Tensor:
+    def __call__(self, module: nn.Module, mask: Any, *inputs: Tensor, **options: Any) -> Tensor:
         """Attend. Inputs are (1, heads, positions, size), and the result swaps axes 1 and 2."""
         self._num_calls += 1
         device = inputs[0].device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         query, key, value = (t.squeeze(0).transpose(0, 1).to(dtype) for t in inputs)
-        rule = self._rule(module, query.shape[-1], options)
-        return self._attend(module, rule, query, key, value, options)[None]
+        rule = self._rule(module, mask, query.shape[-1], options)
+        if (size := value.shape[-1]) == query.shape[-1]:
+            return self._attend(module, rule, query, key, value, options)[None]
+        # Kernels take one head size, and zeros change neither a score nor a value.
+        most = max(size, query.shape[-1])
+        query, key, value = (F.pad(t, (0, most - t.shape[-1])) for t in (query, key, value))
+        result = self._attend(module, rule, query, key, value, options | {"scaling": rule.scale})
+        return result[None, ..., :size].contiguous()
 
     @abstractmethod
     def _attend(
@@ -129,13 +160,17 @@ class Attention(ABC):
     ) -> Tensor:
         """Attend, on tensors of (positions, heads, size)."""
 
-    def _rule(self, module: Any, head_size: int, options: dict[str, Any]) -> Rule:
+    def _rule(self, module: Any, mask: Any, head_size: int, options: dict[str, Any]) -> Rule:
         scale = options.get("scaling") or head_size**-0.5
-        if self._own == "eager" and not options.get("scaling"):
-            scale = self._family.eager_scale(module, scale)
-        has_one_window = self._family.has_one_window and not self._is_flash
-        has_one_window &= getattr(self._config, "layer_types", None) is None
-        window = self._config.sliding_window if has_one_window else options.get("sliding_window")
+        if self._own == "eager" and not options.get("scaling"):  # GPT-2 scales in it.
+            scale = scale if getattr(module, "scale_attn_weights", True) else 1.0
+            if getattr(module, "scale_attn_by_inverse_layer_idx", False):
+                scale /= module.layer_idx + 1
+        window = options.get("sliding_window")
+        if not self._is_flash and isinstance(mask, LayerMask):  # Only flash attention reads that.
+            window = mask.window
+        elif not self._is_flash and self._family.has_one_window:
+            window = self._config.sliding_window
         return Rule(
             scale=scale,
             dropout=options.get("dropout", 0.0),
@@ -200,10 +235,34 @@ class TreeAttention(Attention):
 # The branches differ in every microbatch, so a compiler would only compile this again and again.
 @torch.compiler.disable
 def _attend(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    **options: Any,
 ) -> tuple[Tensor, None]:
-    _in_use[-1].require_known(module, query, mask, options)
-    return _in_use[-1](module, query, key, value, **options), None
+    _in_use[-1].require_known(module, query, attention_mask, options)
+    return _in_use[-1](module, attention_mask, query, key, value, **options), None
+
+
+@torch.compiler.disable
+def _read_mask(mask_function: Callable[..., Tensor], **options: Any) -> Any:
+    """Return a LayerMask for a causal or a sliding mask. A layer refuses any other result."""
+    window = options.get("local_size")
+    edge = window or 2**20
+    # Around each edge of the window, near the start of a row and far along it.
+    queries = torch.tensor([1, edge - 1, edge, edge + 1, 7 * edge + 3], device="cpu")[:, None]
+    gaps = torch.tensor([-1, 0, 1, 2, edge - 1, edge, edge + 1], device="cpu")
+    keys, first = (queries - gaps).clamp(min=0), torch.zeros((), dtype=torch.long, device="cpu")
+    expected = (keys <= queries) & (queries - keys < (window or 2**62))
+    try:
+        # An overlay may look its positions up in the row, and so cannot be read off a few of them.
+        is_plain = not options.get("use_vmap")
+        is_plain = is_plain and mask_function(first, first, queries, keys).equal(expected)
+    except (IndexError, RuntimeError):
+        is_plain = False
+    return LayerMask(window) if is_plain else mask_function
 
 
 def _attention_functions() -> Any:

@@ -155,6 +155,8 @@ def with_fewer_gradients(model: nn.Module) -> Iterator[None]:
     assert facts is not None
     head = facts.module.get_output_embeddings()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    in_towers = {parameter for tower in facts.towers for parameter in tower.parameters()}
+    trained = sorted(trained, key=in_towers.__contains__)
     kept = {*trained[:1], *(() if head is None else head.parameters())}
     # FSDP has noted which parameters it reduces.
     is_sharded = any(

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from torch.nn.utils import get_total_norm
 
 from composer_masking.batches import Batch
 from composer_masking.config import IGNORE_INDEX, DistillationOptions, SkipOptions, WeightingOptions
@@ -93,6 +94,8 @@ class Engine(Verbs):
     """
 
     host: PyTorchHost
+    #: What a router loss is multiplied by, if not by the model's own coefficient.
+    _router_coefficient: float | None = None
 
     def __init__(
         self,
@@ -249,6 +252,8 @@ class Engine(Verbs):
         Return this rank's loss, and whether the model's own was seen to be no cross-entropy.
         """
         host, differences = self.host, [torch.tensor(False, device=self.host.device)]
+        # DDP waits for every gradient, also for those of the towers that text does not reach.
+        awaited = host.awaited_parameters(self.driver.facts.towers)
         checks_the_loss = step_loss is None and self.driver.has_a_foreign_loss
 
         def loss_of(step: Step, run: ModelPass, rows: Any) -> Tensor:
@@ -262,12 +267,13 @@ class Engine(Verbs):
                 terms = run.terms(predictions, spec)
             else:
                 terms = step_loss.terms(run.scores(predictions, spec), microbatch, rows)
-            terms += run.router_terms(outputs)
+            terms += run.router_terms(outputs, self._router_coefficient)
             if checks_the_loss and microbatch.targets:
                 differences.append(_has_another_loss(self.driver, outputs, predictions))
             if totals is not None:
                 _add_metrics(totals, predictions, rows[MAPPING])
-            return add_up(terms, plan, outputs, scale=factor, live=run.live)[TOTAL]
+            total = add_up(terms, plan, outputs, scale=factor, live=run.live)[TOTAL]
+            return sum((0 * parameter.flatten()[0] for parameter in awaited), start=total)
 
         repeats_dropout = plan.scored_positions > 0 and has_dropout(host.module)
         if repeats_dropout:
@@ -277,6 +283,11 @@ class Engine(Verbs):
             planner.running(plan, 0, 1 if self.max_positions else self._num_mappings) as step,
         ):
             losses = step.run(partial(loss_of, step), takes_gradients=True)
+        if awaited and not get_total_norm([parameter.grad for parameter in awaited]):
+            for parameter in awaited:
+                parameter.grad = None  # Or an optimizer would decay it.
+        #: This rank's part of each router loss of the latest step.
+        self._router_losses = step.router.losses if step.router else 0.0
         return torch.stack(losses).sum(), bool(torch.stack(differences).any())
 
     @contextmanager
@@ -305,7 +316,9 @@ class Engine(Verbs):
             is_sharded = any(isinstance(module, FSDPModule) for module in teacher.model.modules())
             distiller = Distiller(options, self.driver, teacher, is_sharded=is_sharded)
             runners += [ModelRunner(host, teacher, skipping, role="teacher", is_sharded=is_sharded)]
-        return Planner(host, self.driver, self._weighting, skipping, runners, distiller)
+        return Planner(
+            host, self.driver, self._weighting, skipping, runners, distiller, trains=is_trained
+        )
 
     def _spec_of(self, loss: Any, temperature: float) -> LossSpec:
         """Check the arguments of a step. Return what the head is to compute for ``loss``."""
@@ -344,6 +357,7 @@ class Engine(Verbs):
         *,
         reads_logprobs: bool = False,
         with_metrics: bool = False,
+        joins: bool = True,
     ) -> Plan:
         """Plan a batch. If the caller ``reads_logprobs``, the model's own loss does not matter."""
         planner.measure(lambda: as_the_engine_runs_it(mappings_in(batch)[0], self.driver))
@@ -352,7 +366,7 @@ class Engine(Verbs):
             measured = self.driver.measured
             if measured and measured.differs_from_cross_entropy and not reads_logprobs:
                 raise _not_cross_entropy(self.driver)
-            return read_step(batch, planner, numbers_mappings=with_metrics)
+            return read_step(batch, planner, numbers_mappings=with_metrics, joins=joins)
 
         def describe(rows: StepRows) -> list[float]:
             return [max(part.tokens + part.padding for part in rows.counts), len(rows.counts)]
@@ -406,7 +420,7 @@ def require_language_model(model: Any) -> None:
             "give a Hugging Face model with an LM head, such as one from AutoModelForCausalLM or "
             "AutoModelForSeq2SeqLM",
         )
-    has_coefficient = facts.router_coefficient_name is not None
+    has_coefficient = facts.router_coefficient is not None
     if facts.has_router_loss and not (has_coefficient and facts.returns_a_mapping):
         raise MaskingError(
             f"the engine cannot find the router loss of {facts.name} in its outputs",

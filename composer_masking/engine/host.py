@@ -39,7 +39,7 @@ class Host:
         self.model = model
         self.ranks, self.warn = ranks, WarnOnce()
         #: The results of start-up checks, which serve each precision that a model runs in.
-        self.parity_results: dict[Any, dict[str, str | None]] = {}
+        self.parity_results: dict[Any, dict[Any, str | None]] = {}
 
     @property
     def device(self) -> torch.device:
@@ -61,6 +61,10 @@ class Host:
 
     def to_device(self, batch: Any) -> Any:
         return tree_map_only(Tensor, lambda value: value.to(self.device, non_blocking=True), batch)
+
+    def transform(self, batch: Any) -> Any:
+        """Return what the trainer makes of a microbatch on the device, before the model gets it."""
+        return batch
 
     def gradient_sync(self, *, is_last: bool) -> AbstractContextManager[Any]:
         """Return the context of one microbatch, which says whether the ranks average in it."""
@@ -92,8 +96,12 @@ class Host:
         """Return a number that is equal on ranks with the same rows, where that has to be known."""
         return 0
 
+    def before_collective(self) -> None:
+        """Do what the trainer needs between a forward pass and a collective of ours."""
+
     def after_inference(self) -> None:
-        """Do what the trainer needs between passes without gradients and the next collective."""
+        """Do what the trainer needs once passes without gradients are over."""
+        self.before_collective()
 
     @contextmanager
     def dry_run(self, model: nn.Module) -> Iterator[None]:
@@ -146,6 +154,13 @@ class PyTorchHost(Host):
 
     def after_inference(self) -> None:
         self.reshard()
+
+    def awaited_parameters(self, modules: list[nn.Module]) -> list[Any]:
+        """Return the parameters of these modules whose gradient DDP waits for, used or not."""
+        waits = self._ddp is not None and not self._ddp.find_unused_parameters
+        return [
+            each for part in modules for each in part.parameters() if waits and each.requires_grad
+        ]
 
     def reshard(self) -> None:
         """Free the weights that FSDP2 keeps gathered after a forward pass. They would go stale."""

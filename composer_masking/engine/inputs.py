@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import chain, compress
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from composer_masking.config import IGNORE_INDEX
 from composer_masking.counting import Counts
 from composer_masking.distributed import Ranks
 from composer_masking.engine.planner import Planner
+from composer_masking.engine.router import ROUTER_GROUP
 from composer_masking.engine.slots import SLOT
 from composer_masking.engine.stages import KNOWN_INPUTS
 from composer_masking.errors import MaskingError, quote, require_count
@@ -32,11 +33,12 @@ from composer_masking.plan.documents import (
     without_restated_documents,
 )
 from composer_masking.plan.examples import STAYS_WITH, ExampleBatch
+from composer_masking.plan.flat import Flat
 
 #: The column that says which of its rank's mappings a row came in.
 MAPPING = "mapping_number"
 # The engine reads these itself, or adds them. "row" is the start-up check's.
-_ADDED_KEYS = {MAPPING, SLOT, STAYS_WITH}
+_ADDED_KEYS = {MAPPING, ROUTER_GROUP, SLOT, STAYS_WITH}
 _ENGINE_KEYS = {"loss_mask", "sequence_id", "shift_labels", "row", LOGIT_ROWS, *_ADDED_KEYS}
 _WHOLE_NUMBERS = {"input_ids", "labels", "attention_mask", "decoder_attention_mask"}
 
@@ -93,28 +95,27 @@ class StepRows:
     counts: list[Counts]
 
 
-def read_step(batch: Any, planner: Planner, *, numbers_mappings: bool) -> StepRows:
+def read_step(batch: Any, planner: Planner, *, numbers_mappings: bool, joins: bool) -> StepRows:
     """Check the mappings, and join them. ``numbers_mappings`` adds the column ``MAPPING``."""
-    mappings = [as_the_engine_runs_it(each, planner.driver) for each in mappings_in(batch)]
+    driver, stages = planner.driver, planner.stages
+    mappings = [as_the_engine_runs_it(each, driver) for each in mappings_in(batch)]
     sources = [planner.read(mapping) for mapping in mappings]
     for number, mapping in enumerate(mappings):
         _require_inputs(mapping)
         if numbers_mappings:
             mapping[MAPPING] = torch.full((len(mapping["labels"]),), number)
-    counts = [source.counts for source in sources]
-    is_packed = [_is_packed(source, planner.driver) for source in sources]
-    if not planner.stages.trims(sources):
-        return StepRows([*mappings], counts)
-    if any(is_packed):
-        if not (planner.stages.unpacks() and all(map(_can_unpack, compress(sources, is_packed)))):
-            return StepRows([*mappings], counts)
-        for number in compress(range(len(mappings)), is_packed):
-            rule = planner.driver.rule(planner.weighting, mappings[number])
+    counts, trims = [source.counts for source in sources], stages.trims(sources)
+    packed = [number for number, source in enumerate(sources) if _is_packed(source, driver)]
+    is_a_hybrid = bool(driver.facts and driver.facts.mixers)
+    if packed and (trims or is_a_hybrid) and stages.unpacks():
+        for number in (number for number in packed if _can_unpack(sources[number])):
+            rule = driver.rule(planner.weighting, mappings[number])
             mappings[number] = unpack(mappings[number], rule, None, keeps_width=False)
             sources[number] = planner.read(mappings[number])
-    elif len(mappings) == 1:
+    is_packed = any(_is_packed(sources[number], driver) for number in packed)
+    if is_packed or not (trims and joins) or (len(mappings) == 1 and not packed):
         return StepRows([*mappings], counts)
-    blocks = _in_one_form(mappings, sources, planner.driver)
+    blocks = _in_one_form(mappings, sources, driver)
     return StepRows([join(blocks, planner.weighting.ignore_index)], counts)
 
 
@@ -166,9 +167,18 @@ def _checked_prompts(prompts: Any, max_new_tokens: int, driver: ModelDriver) -> 
 
 
 def as_the_engine_runs_it(mapping: Batch, driver: ModelDriver) -> dict[str, Any]:
-    """Return the mapping without the keys that only repeat its positions, for a flat model type."""
-    is_flat = driver.layout_without_padding is not None
-    return without_restated_documents(mapping) if is_flat else dict(mapping)
+    """Return the mapping without the keys that say nothing new, for a flat model type."""
+    if driver.layout_without_padding is not Flat or driver.facts is None:
+        return dict(mapping)
+    rows = without_restated_documents(mapping)
+    if driver.facts.mixers and rows.keys() != mapping.keys() and "labels" in rows:
+        is_scored = (rows["labels"][:, 1:] >= 0) & (rows["position_ids"][:, 1:] == 0)
+        if is_scored.any() or position_jumps(rows)[rows["position_ids"] != 0].any():
+            return dict(mapping)  # They cannot be unpacked, so its kernels need those keys.
+    for key in ("token_type_ids", "mm_token_type_ids") if driver.facts.towers else ():
+        if isinstance(rows.get(key), Tensor) and not rows[key].any():  # All of it is text.
+            del rows[key]
+    return rows
 
 
 def _is_packed(source: ExampleBatch, driver: ModelDriver) -> bool:

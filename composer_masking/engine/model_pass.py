@@ -11,9 +11,11 @@ from torch import Tensor
 
 from composer_masking.attention.cache import KeyCache
 from composer_masking.attention.kernels import Kernel
+from composer_masking.attention.states import TreeMixers
 from composer_masking.attention.tree import TreeAttention
 from composer_masking.batches import without_labels
 from composer_masking.config import Unit
+from composer_masking.engine.router import Balance, balancing_with, no_loss
 from composer_masking.errors import MaskingError
 from composer_masking.heads.base import (
     Head,
@@ -25,6 +27,7 @@ from composer_masking.heads.base import (
 )
 from composer_masking.loss import ROUTER, Term
 from composer_masking.models.driver import HuggingFaceDriver, ModelDriver
+from composer_masking.models.positionwise import on_distinct_positions
 from composer_masking.plan.layout import Microbatch
 
 
@@ -53,10 +56,19 @@ class ModelPass:
         self.device, self._cache = cache.device, cache
         #: Tensors that the backward pass must reach, so that the kept keys' gradient flows on.
         self.live: list[Tensor] = []
-        self._attention = None
-        if microbatch.tree is not None and driver.facts is not None:
-            self._attention = TreeAttention(microbatch.tree, driver.facts, cache, kernel)
-        self._is_second_pass = cache.awaits(microbatch)
+        self._is_second_pass = is_second = cache.awaits(microbatch)
+        #: What mixes the tokens of a flat row, in place of the model's own functions.
+        self._mixing: list[TreeAttention | TreeMixers] = []
+        #: What computes the model's router loss, unless it does so itself.
+        self.balance: Balance | None = None
+        tree, facts = microbatch.tree, driver.facts
+        if tree is not None and facts is not None:
+            self._mixing = [TreeAttention(tree, facts, cache, kernel)]
+            if facts.mixers:
+                self._mixing.append(TreeMixers(tree, facts, cache, is_second_pass=is_second))
+            if microbatch.is_kept and not is_second:
+                cache.forget_states(tree)
+            self.balance = no_loss if driver.has_an_exact_router_loss else None
 
     def inputs(self, batch: Any) -> Any:
         """Return what the model gets, for the microbatch's rows on the device."""
@@ -70,12 +82,12 @@ class ModelPass:
         return self.driver.keywords(self.inputs(batch), with_labels=with_labels)
 
     @torch.no_grad()
-    def compute_keys(self, batch: Any) -> None:
-        """Make the first pass over a microbatch that will run again with gradients."""
+    def rehearse(self, batch: Any) -> None:
+        """Run the body of a microbatch that will run again with gradients."""
         # Compiled, this would be one more graph for each shape.
         with torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "None of the inputs have requires_grad")
-            with self._cache.recording(self.microbatch), self.forward():
+            with self.forward():
                 self.driver.forward_without_loss(self.inputs(batch))
 
     @contextmanager
@@ -84,12 +96,16 @@ class ModelPass:
         with self._attending() as stack, self.head.running(self.microbatch, self.device):
             if self._is_second_pass:
                 stack.enter_context(self._cache.replaying(self.microbatch))
+            if self.balance is not None and self.driver.facts is not None:
+                stack.enter_context(balancing_with(self.driver.facts, self.balance))
             yield
-        if self._attention is not None and not self._attention.ran_in_every_layer:
-            raise MaskingError(
-                f"{self.driver.name} did not use the attention that it was given",
-                "turn remove_padding off",
-            )
+        for mixing in self._mixing:
+            if not mixing.ran_in_every_layer:
+                what = "attention" if mixing is self._mixing[0] else "convolutions and scans"
+                raise MaskingError(
+                    f"{self.driver.name} did not use the {what} that it was given",
+                    "turn remove_padding off",
+                )
 
     @contextmanager
     def backward(self) -> Iterator[None]:
@@ -117,12 +133,12 @@ class ModelPass:
             values = spec.value_head(self._hidden_states.take(self.microbatch.targets))
         return Scores(logprobs, entropies, values)
 
-    def router_terms(self, outputs: Any) -> list[Term]:
-        """Return the load-balancing loss of a mixture of experts, if it has one."""
-        loss = self.driver.router_loss(outputs)
-        return (
-            [] if loss is None else [Term(ROUTER, loss, self.microbatch.counts.tokens, Unit.TOKENS)]
-        )
+    def router_terms(self, outputs: Any, coefficient: float | None = None) -> list[Term]:
+        """Return any load-balancing loss, times the model's own coefficient or this one."""
+        if (loss := self.driver.router_loss(outputs)) is None:
+            return []
+        loss = loss if coefficient is None else coefficient * outputs["aux_loss"]
+        return [Term(ROUTER, loss, self.microbatch.counts.tokens, Unit.TOKENS)]
 
     def predict(self, batch: Any, spec: LossSpec) -> HeadOutput:
         """Run the model without its own loss, and read its predictions."""
@@ -138,8 +154,11 @@ class ModelPass:
     @contextmanager
     def _attending(self) -> Iterator[ExitStack]:
         with ExitStack() as stack:
-            if self._attention is not None:
-                stack.enter_context(self._attention.in_use())
+            for mixing in self._mixing:
+                stack.enter_context(mixing.in_use())
+            if (copies := self.microbatch.copies) is not None:
+                modules = self.driver.positionwise
+                stack.enter_context(on_distinct_positions(modules, copies.to(self.device)))
             if self._is_second_pass and self._cache.draws:
                 # Compiled code would draw other numbers than the first pass did.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))

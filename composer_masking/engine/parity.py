@@ -5,13 +5,13 @@ or evaluated, it compares logits. All ranks run the same passes, on the run's de
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from composer_masking.attention.cache import KeyCache
 from composer_masking.attention.kernels import KERNELS, Kernel
@@ -19,6 +19,7 @@ from composer_masking.attention.sdpa import Rule, Sdpa
 from composer_masking.attention.tree import Paths
 from composer_masking.batches import Batch
 from composer_masking.config import WeightingOptions
+from composer_masking.distributed import Ranks
 from composer_masking.engine.comparison import (
     Comparer,
     Gap,
@@ -33,10 +34,12 @@ from composer_masking.errors import describe_error
 from composer_masking.heads.base import ChunkedPredictions, DenseHead, Head, LossSpec, find_logits
 from composer_masking.masks import MaskRule
 from composer_masking.models.driver import ModelDriver
+from composer_masking.models.positionwise import find_positionwise
 from composer_masking.models.probe import WIDTH, WINDOW, probe_batch, probe_rows
 from composer_masking.models.switches import in_mode, with_narrow_windows
 from composer_masking.patching import patched
-from composer_masking.plan.costs import Budget
+from composer_masking.plan.costs import Budget, Rounding
+from composer_masking.plan.deduplicated import Deduplicated
 from composer_masking.plan.examples import read_examples
 from composer_masking.plan.layout import Layout, Microbatch, Padded, PrefixTree
 from composer_masking.plan.plan import Plan, make_plan
@@ -71,17 +74,19 @@ class ParityCheck:
         # A subclass's own shift is measured only at the first step.
         shifts = driver.family.shifts if driver.loss_shift is None else driver.loss_shift
         rule = MaskRule(shift_labels=bool(shifts), is_encoder_decoder=driver.has_decoder)
-        self._source = read_examples(batch, rule, WeightingOptions())
         # Such a hook may step an optimizer.
         acts_on_gradients = any(p._post_accumulate_grad_hooks for p in driver.model.parameters())
         self.takes_gradients = (
             is_trained and driver.loss_shift is not None and not acts_on_gradients
         )
+        self._source = self._as_it_is = read_examples(batch, rule, WeightingOptions())
+        if self.takes_gradients and driver.has_an_exact_router_loss:
+            self._source = read_examples(batch, rule, WeightingOptions(), needs_every_token=True)
         #: What flat rows attend with.
         self.kernel: type[Kernel] | None = None
         self._whole = Budget(len(self._source.examples))
         self._comparison = self._compared_with(
-            partial(self._run, Padded(), DenseHead(), self._whole)
+            partial(self._run, Padded(), DenseHead(), self._whole, is_reference=True)
         )
 
     @property
@@ -127,6 +132,42 @@ class ParityCheck:
 
         return self._compare(gap, "logits were")
 
+    def transform_failure(self) -> str | None:
+        """Return why the driver's ``logit_transform`` is not what the model does to its logits.
+
+        A new model's logits are too small to show a soft-cap, so large ones are put in their place.
+        """
+        planted: list[Tensor] = []
+
+        def plant(module: nn.Module, args: Any, logits: Tensor) -> Tensor | None:
+            if not args[0].is_floating_point():  # A tied MPT also looks its inputs up in it.
+                return None
+            ramp = torch.linspace(-5, 5, logits.shape[-1], device=logits.device).sinh()
+            planted.append(ramp.to(logits.dtype))
+            return planted[-1].expand_as(logits).clone()
+
+        def errors() -> Gap:
+            head = self._driver.output_embedding
+            assert head is not None
+            with self._trial(is_training=False), head.register_forward_hook(plant):
+                comparer = self._compared_with(lambda: find_logits(self._forward())[0, 0].float())
+                return comparer.gap(
+                    lambda: self._driver.logit_transform(planted[-1]).flatten().float()
+                )
+
+        return self._compare(errors, "logits were")
+
+    def positionwise(self) -> list[nn.Module]:
+        """Return the modules that may run each distinct position of these rows only once."""
+        source = self._as_it_is
+        copies = Deduplicated(rounding=Rounding(WIDTH)).copies(source, source.examples)
+        with self._trial(is_training=False), suppress(Exception):  # The comparison shows an error.
+            return find_positionwise(self._facts, copies, self._forward)
+        return []
+
+    def _forward(self) -> Any:
+        return self._driver.forward_without_loss(self._host.to_device(self._as_it_is.batch))
+
     def _compare(self, measure: Callable[[], Gap], what: str) -> str | None:
         rows = "on a tiny input" if self._is_made_up else "on some of the batch's rows"
         try:
@@ -158,6 +199,8 @@ class ParityCheck:
     @property
     def has_a_kernel(self) -> bool:
         """Whether PyTorch has an attention kernel for this device, precision and head size."""
+        if not self._facts.num_attention_layers:
+            return False
         kernel, (dtype, *_, size) = KERNELS.get(self._host.device.type), self._attention_form()
         return kernel is not None and kernel.takes(dtype, size, None)
 
@@ -182,11 +225,18 @@ class ParityCheck:
             getattr(config, "head_dim", None) or config.hidden_size // heads,
         )
 
-    def _run(self, layout: Layout, head: Head, budget: Budget) -> Tensor:
+    def _run(
+        self, layout: Layout, head: Head, budget: Budget, *, is_reference: bool = False
+    ) -> Tensor:
         """Return the folded gradient of the mean loss, or else the targets' logits."""
         model, device = self._driver.model, self._host.device
         gathers = None if isinstance(head, DenseHead) else WIDTH
-        plan = make_plan([self._source], layout, budget, gather_multiple=gathers)
+        plan = make_plan(
+            [self._as_it_is if is_reference else self._source],
+            layout,
+            budget,
+            gather_multiple=gathers,
+        )
 
         def model_pass(microbatch: Microbatch, cache: KeyCache) -> ModelPass:
             if gathers and microbatch.gathered_positions is None:  # Nearly all are targets.
@@ -194,7 +244,7 @@ class ParityCheck:
             return ModelPass(self._driver, head, microbatch, cache, self.kernel)
 
         # The comparison has chosen the precision, and the trainer's scaler and wrappers stay out.
-        step = Step(Host(model, self._host.ranks), plan, [model_pass])
+        step = Step(Host(model, Ranks(device)), plan, [model_pass])
         # Each run draws the same numbers, and starts with no weight cast by an earlier one.
         with torch.random.fork_rng([device] if device.type == "cuda" else []), closing(step):
             torch.clear_autocast_cache()
@@ -214,11 +264,18 @@ class ParityCheck:
         with run.forward():
             outputs = driver.forward(run.inputs(batch))
             predictions = run.read(outputs, LossSpec(gradient_scale=scale))
+        router_loss = driver.router_loss(outputs)
         if isinstance(predictions, ChunkedPredictions):
-            router_loss = driver.router_loss(outputs)
-            return scale * (predictions.means[0] + (0 if router_loss is None else router_loss))
-        loss = driver.loss(outputs, batch)
-        return scale * (loss["total"] if isinstance(loss, Mapping) else loss)
+            loss = predictions.means[0]
+        else:
+            loss = driver.loss(outputs, batch)
+            loss = loss["total"] if isinstance(loss, Mapping) else loss
+            loss = loss if router_loss is None else loss - router_loss
+        if router_loss is None:
+            return scale * loss
+        share = run.microbatch.counts.tokens / plan.global_counts.tokens
+        # A microbatch without targets has no mean of them.
+        return _LOSS_SCALE * share * router_loss + (scale * loss if scale else 0)
 
 
 def _logits_and_rows(run: ModelPass, batch: Any) -> tuple[Tensor, Tensor]:

@@ -50,12 +50,14 @@ class Planner:
         skipping: SkipOptions = NO_SKIPPING,
         runners: Sequence[ModelRunner] = (),
         distiller: Distiller | None = None,
+        *,
+        trains: bool = False,
     ) -> None:
         self.host, self.driver, self.weighting = host, driver, weighting
         self.stages = Stages(host, driver, weighting, skipping, runners)
         self._frozen = [runner.driver for runner in runners[1:]]
         self.runners, self._max_positions = runners, skipping.max_positions
-        self._distiller = distiller
+        self._distiller, self._trains = distiller, trains
         self._has_collective_passes = any(runner.is_sharded for runner in runners)
 
     def measure(
@@ -80,7 +82,7 @@ class Planner:
     def _excerpt(self, get_batch: Callable[[], Any]) -> dict[str, Any] | None:
         try:
             source = self.read(get_batch(), runs_every_row=True)
-            if self.stages.unknown_inputs(source):
+            if self.stages.unknown_inputs(source) or self.stages.rope_reasons([source]):
                 return None  # Nothing is skipped in such a batch.
             return excerpt_of(source, KNOWN_INPUTS, self._max_positions)
         except Exception:
@@ -118,7 +120,9 @@ class Planner:
         self.driver.require_tokens(batch)
         self.driver.align_metrics(rule)
         masker = self.driver.masker(rule, self._frozen)
-        source = read_examples(batch, rule, self.weighting, masker, runs_every_row=runs_every_row)
+        is_routed = self._trains and self.driver.has_an_exact_router_loss and rule.shifts(batch)
+        needs = {"runs_every_row": runs_every_row, "needs_every_token": is_routed}
+        source = read_examples(batch, rule, self.weighting, masker, **needs)
         return replace(source, max_seq_len=self.host.max_seq_len)
 
     def plan(
@@ -203,6 +207,7 @@ class Planner:
             # A rank reports the counts of its loader's rows, wherever those run.
             counts = Counts.total(source.counts for source in loaded)
             stats = replace(plan.ranks[0], counts=counts, bytes_sent=bytes_sent)
+            stats = stats if parts is None else replace(stats, sources=0)
             return replace(plan, ranks=(stats,), has_arrivals=bool(parts))
 
         if not self.host.is_sharded:

@@ -1,6 +1,8 @@
 """One model for the length of a run: its heads, and what rules out each stage of skipping."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -20,7 +22,11 @@ from composer_masking.models.driver import ModelDriver
 from composer_masking.models.facts import shape_of
 from composer_masking.models.misreading import require_understood
 from composer_masking.models.modifications import Modification
+from composer_masking.models.probe import probe_batch
+from composer_masking.models.records import BOTH_SIDES
+from composer_masking.plan.columns import take_rows
 from composer_masking.plan.costs import Costs, Rounding
+from composer_masking.plan.deduplicated import Deduplicated
 from composer_masking.plan.flat import Flat
 from composer_masking.plan.layout import Layout, Microbatch, Padded
 from composer_masking.plan.trimmed import Trimmed
@@ -55,7 +61,7 @@ class ModelRunner:
     ) -> None:
         self.driver, self.role = driver, role
         if driver.facts is not None:
-            require_understood(driver.facts.config, driver.name)
+            require_understood(driver.facts.module.config, driver.name)
         self._host, self._skipping, self._is_trained = host, skipping, is_trained
         self.is_compiled = _is_compiled(driver.model if role else host.model)
         self.is_sharded = is_sharded if role else host.is_sharded
@@ -99,6 +105,8 @@ class ModelRunner:
         if (structure := self.driver.structure()) != self._structure:
             self._structure, self.has_changed = structure, True
             self._remove_heads()
+            if self.driver.facts is not None:
+                self.driver.facts.forget_modules()
             self.hooks.follow(_around_the_logits(self.driver))
         self.note_modifications()
 
@@ -190,7 +198,15 @@ class ModelRunner:
     def _check_made_up_rows(self) -> None:
         if not self._has_a_check:
             return
-        parity, driver = self._parity(), self.driver
+        driver, results = self.driver, self._host.parity_results
+        if (driver.model, "is not flat") in results:
+            driver.family = replace(driver.family, trimming=BOTH_SIDES)
+        if not (self._failures or driver.family.is_pinned or driver.family.trimming is None):
+            self._measure_the_loss()
+        parity = self._parity()
+        if not self._failures and isinstance(self._candidates(parity).rearranged, Deduplicated):
+            results[driver.model, "positionwise"] = dict.fromkeys(parity.positionwise())
+        driver.positionwise = results.get((driver.model, "positionwise"), ())
         if isinstance(self._candidates(parity).rearranged, Flat) and parity.has_a_kernel:
             reason = parity.kernel_failure()
             self.kernel = parity.kernel = None if reason else KERNELS[self._host.device.type]
@@ -201,10 +217,28 @@ class ModelRunner:
         if self._failures:  # The model has been checked in another precision, or an earlier fit.
             return
         self._failures.update(self._find_failures(parity))
+        if driver.layout_without_padding is Flat and (why := self._failures.get("remove_padding")):
+            self._host.warn_of_speed(
+                f"remove_padding is off outside the linear layers, because {why}"
+            )
+            results[driver.model, "is not flat"] = {}
+            self._failures.clear()
+            self._check_made_up_rows()
+            return
+        if self._failures.get("chunk_logits", "it was not tried") is None:
+            self._failures["chunk_logits"] = parity.transform_failure()
         unmasked = {"position_ids": torch.zeros(())}
         if driver.loss_shift and not driver.attends_across_documents(unmasked):
             self._failures["documents"] = parity.documents_failure()
         self.forget_weights()
+
+    def _measure_the_loss(self) -> None:
+        """Find out whether the loss of a decoder that no test pins is the plain cross-entropy."""
+        driver, host = self.driver, self._host
+        assert driver.facts is not None
+        row = take_rows(probe_batch(driver.facts.config, has_decoder=False), [0], num_rows=4)
+        with suppress(Exception), host.dry_run(driver.model):  # Or it is measured on a real row.
+            driver.measured = driver.measure(host.to_device(row))
 
     def _candidates(self, parity: ParityCheck) -> _Candidates:
         driver, options = self.driver, self._skipping

@@ -108,7 +108,9 @@ class Sampler:
             *driver.obstacles("remove_padding"),
             *host.obstacles("remove_padding", driver),
         ]
-        if driver.layout_without_padding is Flat and self._skipping.remove_padding:
+        # A hybrid's states, and RoPE that follows a row's length, need the model's own cache.
+        is_flat = driver.layout_without_padding is Flat and self._skipping.remove_padding
+        if is_flat and not (self._facts.mixers or self._facts.rope_threshold):
             yield from [] if against_flat else [FlatDecoder]
         # Only `generate` can size a cache that does not grow. Under FSDP, a rank that runs its
         # encoder cannot keep step with one that does not.

@@ -1,5 +1,6 @@
 """Which stages of skipping are exact for this run. The others are turned off, with a reason."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,12 +14,13 @@ from composer_masking.heads.sparse import MergedHead, SparseHead
 from composer_masking.masks import DECODER_KEYS
 from composer_masking.models.driver import ModelDriver
 from composer_masking.models.records import BOTH_SIDES, FLAT
+from composer_masking.models.switches import has_dropout
 from composer_masking.plan.columns import ENCODER_KEYS
 from composer_masking.plan.costs import Budget, Costs, Rounding
+from composer_masking.plan.deduplicated import Deduplicated
 from composer_masking.plan.examples import ExampleBatch
 from composer_masking.plan.flat import Flat
 from composer_masking.plan.layout import AsGiven, Layout, Microbatch, Padded
-from composer_masking.plan.packed import Packed
 from composer_masking.plan.trimmed import WIDTH_MULTIPLE, Trimmed
 
 KNOWN_INPUTS = ENCODER_KEYS | {"labels", *DECODER_KEYS}
@@ -82,8 +84,8 @@ class Stages:
         is_on = {
             "trim_padding": trims and may_skip,
             "sparse_logits": gathers and may_skip,
-            "remove_padding": isinstance(layout, Flat | Packed),
-            "share_prefixes": isinstance(layout, Flat) and layout.shares_prefixes,
+            "remove_padding": isinstance(layout, Flat | Deduplicated),
+            "share_prefixes": isinstance(layout, Flat | Deduplicated) and layout.shares_prefixes,
             "keep_keys": isinstance(layout, Flat) and layout.keeps_keys,
             "chunk_logits": chunks,
             "balance_ranks": trims and may_skip and len(sources) == 1 and self.balances(),
@@ -93,8 +95,24 @@ class Stages:
 
     def trims(self, sources: Sequence[ExampleBatch]) -> bool:
         """Return whether these examples may be regrouped, and run at another width."""
-        reasons = self._batch_reasons(sources, self._host.positions_multiple)
+        reasons = [*self._batch_reasons(sources, self._host.positions_multiple)]
+        reasons += self.rope_reasons(sources)
         return self.may_trim(sources[0].shifts) and self._allows("trim_padding", reasons)
+
+    def rope_reasons(self, sources: Sequence[ExampleBatch]) -> list[str]:
+        """Return a reason for each model whose RoPE these rows are wide enough to rescale."""
+
+        def width(source: ExampleBatch) -> int:
+            positions = source.batch.get("position_ids")
+            return source.widths[0] if positions is None else int(positions.max()) + 1
+
+        facts = (runner.driver.facts for runner in self._runners)
+        return [
+            f"{each.rope_threshold[0]} RoPE changes with the width of a batch past "
+            f"{each.rope_threshold[1]:,}"
+            for each in facts
+            if each and each.rope_threshold and not each.is_within_rope(max(map(width, sources)))
+        ]
 
     def may_trim(self, shifts: bool) -> bool:
         """Return whether the models and the host allow ``trim_padding``."""
@@ -126,9 +144,13 @@ class Stages:
 
     def unpacks(self) -> bool:
         """Return whether documents that the model keeps apart may run flat, each as an example."""
+        if self._driver.layout_without_padding is not Flat:
+            return False
+        if self._driver.facts and self._driver.facts.mixers:
+            return True  # The model's own mixers would carry one document into the next.
         is_wanted = self.wanted.remove_padding and self.wanted.sparse_logits
-        is_possible = self._driver.layout_without_padding and self._runners[0].keeps_documents_apart
-        return bool(is_wanted and is_possible) and self._run_allows("remove_padding")
+        is_possible = is_wanted and self._runners[0].keeps_documents_apart
+        return bool(is_possible) and self._run_allows("remove_padding")
 
     def unknown_inputs(self, source: ExampleBatch) -> list[str]:
         """Return the keys of a batch that a model reads, and that no layout knows how to cut."""
@@ -205,19 +227,26 @@ class Stages:
         is_compiled = any(runner.is_compiled for runner in self._runners)
         rounding = Rounding(host.positions_multiple, is_compiled, budget.positions)
         config, is_on_cpu = facts and facts.layer_config, host.device.type == "cpu"
+        costs = Costs.of(config, is_sharded=host.is_sharded, is_on_cpu=is_on_cpu)
+        if sources[0].needs_every_token:  # One more microbatch may take a pass to count experts.
+            costs = replace(costs, enough=math.inf)
         trimmed = Trimmed(
-            trims_left=all(driver.family.trimming in (BOTH_SIDES, FLAT) for driver in drivers),
+            trims_left=all(map(_trims_left, drivers)),
             rounding=replace(rounding, multiple=max(WIDTH_MULTIPLE, rounding.multiple)),
-            costs=Costs.of(config, is_sharded=host.is_sharded, is_on_cpu=is_on_cpu),
+            costs=costs,
         )
         is_wanted = self.wanted.remove_padding and gathers and kind and sources[0].shifts
         if not (is_wanted and self._run_allows("remove_padding")):
             return trimmed
         if not all(driver.can_rearrange(source) for driver in drivers for source in sources):
             return trimmed
-        if kind is Packed:
-            return Packed(trimmed)
-        is_relative = all(driver.family.has_relative_positions for driver in drivers)
+        if kind is Deduplicated:
+            # Copies of a position would differ after any dropout between the shared layers.
+            drops = any(has_dropout(driver.model, driver.positionwise) for driver in drivers)
+            if is_compiled or drops:
+                return trimmed
+            return Deduplicated(False, trimmed.rounding, costs, self.wanted.share_prefixes)
+        is_relative = all(each.facts and each.facts.has_relative_positions for each in drivers)
         spares = any(driver.facts and driver.facts.holds_scores for driver in drivers)
         return Flat(
             trimmed, self.wanted.share_prefixes, is_relative, rounding, spares_scores=spares
@@ -266,6 +295,11 @@ class Stages:
             yield from (f"the model is passed {key!r}" for key in self.unknown_inputs(source))
         if any(width % width_multiple for source in sources for width in source.widths):
             yield f"fp8 needs the loader's width to be a multiple of {width_multiple}"
+
+
+def _trims_left(driver: ModelDriver) -> bool:
+    takes_positions = driver.family.trimming in (BOTH_SIDES, FLAT)
+    return takes_positions and driver.facts is not None and driver.facts.ignores_left_padding
 
 
 def _in(runner: ModelRunner, reasons: Iterable[str]) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The engine's one loop over microbatches. Training, scoring and the start-up check all run it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from composer_masking.distributed import local_part
 from composer_masking.engine.distillation import Distiller
 from composer_masking.engine.host import Host
 from composer_masking.engine.model_pass import ModelPass
+from composer_masking.engine.router import RouterLoss
 from composer_masking.heads.base import LossSpec, ScoredLogits
 from composer_masking.plan.layout import Microbatch
 from composer_masking.plan.plan import Plan
@@ -43,6 +45,7 @@ class Step:
         self.plan, self._host, self._models, self._distiller = plan, host, models, distiller
         self._caches = [KeyCache(plan.outlines, host.device) for _ in models]
         self._sum = GradientSum(host.model, plan.num_microbatches, stock_microbatches)
+        self.router = RouterLoss(host, plan) if plan.router_groups else None
         #: The teacher's logits for each kept microbatch, by its depth, until that is trained on.
         self._teacher_logits: dict[int, ScoredLogits] = {}
 
@@ -74,15 +77,21 @@ class Step:
     def start(self, index: int, microbatch: Microbatch) -> ModelPass:
         """Return a microbatch's training pass, after computing the kept keys that it reads."""
         self._sum.before_microbatch(index)
+        if index == 0 and self.router is not None and self.plan.counts_experts_first:
+            self._count_experts(self.router)
         for kept in self.plan.key_passes[index]:
             batch = self._host.to_device(kept.batch)
-            with self._host.autocast():
-                self._pass(kept.without_targets()).compute_keys(batch)
+            run = self._pass(kept.without_targets())
+            with self._host.autocast(), self._caches[0].recording(kept):
+                run.rehearse(batch)
             if self._distiller is not None:
                 logits = self._run_teacher(batch, kept)
                 if kept.tree is not None and kept.is_kept:
                     self._teacher_logits[kept.tree.past] = logits
-        return self._pass(microbatch)
+        run = self._pass(microbatch)
+        if self.router is not None:
+            run.balance = partial(self.router.mean, microbatch)
+        return run
 
     def loss_spec(self, batch: Any, microbatch: Microbatch) -> LossSpec:
         """Run any teacher on a microbatch, and return what the model's logits will train on."""
@@ -110,6 +119,18 @@ class Step:
         """Leave the whole gradient in ``.grad``, and free the kept keys."""
         self._sum.close()
         self._caches, self._teacher_logits = [], {}
+
+    def _count_experts(self, router: RouterLoss) -> None:
+        host, plan = self._host, self.plan
+        # A rank without rows runs a filler, as does each under FSDP until the others are done.
+        fillers = plan.microbatches[len(plan.cut) :]
+        fillers = fillers if host.is_sharded else fillers[: not plan.outlines]
+        for microbatch in chain(plan.in_forward_order, fillers):
+            run = self._pass(microbatch.without_targets())
+            run.balance = partial(router.count, microbatch)
+            with host.autocast():
+                run.rehearse(host.transform(host.to_device(microbatch.batch)))
+        router.finish_counting()
 
     def _pass(self, microbatch: Microbatch) -> ModelPass:
         return self._models[0](microbatch, self._caches[0])

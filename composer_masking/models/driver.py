@@ -16,13 +16,13 @@ from composer_masking.models.facts import (
     MeasuredLoss,
     ModelFacts,
     linear_parts,
-    masks_follow_positions,
     measure_loss,
     vocabulary_of,
 )
 from composer_masking.models.modifications import Modification, is_stock
-from composer_masking.models.records import FLAT, Family, LogitTransform
+from composer_masking.models.records import FLAT, Family, LogitTransform, masks_follow_positions
 from composer_masking.patching import inherits
+from composer_masking.plan.deduplicated import Deduplicated
 from composer_masking.plan.documents import keep_documents_apart, position_jumps
 from composer_masking.plan.examples import ExampleBatch, LabelMasker
 from composer_masking.plan.flat import Flat
@@ -42,10 +42,12 @@ class ModelDriver:
         self.name = type(model).__name__
         self.facts = ModelFacts.inside(model)
         #: The model type's record, or that of an untested type if the model has its own loss.
-        self.family = Family()
+        self.family = Family(None, is_pinned=False)
         #: The keys of a batch that reach the Hugging Face model, where that is known.
         self.forward_args: Collection[str] = ()
         self.measured: MeasuredLoss | None = None
+        #: The modules that the start-up check has found to treat each position alone.
+        self.positionwise: Collection[nn.Module] = ()
 
     # Which labels are targets.
 
@@ -114,7 +116,7 @@ class ModelDriver:
 
     @property
     def is_cross_entropy(self) -> bool:
-        """Whether a test pins that the loss over the targets is their plain cross-entropy."""
+        """Whether the loss over the targets is their plain cross-entropy, as pinned or measured."""
         return False
 
     @property
@@ -147,12 +149,21 @@ class ModelDriver:
         return self.facts is not None and self.facts.has_router_loss
 
     @property
+    def has_an_exact_router_loss(self) -> bool:
+        """Whether it has a router loss, and a step can make that the whole batch's."""
+        return (
+            not self.has_own_loss
+            and self.facts is not None
+            and self.facts.has_the_usual_router_loss
+        )
+
+    @property
     def output_embedding(self) -> nn.Module | None:
         return self.facts.module.get_output_embeddings() if self.facts else None
 
     def needs_of_stock_microbatches(self) -> Iterator[str]:
         """Yield why its loss, when it is trained, needs stock's microbatches."""
-        if self.has_router_loss:
+        if self.has_router_loss and not self.has_an_exact_router_loss:
             yield "an MoE router loss depends on which tokens share a microbatch"
 
     def obstacles(self, stage: Stage, *, shifts: bool = True) -> Iterator[str]:
@@ -226,7 +237,8 @@ class ModelDriver:
 
     @property
     def logit_transform(self) -> LogitTransform:
-        return self.family.logits(self.facts and self.facts.module)
+        assert self.facts is not None
+        return LogitTransform.of(self.facts.module, self.facts.config)
 
     # How to run it.
 
@@ -320,7 +332,7 @@ class HuggingFaceDriver(ModelDriver):
         return super().rule(weighting, batch)
 
     def require_tokens(self, batch: Batch) -> None:
-        if self.family.trimming is None or self.output_embedding is None:
+        if not self.family.is_pinned or self.facts.towers or self.output_embedding is None:
             return  # An untested type may take ids that are not in its embedding.
         embedding = self.facts.module.get_input_embeddings()
         for key, layer, lowest in [
@@ -344,7 +356,8 @@ class HuggingFaceDriver(ModelDriver):
         if layout.reorders_rows:
             spans = (span for each in source.examples if each.is_needed for span in each.spans)
             # A flat row leaves out the last target, which predicts nothing.
-            needed = max((span.stop for span in spans), default=0) - isinstance(layout, Flat)
+            needed = max((span.stop for span in spans), default=0)
+            needed -= isinstance(layout, Flat) and not source.needs_every_token
         positions = source.batch.get("position_ids")
         if isinstance(positions, Tensor) and "position_ids" in self.forward_args and needed > 0:
             needed = int(positions[:, :needed].max()) + 1
@@ -356,15 +369,19 @@ class HuggingFaceDriver(ModelDriver):
 
     @property
     def is_cross_entropy(self) -> bool:
-        return self.facts.pinned_shift is not None and not self.facts.is_patched
+        is_known, measured = self.facts.pinned_shift is not None, self.measured
+        if measured and self.family.trimming and not self.family.is_pinned:
+            is_plain = measured.has_logits and not measured.differs_from_cross_entropy
+            is_known = measured.shift == 1 and is_plain
+        return is_known and not self.facts.is_patched
 
     def router_loss(self, outputs: Any) -> Tensor | None:
-        name = self.facts.router_coefficient_name
+        coefficient = self.facts.router_coefficient
         balance = outputs.get("aux_loss") if isinstance(outputs, Mapping) else None
         is_added = self.measured is None or self.measured.adds_router_loss
-        if name is None or not isinstance(balance, Tensor) or not is_added:
+        if coefficient is None or not isinstance(balance, Tensor) or not is_added:
             return None
-        return getattr(self.facts.module, name) * balance
+        return getattr(*coefficient) * balance
 
     def obstacles(self, stage: Stage, *, shifts: bool = True) -> Iterator[str]:
         config = self.facts.config
@@ -394,16 +411,23 @@ class HuggingFaceDriver(ModelDriver):
 
     @property
     def layout_without_padding(self) -> type[Layout] | None:
-        return Flat if self.family.trimming == FLAT else None
+        if self.family.trimming == FLAT:
+            return Flat
+        is_a_decoder = self.family.trimming and self.family.shifts and not self.has_decoder
+        return Deduplicated if is_a_decoder else None
 
     def can_rearrange(self, source: ExampleBatch) -> bool:
         batch, (real,) = source.batch, source.real
-        # A window would count the padding between real tokens.
-        has_gap = (real.byte().diff(prepend=torch.zeros_like(real[:, :1]).byte()) == 1).sum(1) > 1
-        is_kept_apart = not self.attends_across_documents(batch) and position_jumps(batch).any()
         has_token_types = "token_type_ids" in batch and "token_type_ids" in self.facts.forward_args
-        has_only_tokens = "input_ids" in batch and "inputs_embeds" not in batch
-        return has_only_tokens and not (has_gap.any() or is_kept_apart or has_token_types)
+        if "input_ids" not in batch or "inputs_embeds" in batch or has_token_types:
+            return False
+        starts = real.byte().diff(prepend=torch.zeros_like(real[:, :1]).byte()) == 1
+        is_flat = self.layout_without_padding is Flat
+        if starts[:, 1:].any() and not (is_flat and self.facts.ignores_left_padding):
+            return False
+        is_kept_apart = not self.attends_across_documents(batch) and position_jumps(batch).any()
+        # A window would count the padding between real tokens.
+        return not (is_flat and (is_kept_apart or (starts.sum(1) > 1).any()))
 
     def attends_across_documents(self, batch: Batch) -> bool:
         is_unmasked = masks_follow_positions() and batch.get("attention_mask") is None
@@ -414,16 +438,16 @@ class HuggingFaceDriver(ModelDriver):
         if self.attends_across_documents(batch):
             return True
         has_marks = batch.get("seq_idx") is not None and "seq_idx" in self.forward_args
-        if has_marks and self.family.has_convolutions:
+        if has_marks and self.facts.mixers:
             return False  # Its convolutions read that, or refuse it.
         if has_kept_them_apart is not None:
             return not has_kept_them_apart
-        return self.family.has_convolutions or "position_ids" not in self.facts.forward_args
+        return bool(self.facts.mixers) or "position_ids" not in self.facts.forward_args
 
     def with_body_inputs(self, batch: Batch, inputs: Batch, device: torch.device) -> Batch:
         batch = {**super().with_body_inputs(batch, inputs, device), "use_cache": False}
-        if "attention_mask" in inputs:
-            return batch
+        if masks_follow_positions():  # With no mask, it would take each branch for a document.
+            return {**batch, "attention_mask": torch.ones_like(batch["input_ids"])}
         # A mask of four dimensions stops the model from building its own. Should any other
         # attention get to use this one, the result is NaN and not merely wrong.
         unused = torch.full((1, 1, 1, 1), math.nan, device=device)

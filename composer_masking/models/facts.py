@@ -5,7 +5,8 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import compress
 from typing import Any
 
 import torch
@@ -19,12 +20,14 @@ from composer_masking.models.modifications import (
     find_modifications,
     has_patched_cross_entropy,
     is_stock,
+    own_convolutions,
 )
-from composer_masking.models.records import FAMILIES, Family
+from composer_masking.models.records import family_of, text_config_of, usual_classes
 from composer_masking.patching import full_name, home_of, inherits
 
 # Where a mixture of experts keeps the coefficient of the `aux_loss` that it adds to its loss.
 _ROUTER_COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
+_SCALED_BY_POSITION = ("llama_4_scaling_beta", "attn_temperature_tuning")
 _TESTED_CODE = ("transformers.models.", "llmfoundry.")
 # These compute `F.linear(input, weight, bias)` and nothing else.
 _LINEAR_FORWARDS = (
@@ -54,13 +57,14 @@ class ModelFacts:
 
     def __init__(self, module: Any) -> None:
         self.module = module
-        self.config = module.config
+        #: That of its language model, if it is multimodal.
+        self.config = text_config_of(module.config)
         # FSDP2 swaps a module's class for a subclass of its own.
         self.cls = next(
             base for base in type(module).__mro__ if not base.__module__.startswith("torch.")
         )
         self.name = self.cls.__name__
-        self.family = FAMILIES.get(self.config.model_type, Family())
+        self.family = family_of(module.config, self.name)
         self.forward_args = _forward_args(module)
         # A classifier built on an encoder alone keeps the config of its encoder-decoder.
         self.has_decoder = (
@@ -110,12 +114,80 @@ class ModelFacts:
     def pinned_shift(self) -> bool | None:
         """Whether its loss shifts the labels, if a test pins that."""
         is_tested = full_name(self.cls).startswith(_TESTED_CODE) and self.has_tested_forward
-        is_tested &= self.name in self.family.classes.split() and not self.has_own_loss_function
+        classes = usual_classes(self.module.config.model_type, shifts=self.family.shifts)
+        is_tested &= (
+            self.family.is_pinned and self.name in classes and not self.has_own_loss_function
+        )
         return self.family.shifts if is_tested else None
 
     @property
-    def router_coefficient_name(self) -> str | None:
-        return next((name for name in _ROUTER_COEFFICIENTS if hasattr(self.module, name)), None)
+    def home(self) -> Any:
+        """The Python module that defines it."""
+        return sys.modules[self.cls.__module__]
+
+    @cached_property
+    def towers(self) -> list[nn.Module]:
+        """The parts of a multimodal model that a batch of text does not run."""
+        if self.config is self.module.config:
+            return []
+        modules = dict(self.module.named_modules())
+        is_text = (getattr(each, "config", None) is self.config for each in modules.values())
+        name = next(compress(modules, is_text), "")
+        holders = [
+            modules[".".join(name.split(".")[:depth])] for depth in range(name.count(".") + 1)
+        ]
+        on_the_way = {*holders, modules[name], self.module.get_output_embeddings()}
+        parts = (part for holder in holders for part in holder.children())
+        return [part for part in parts if name and not on_the_way.intersection(part.modules())]
+
+    def forget_modules(self) -> None:
+        """Have what was found among the modules be looked for again, as they have changed."""
+        for name in ("towers", "mixers", "num_attention_layers"):
+            vars(self).pop(name, None)
+
+    def text_modules(self) -> dict[str, nn.Module]:
+        """Return by name every module but those of the ``towers``."""
+        in_towers = {module for tower in self.towers for module in tower.modules()}
+        return {name: each for name, each in self.module.named_modules() if each not in in_towers}
+
+    @cached_property
+    def mixers(self) -> list[nn.Module]:
+        """A hybrid's layers that mix tokens by a convolution, and perhaps by a scan after it."""
+        return list(filter(own_convolutions, self.text_modules().values()))
+
+    @cached_property
+    def num_attention_layers(self) -> int:
+        if not self.mixers:
+            return self.config.num_hidden_layers * hasattr(self.config, "num_attention_heads")
+        return sum("is_causal" in vars(module) for module in self.text_modules().values())
+
+    @property
+    def has_relative_positions(self) -> bool:
+        """Whether only distances matter, as with RoPE and no scale that grows with the position."""
+        settings = {**vars(self.config), **(getattr(self.config, "rope_parameters", None) or {})}
+        has_rope = bool(settings.keys() & {"rope_theta", "rope_parameters", "rotary_emb_base"})
+        is_scaled = any(settings.get(name) for name in _SCALED_BY_POSITION)
+        return has_rope and self.family.has_relative_positions and not is_scaled
+
+    @property
+    def ignores_left_padding(self) -> bool:
+        """Whether padding leaves no trace. A mixer only zeroes its inputs, before any bias."""
+        parts = (part for mixer in self.mixers for part in mixer.modules())
+        return not any(isinstance(part, nn.Linear) and part.bias is not None for part in parts)
+
+    @property
+    def router_coefficient(self) -> tuple[Any, str] | None:
+        """The object and the name of what the model multiplies its router loss by."""
+        owners = [self.module, *[self.config] * hasattr(self.home, "load_balancing_loss_func")]
+        places = ((owner, name) for owner in owners for name in _ROUTER_COEFFICIENTS)
+        return next((place for place in places if hasattr(*place)), None)
+
+    @property
+    def has_the_usual_router_loss(self) -> bool:
+        """Whether its router loss is on, and is the one that `engine/router.py` can add up."""
+        function = getattr(self.home, "load_balancing_loss_func", None)
+        is_on = self.has_router_loss and self.router_coefficient and self.returns_a_mapping
+        return bool(is_on and self.has_tested_forward and _balances_as_usual(function))
 
     @property
     def uses_megablocks(self) -> bool:
@@ -125,7 +197,12 @@ class ModelFacts:
 
     @property
     def has_router_loss(self) -> bool:
-        return bool(getattr(self.config, "output_router_logits", False)) or self.uses_megablocks
+        if not getattr(self.config, "output_router_logits", False):
+            return self.uses_megablocks
+        # Some of Transformers' decoders, such as Llama 4, have the setting and no such loss.
+        is_known = full_name(self.cls).startswith("transformers.") and not self.has_decoder
+        has_experts = getattr(self.config, "num_local_experts", None) != 0
+        return not is_known or (has_experts and self.router_coefficient is not None)
 
     @property
     def uses_flash_attention(self) -> bool:
@@ -138,7 +215,7 @@ class ModelFacts:
 
     @property
     def returns_a_mapping(self) -> bool:
-        return self.config.return_dict and not getattr(self.config, "torchscript", False)
+        return self.module.config.return_dict and not getattr(self.config, "torchscript", False)
 
     def decoder_inputs(self, labels: Tensor) -> Tensor | None:
         """Return what a seq2seq model would derive from these labels; None if it does not say."""
@@ -154,7 +231,7 @@ class ModelFacts:
     def untested_parts(self, holder: nn.Module) -> Iterator[str]:
         """Yield why no test shows that this model, inside ``holder``, can skip anything."""
         if self.family.trimming is None:
-            yield f"model type {self.config.model_type!r} is not among those tested"
+            yield f"model type {self.module.config.model_type!r} is not among those tested"
         if not self.has_tested_forward:
             yield f"{self.name}.forward is not the one that was tested"
         # Prompt and prefix tuning add positions of their own, and ignore `position_ids`.
@@ -171,9 +248,7 @@ class ModelFacts:
     def modifications(self) -> Iterator[Modification]:
         if self.has_own_loss_function:
             yield Modification("the model has a loss_function of its own", False)
-        yield from find_modifications(
-            self.module, self.cls, has_convolutions=self.family.has_convolutions
-        )
+        yield from find_modifications(self.module, self.cls, self.text_modules(), self.config)
 
     @property
     def rope_threshold(self) -> tuple[str, int] | None:
@@ -196,8 +271,18 @@ class ModelFacts:
         is_an_encoder = hasattr(self.config, "type_vocab_size") and not is_decoder
         if shifts and (is_an_encoder or self._attends_both_ways):
             yield f"{self.name} attends in both directions"
-        if self._rope_kind is not None:
-            yield f"{self._rope_kind} RoPE changes with the width of the batch"
+        if self._rope_kind == "xpos":
+            yield "xpos RoPE changes with the width of the batch"
+
+    def is_within_rope(self, width: int) -> bool:
+        """Return whether a batch with this many positions to a row has RoPE's usual frequencies."""
+        if (rope := self.rope_threshold) is None:
+            return True
+        # Dynamic RoPE stays as a wider batch has left it, until one is narrower than its limit.
+        lengths = (vars(each).get("max_seq_len_cached", 0) for each in self.module.modules())
+        return width < rope[1] or (
+            width == rope[1] and (rope[0] != "dynamic" or max(lengths) <= width)
+        )
 
     @property
     def _attends_both_ways(self) -> bool:
@@ -208,7 +293,7 @@ class ModelFacts:
             or any(
                 vars(module).get("is_causal") is False
                 and not vars(module).get("is_cross_attention")
-                for module in self.module.modules()
+                for module in self.text_modules().values()
             )
         )
 
@@ -258,11 +343,6 @@ class ModelFacts:
         return next((kind for kind in kinds if kind in ("dynamic", "longrope", "xpos")), None)
 
 
-def masks_follow_positions() -> bool:
-    """Return whether Transformers, given no mask, builds one that keeps packed documents apart."""
-    return "transformers.masking_utils" in sys.modules  # From 4.53 on.
-
-
 @dataclass(frozen=True)
 class MeasuredLoss:
     """What running a model on one row has shown about its own loss."""
@@ -274,6 +354,22 @@ class MeasuredLoss:
     differs_from_cross_entropy: bool = field(default=False, compare=False)
     #: Whether it came with the logits, which a fused kernel does without.
     has_logits: bool = False
+
+
+@cache
+def _balances_as_usual(function: Any) -> bool:
+    """Return whether a function gives ``E · Σ f · P`` over the real tokens of all layers."""
+    if home_of(function).startswith("composer_masking."):  # A step has already put ours in.
+        return True
+    names = ["gate_logits", "num_experts", "top_k", "attention_mask"]
+    if function is None or list(inspect.signature(function).parameters) != names:
+        return False
+    with torch.autocast("cpu", enabled=False):
+        logits = 3 * torch.randn(2, 6, 5, generator=torch.Generator().manual_seed(0), device="cpu")
+        shares = logits[:, :4].flatten(0, 1).softmax(1)
+        chosen = shares.topk(2).indices.flatten().bincount(minlength=5) / len(shares)
+        mask = torch.tensor([[1, 1, 1], [1, 0, 0]], device="cpu")
+        return bool(function(tuple(logits), 5, 2, mask).isclose(5 * chosen @ shares.mean(0)))
 
 
 def _forward_args(module: nn.Module) -> frozenset[str]:
@@ -299,7 +395,7 @@ def measure_loss(facts: ModelFacts, forward: Callable[[Batch], Any], row: Batch)
         for key, value in row.items()
         if key != "position_ids" and value is not None
     }
-    labels, name = row["labels"], facts.router_coefficient_name
+    labels, router = row["labels"], facts.router_coefficient
     label = labels.max().clamp(min=1)
     if facts.has_decoder and "decoder_inputs_embeds" not in inputs:
         # The model would derive these from the labels, and some cannot from none.
@@ -308,23 +404,23 @@ def measure_loss(facts: ModelFacts, forward: Callable[[Batch], Any], row: Batch)
     def run(columns: slice, router_coefficient: float = 0.0) -> tuple[Tensor, Tensor | None]:
         only = torch.full_like(labels, IGNORE_INDEX)
         only[:, columns] = label
-        if name is not None:
-            setattr(facts.module, name, router_coefficient)
+        if router is not None:
+            setattr(*router, router_coefficient)
         outputs = forward({**inputs, "labels": only})
         if isinstance(outputs, Mapping):
             return outputs["loss"], outputs.get("logits")
         return outputs[0], outputs[1] if len(outputs) > 1 else None
 
-    coefficient = getattr(facts.module, name) if name else None
+    coefficient = getattr(*router) if router else None
     try:
         loss, logits = run(slice(None))
         per_position = _cross_entropies(logits, label, labels.shape)
         del logits
         empty, *alone = (float(run(slice(*ends))[0]) for ends in [(0, 0), (0, 1), (1, 2)])
-        adds_router_loss = name is not None and math.isnan(run(slice(None), math.nan)[0])
+        adds_router_loss = router is not None and math.isnan(run(slice(None), math.nan)[0])
     finally:
-        if name is not None:
-            setattr(facts.module, name, coefficient)
+        if router is not None:
+            setattr(*router, coefficient)
     whole = float(loss)
     is_scored = [math.isfinite(value) and value != empty for value in alone]
     scores_only_labels = math.isnan(empty) or empty == 0

@@ -4,9 +4,11 @@ They are named and not measured: a module that starts at zero passes every probe
 neighbouring positions a few steps later.
 """
 
+import inspect
+import re
 import sys
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
@@ -24,6 +26,7 @@ _LIGER_LAYERS = tuple(
     for name in ("rms_norm", "layer_norm", "swiglu", "geglu", "mlp", "relu_squared", "rope")
 )
 _STOCK_MODULES = (
+    *("composer_masking.attention.", "composer_masking.engine.router."),  # They last for a pass.
     *("composer.models.", "composer.distributed.", "accelerate.hooks.", "bitsandbytes."),
     *_LIGER_LAYERS,
 )
@@ -66,34 +69,35 @@ class Modification(NamedTuple):
     is_in_the_body: bool
 
 
-def find_modifications(model: Any, cls: type, *, has_convolutions: bool) -> Iterator[Modification]:
-    """Yield the changes to a Hugging Face model. ``cls`` is its class before FSDP replaced that."""
+def find_modifications(
+    model: Any, cls: type, modules: dict[str, nn.Module], config: Any
+) -> Iterator[Modification]:
+    """Yield the changes to a Hugging Face model, in the ``modules`` that a batch of text runs.
+
+    ``cls`` is its class before FSDP replaced that, and ``config`` is its language model's.
+    """
     head = model.get_output_embeddings()
     in_the_head = {model, *(() if head is None else head.modules())}
-    family = {base.__module__ + "." for base in cls.__mro__ if ".models." in base.__module__}
+    inner = (type(each) for each in modules.values() if hasattr(each, "base_model_prefix"))
+    bases = {base for each in (cls, *inner) for base in each.__mro__}
+    family = {base.__module__ + "." for base in bases if ".models." in base.__module__}
     is_mpt = any(name.startswith("llmfoundry.") for name in family)
     known = (*_POSITIONWISE, *family, *(_MPT_PARTS if is_mpt else ()))
-    layers = (each for each in model.modules() if full_name(type(each)).startswith((*family,)))
-    parts = (part for layer in layers for part in layer.children()) if has_convolutions else ()
-    convolutions = {part for part in parts if type(part) is nn.Conv1d}
+    made = {model, *(part for layer in modules.values() for part in _own_parts(layer))}
     patches_of: dict[type, list[str]] = {}
-    for name, module in model.named_modules():
+    for name, module in modules.items():
         kind = next(base for base in type(module).__mro__ if not _is_a_wrapper(base))
         if kind is nn.Module or getattr(module, "is_positionwise", False):
             continue
         is_in_the_body = module not in in_the_head
-        if (
-            module is not model
-            and module not in convolutions
-            and not full_name(kind).startswith(known)
-        ):
+        if module not in made and not full_name(kind).startswith(known):
             reason = f"{name} is a {kind.__name__}, which the tests of this model type do not know"
             yield Modification(reason, is_in_the_body)
             continue
         if kind not in patches_of:
             patches_of[kind] = list(_patched({**vars(kind), "forward": kind.forward}))  # type: ignore[attr-defined]
         shadowing = vars(module).keys() & {"forward", *vars(kind)} - _DESCRIPTIONS
-        if _runs_a_hub_kernel(module):
+        if runs_a_hub_kernel(module):
             shadowing.remove("forward")
         for method in [*patches_of[kind], *_patched({key: vars(module)[key] for key in shadowing})]:
             yield Modification(f"{name or kind.__name__}.{method} has been patched", is_in_the_body)
@@ -102,7 +106,7 @@ def find_modifications(model: Any, cls: type, *, has_convolutions: bool) -> Iter
     for home in [*sorted(homes), *_SHARED_MODULES, F.__name__]:
         for name in _patched(vars(sys.modules[home]) if home in sys.modules else {}):
             yield Modification(f"{home}.{name} has been patched", False)
-    attention = model.config._attn_implementation
+    attention = config._attn_implementation
     registered = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
     if attention in registered and not is_stock(registered[attention]):
         yield Modification(f"the attention function {attention!r} has been patched", True)
@@ -138,7 +142,25 @@ def is_known_hook(hook: Any) -> bool:
     return is_declared or full_name(function).startswith(_KNOWN_HOOKS)
 
 
-def _runs_a_hub_kernel(module: nn.Module) -> bool:
+def own_convolutions(layer: nn.Module) -> list[nn.Module]:
+    return [part for part in _own_parts(layer) if type(part) is nn.Conv1d]
+
+
+def _own_parts(layer: nn.Module) -> Iterator[nn.Module]:
+    """Yield a layer's modules of those classes of PyTorch's that its model's code makes."""
+    home = next(base for base in type(layer).__mro__ if not _is_a_wrapper(base)).__module__
+    for part in layer.children() if home.startswith("transformers.models.") else ():
+        kind = type(part)
+        if kind.__module__.startswith("torch.nn.") and kind.__name__ in _made_by(home):
+            yield part
+
+
+@cache
+def _made_by(home: str) -> set[str]:
+    return set(re.findall(r"nn\.(\w+)\(", inspect.getsource(sys.modules[home])))
+
+
+def runs_a_hub_kernel(module: nn.Module) -> bool:
     """Return whether its ``forward`` is the one that Transformers has loaded from the Hub."""
     if (repository := vars(module).get("_kernel_repo")) is None or "forward" not in vars(module):
         return False

@@ -1,16 +1,18 @@
-"""One record for each model type that can skip work. A test compares each one's gradient."""
+"""What is known of a model type. A record is only for an exception to what any decoder gets."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from composer_masking.models.flat_types import FLAT_TYPES, FLAT_WITHOUT_MASK_FUNCTIONS
+
 # Where a model type can lose its padding. Each kind includes those before it.
 RIGHT = "right"
 BOTH_SIDES = "both sides"  # It takes `position_ids`.
-FLAT = "flat"  # It also takes an attention function of ours.
+FLAT = "flat"  # It also takes our attention, convolutions and scans.
 
 
 @dataclass(frozen=True)
@@ -26,140 +28,89 @@ class LogitTransform:
         logits = logits if self.scale is None else logits * self.scale
         return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
 
+    @classmethod
+    def of(cls, model: Any, config: Any) -> "LogitTransform":
+        """Read it from the usual names. The start-up check compares it with what the model does."""
 
-def _unchanged(model: Any) -> LogitTransform:
-    return LogitTransform()
+        def setting(name: str) -> Any:
+            return getattr(model, name, getattr(config, name, None))
 
-
-def _scaled(model: Any) -> LogitTransform:
-    scale, cap = (getattr(model, name, None) for name in ("logit_scale", "final_logit_softcapping"))
-    return LogitTransform(scale=scale, cap=cap)
-
-
-def _divided(model: Any) -> LogitTransform:
-    return LogitTransform(scale=1 / model.config.logits_scaling)
-
-
-def _soft_capped(model: Any) -> LogitTransform:
-    return LogitTransform(cap=model.config.final_logit_softcapping)
-
-
-def _biased(model: Any) -> LogitTransform:
-    return LogitTransform(bias=model.final_logits_bias)
-
-
-def _usual_scale(module: Any, scale: float) -> float:
-    return scale
-
-
-def _gpt2_scale(module: Any, scale: float) -> float:
-    scale = scale if module.scale_attn_weights else 1.0
-    return scale / (module.layer_idx + 1) if module.scale_attn_by_inverse_layer_idx else scale
+        scale = setting("logit_scale") or setting("lm_head_multiplier")
+        if divisor := setting("logits_scaling"):
+            scale = 1 / divisor
+        return cls(setting("final_logits_bias"), scale, setting("final_logit_softcapping"))
 
 
 @dataclass(frozen=True)
 class Family:
-    """What tests have shown about one model type. The defaults are those of an untested one."""
+    """How one model type may be run. The defaults are those of any decoder."""
 
-    #: The names of its classes whose own loss is the mean cross-entropy of their logits.
-    classes: str = ""
-    trimming: str | None = None
-    #: Whether that loss shifts its labels.
+    trimming: str | None = RIGHT
+    #: Whether its loss shifts its labels.
     shifts: bool = True
-    #: From the model to what it does to its LM head's output.
-    logits: Callable[[Any], LogitTransform] = _unchanged
-    #: Whether its own layers hold causal convolutions.
-    has_convolutions: bool = False
+    #: Whether a test pins that the loss of its usual class is the mean cross-entropy of its logits.
+    is_pinned: bool = True
     #: Whether it takes the padding off any `position_ids` by itself.
     discounts_padding: bool = False
     #: Whether it looks positions up in a table, and fails past its end.
     has_position_table: bool = False
-
-    # The rest matter only to the flat layout.
+    #: Whether its RoPE, if it has any, makes only distances matter.
     has_relative_positions: bool = True
-    #: Whether one mask gives all its layers the config's window, unless that has `layer_types`.
+
+    # The rest matter only to the flat layout, before Transformers 4.53.
+    #: Whether one mask gives all its layers the config's window.
     has_one_window: bool = False
     #: Whether it builds an attention mask even when it is given none.
     always_builds_a_mask: bool = True
-    #: The softmax scale of eager attention, for models that do not pass `scaling`.
-    eager_scale: Callable[[Any, float], float] = _usual_scale
 
 
-FAMILIES = {
-    "cohere": Family("CohereForCausalLM", FLAT, logits=_scaled),
-    "cohere2": Family("Cohere2ForCausalLM", FLAT, logits=_scaled),
-    "gemma": Family("GemmaForCausalLM", FLAT),
-    "gemma2": Family("Gemma2ForCausalLM", FLAT, logits=_soft_capped),
-    "gemma3_text": Family("Gemma3ForCausalLM", FLAT, logits=_soft_capped),
-    "gemma4_text": Family("Gemma4ForCausalLM", FLAT, logits=_soft_capped),
-    "glm": Family("GlmForCausalLM", FLAT),
-    "glm4": Family("Glm4ForCausalLM", FLAT),
-    "gpt2": Family(
-        "GPT2LMHeadModel",
-        FLAT,
-        has_position_table=True,
-        has_relative_positions=False,
-        always_builds_a_mask=False,
-        eager_scale=_gpt2_scale,
+_ENCODER = Family(shifts=False, has_position_table=True)
+RECORDS = {
+    "gpt2": Family(has_position_table=True, always_builds_a_mask=False),
+    **dict.fromkeys(
+        "mistral mixtral phi3 qwen2 qwen3 qwen3_moe starcoder2".split(), Family(has_one_window=True)
     ),
-    "gpt_neox": Family("GPTNeoXForCausalLM", FLAT),
-    "gpt_oss": Family("GptOssForCausalLM", FLAT),
-    "granite": Family("GraniteForCausalLM", FLAT, logits=_divided),
-    "helium": Family("HeliumForCausalLM", FLAT),
-    "llama": Family("LlamaForCausalLM", FLAT),
-    "ministral": Family("MinistralForCausalLM", FLAT),
-    "mistral": Family("MistralForCausalLM", FLAT, has_one_window=True),
-    "mixtral": Family("MixtralForCausalLM", FLAT, has_one_window=True),
-    "olmo": Family("OlmoForCausalLM", FLAT),
-    "olmo2": Family("Olmo2ForCausalLM", FLAT),
-    "olmo3": Family("Olmo3ForCausalLM", FLAT),
-    "phi": Family("PhiForCausalLM", FLAT),
-    "phi3": Family("Phi3ForCausalLM", FLAT, has_one_window=True),
-    "qwen2": Family("Qwen2ForCausalLM", FLAT, has_one_window=True),
-    "qwen3": Family("Qwen3ForCausalLM", FLAT, has_one_window=True),
-    "qwen3_moe": Family("Qwen3MoeForCausalLM", FLAT, has_one_window=True),
-    "smollm3": Family("SmolLM3ForCausalLM", FLAT),
-    "starcoder2": Family("Starcoder2ForCausalLM", FLAT, has_one_window=True),
-    "gptj": Family("GPTJForCausalLM", BOTH_SIDES, has_position_table=True),
-    "qwen2_moe": Family("Qwen2MoeForCausalLM", BOTH_SIDES),
-    "stablelm": Family("StableLmForCausalLM", BOTH_SIDES),
-    "bloom": Family("BloomForCausalLM", RIGHT),
-    "falcon": Family("FalconForCausalLM", RIGHT),
-    "opt": Family("OPTForCausalLM", RIGHT, has_position_table=True),
-    "mpt": Family(
-        "MptForCausalLM MPTForCausalLM",
-        RIGHT,
-        logits=_scaled,
-        discounts_padding=True,
-        has_position_table=True,
+    "gptj": Family(BOTH_SIDES, has_position_table=True),
+    **dict.fromkeys(["qwen2_moe", "stablelm"], Family(BOTH_SIDES)),
+    # They norm or scale their queries after RoPE.
+    **dict.fromkeys(
+        ["beam", "hunyuan_v1_dense", "hunyuan_v1_moe"], Family(has_relative_positions=False)
     ),
-    # In a flat row, their recurrent or convolutional layers would mix neighbouring examples.
-    "lfm2": Family("Lfm2ForCausalLM", RIGHT, has_convolutions=True),
-    "qwen3_5_text": Family("Qwen3_5ForCausalLM", RIGHT, has_convolutions=True),
-    "albert": Family("AlbertForMaskedLM", RIGHT, shifts=False, has_position_table=True),
-    "bert": Family("BertForMaskedLM", RIGHT, shifts=False, has_position_table=True),
-    "distilbert": Family("DistilBertForMaskedLM", RIGHT, shifts=False, has_position_table=True),
-    "electra": Family("ElectraForMaskedLM", RIGHT, shifts=False, has_position_table=True),
-    "roberta": Family("RobertaForMaskedLM", RIGHT, shifts=False, has_position_table=True),
-    "xlm-roberta": Family("XLMRobertaForMaskedLM", RIGHT, shifts=False, has_position_table=True),
-    "bart": Family(
-        "BartForConditionalGeneration", RIGHT, shifts=False, logits=_biased, has_position_table=True
-    ),
-    "marian": Family("MarianMTModel", RIGHT, shifts=False, logits=_biased, has_position_table=True),
-    "mbart": Family(
-        "MBartForConditionalGeneration",
-        RIGHT,
-        shifts=False,
-        logits=_biased,
-        has_position_table=True,
-    ),
-    "mt5": Family("MT5ForConditionalGeneration", RIGHT, shifts=False),
-    "pegasus": Family(
-        "PegasusForConditionalGeneration",
-        RIGHT,
-        shifts=False,
-        logits=_biased,
-        has_position_table=True,
-    ),
-    "t5": Family("T5ForConditionalGeneration", RIGHT, shifts=False),
+    **dict.fromkeys(["bloom", "falcon"], Family()),
+    "opt": Family(has_position_table=True),
+    "mpt": Family(discounts_padding=True, has_position_table=True),
+    **dict.fromkeys("albert bert distilbert electra roberta xlm-roberta".split(), _ENCODER),
+    **dict.fromkeys("bart marian mbart pegasus".split(), _ENCODER),
+    **dict.fromkeys(["mt5", "t5"], Family(shifts=False)),
 }
+
+
+def family_of(config: Any, class_name: str | None = None) -> Family:
+    """Return how a model of this config may be run. A multimodal one goes by its text model too."""
+    kind, text_kind = config.model_type, text_config_of(config).model_type
+    flat_types = FLAT_TYPES if masks_follow_positions() else FLAT_WITHOUT_MASK_FUNCTIONS
+    if {kind, text_kind} <= flat_types:
+        return replace(RECORDS.get(text_kind, Family()), trimming=FLAT)
+    is_a_decoder = not config.is_encoder_decoder and class_name in usual_classes(kind, shifts=True)
+    return RECORDS.get(kind) or Family(RIGHT if is_a_decoder else None, is_pinned=False)
+
+
+def usual_classes(model_type: str, *, shifts: bool) -> list[str]:
+    """Return the names of the classes that Transformers loads as this type's language model."""
+    from transformers.models.auto import modeling_auto
+
+    tasks = ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT") if shifts else ("MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM")
+    tables = (getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES") for task in tasks)
+    foundrys = ["MPTForCausalLM"] if model_type == "mpt" else []
+    return [table[model_type] for table in tables if model_type in table] + foundrys
+
+
+def text_config_of(config: Any) -> Any:
+    """Return the config of a multimodal decoder's language model, or else the config itself."""
+    text = getattr(config, "text_config", None)
+    return text if hasattr(text, "model_type") and not config.is_encoder_decoder else config
+
+
+def masks_follow_positions() -> bool:
+    """Return whether Transformers, given no mask, builds one that keeps packed documents apart."""
+    return "transformers.masking_utils" in sys.modules  # From 4.53 on.

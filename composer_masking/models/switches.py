@@ -1,7 +1,7 @@
 """Switch parts of a model off: its dropout, its training mode, or PEFT's adapters."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import nn
 
 from composer_masking.distributed import local_part
 from composer_masking.errors import MaskingError
+from composer_masking.models.modifications import runs_a_hub_kernel
 from composer_masking.patching import inherits, patched
 
 _NOISE_SETTING = re.compile("dropout|pdrop|layerdrop|drop_prob|drop_rate|drop_p$|jitter")
@@ -33,8 +34,11 @@ def disable_dropout(model: nn.Module) -> None:
         settings[name] = 0.0
 
 
-def has_dropout(model: nn.Module) -> bool:
-    return model.training and any(settings[name] for settings, name in _rates(model))
+def has_dropout(model: nn.Module, outside: Collection[nn.Module] = ()) -> bool:
+    """Return whether the model drops anything now, leaving out these parts of it."""
+    left_out = {id(vars(module)) for part in outside for module in part.modules()}
+    rates = (settings[name] for settings, name in _rates(model) if id(settings) not in left_out)
+    return model.training and any(rates)
 
 
 @contextmanager
@@ -88,6 +92,16 @@ def with_narrow_windows(model: nn.Module, most: int) -> Iterator[None]:
                 window = getattr(owner, "__dict__", {}).get("sliding_window")
                 if type(window) is int and window > most:
                     stack.enter_context(patched(owner, sliding_window=most))
+        yield
+
+
+@contextmanager
+def without_hub_kernels(modules: Iterable[Any]) -> Iterator[None]:
+    """Have these modules run their own code, where a kernel of the Hub's has taken it all over."""
+    with ExitStack() as stack:
+        for module in modules:
+            if isinstance(module, nn.Module) and runs_a_hub_kernel(module):
+                stack.callback(setattr, module, "forward", vars(module).pop("forward"))
         yield
 
 

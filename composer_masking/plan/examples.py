@@ -99,6 +99,13 @@ class Example:
     followers: tuple["Example", ...] = ()
     #: Whether its targets and those of its followers must all be in one microbatch.
     stays_whole: bool = False
+    #: Whether each of its tokens has to run, as a router loss counts them all.
+    needs_every_token: bool = False
+
+    @property
+    def length(self) -> int:
+        """How many positions of a causal model it needs. Its last target predicts nothing."""
+        return max(len(self.spans[0]) - (not self.needs_every_token), 1)
 
 
 @dataclass(frozen=True)
@@ -136,6 +143,10 @@ class ExampleBatch:
         return [example for example in self.examples if example.row not in following]
 
     @property
+    def needs_every_token(self) -> bool:
+        return any(example.needs_every_token for example in self.examples)
+
+    @property
     def has_row_labels(self) -> bool:
         return self.weights.ndim == 1
 
@@ -147,13 +158,15 @@ def read_examples(
     masker: LabelMasker | None = None,
     *,
     runs_every_row: bool = False,
+    needs_every_token: bool = False,
 ) -> ExampleBatch:
     """Count the batch. With a ``masker``, the result holds a copy with the mask written in."""
     if weighting.isolate_documents:
         as_packed = replace(weighting, isolate_documents=False)
         packed = read_examples(batch, rule, replace(as_packed, terms={}))
         batch = unpack(batch, rule, weighting.target_key)
-        source = read_examples(batch, rule, as_packed, masker, runs_every_row=runs_every_row)
+        needs = {"runs_every_row": runs_every_row, "needs_every_token": needs_every_token}
+        source = read_examples(batch, rule, as_packed, masker, **needs)
         return with_padding(source, sum(example.counts.padding for example in packed.examples))
     named, target_key = by_name(batch, weighting.target_key), weighting.target_key
     labels = get_labels(named)
@@ -179,7 +192,7 @@ def read_examples(
         weights = safe_divide(weights, document_weights.gather(1, document))
 
     unmasked = batch
-    counts_tokens = Unit.TOKENS in map(weighting.over, weighting.terms)
+    counts_tokens = needs_every_token or Unit.TOKENS in map(weighting.over, weighting.terms)
     if masker is not None:
         # A term may need a row that has no target.
         keeps_rows = runs_every_row or bool(counts_tokens or weighting.custom_masks)
@@ -193,17 +206,18 @@ def read_examples(
         over: _custom_mask(over, weighting, as_seen, len(labels)) for over in weighting.custom_masks
     }
 
-    whole_row = torch.full((len(labels),), counts_tokens)
+    whole_row = real[0].any(1) if needs_every_token else torch.full((len(labels),), counts_tokens)
     for mask in masks.values():
         whole_row |= mask.reshape(len(labels), -1).any(1)
     shifts = rule.shifts(named)
-    examples = zip(
+    rows = zip(
         range(len(labels)),
         _count_per_row(weights, document_weights, real, masks),
         _needed_spans(is_target, real, masks, whole_row, shifts),
         (is_target.any(1) | whole_row).tolist(),
         strict=True,
     )
+    examples = [Example(*fields, needs_every_token=needs_every_token) for fields in rows]
     label_weights: dict[MeanOver, Tensor] = {Unit.TARGETS: weights.view_as(labels)}
     label_weights.update(masks.items())
     if counts_tokens and len(real) == 1:
@@ -211,7 +225,7 @@ def read_examples(
     return ExampleBatch(
         batch=batch,
         unmasked=unmasked,
-        examples=_bind([Example(*fields) for fields in examples], named.get(STAYS_WITH)),
+        examples=_bind(examples, named.get(STAYS_WITH)),
         label_weights={
             over: mask for over, mask in label_weights.items() if mask.shape == labels.shape
         },

@@ -148,7 +148,7 @@ class Flat(Layout):
             body_positions=size + padding,
             is_rearranged=True,
             tree=PrefixTree(tuple(branches), group.piece.past, group.piece.num_readers),
-            shared_positions=sum(_length(e) for e in group if _ends(e, group.depths[e.row])) - size,
+            shared_positions=sum(e.length for e in group if _ends(e, group.depths[e.row])) - size,
             merged_positions=None if self.holds_logits or num_scored == num_targets else num_scored,
         )
 
@@ -156,7 +156,7 @@ class Flat(Layout):
         assert isinstance(group, _Segments)
         placed = list(self._place(source, group))
         rows, first_columns = self._rows(source, placed)
-        nodes = np.zeros(rows.targets.output_shape, dtype=np.int64)  # Each slot's place in the row.
+        nodes = np.full(rows.targets.output_shape, -1)  # Each slot's place in the row.
         for slots, first, segment in zip(nodes, first_columns, placed, strict=True):
             slots[first : first + len(segment.depths)] = segment.nodes
         added = [
@@ -178,6 +178,7 @@ class Flat(Layout):
                 output_shape=(1, size),
             ),
             body_inputs={"input_ids": padded(tokens), "position_ids": padded(positions)},
+            places=torch.from_numpy(nodes),
         )
 
     def cheapest_group(self, source: ExampleBatch, budget: Budget) -> Examples:
@@ -205,7 +206,9 @@ class Flat(Layout):
             paths = [replace(path, codes=path.codes[: keepable(path)]) for path in paths]
         paths, shared = in_prefix_order(paths)
         lengths = [path.length for path in paths]
-        columns = lengths, shared, list(map(first_target, paths)), list(map(keepable, paths))
+        # A kept piece holds the paths from their first target on, and a router counts them all.
+        firsts = [0 if path.example.needs_every_token else first_target(path) for path in paths]
+        columns = lengths, shared, firsts, list(map(keepable, paths))
         return paths, StepTree(*columns, self.fallback.costs, self.holds_logits)
 
     def _rounded(self, source: ExampleBatch, size: int) -> int:
@@ -231,7 +234,7 @@ class Flat(Layout):
         """Return a row for each segment, with only its targets, and the column where it starts."""
         examples = [segment.example for segment in placed]
         firsts = torch.tensor([each.example.spans[0].start + each.depths.start for each in placed])
-        if all(len(segment.depths) == _length(segment.example) for segment in placed):
+        if all(len(segment.depths) == segment.example.length for segment in placed):
             whole = replace(self.fallback, trims_left=False).lay_out(source, examples)
             return whole, firsts.tolist()
         # From column 0, the pieces of a long prefix would each copy all that is before them.
@@ -254,12 +257,18 @@ class Flat(Layout):
         label_weights = {over: hide(weights, 0) for over, weights in label_weights.items()}
         weights = label_weights[Unit.TARGETS]
         sums = torch.stack([weights.count_nonzero(1), weights.sum(1), weights.square().sum(1)], 1)
-        # The tokens of an example count in the microbatch where it ends.
+
+        def num_tokens(example: Example, depths: range) -> float:
+            # Unless a router counts them where they run, they count where their example ends.
+            whole = example.counts.tokens * _ends(example, depths)
+            return len(depths) if example.needs_every_token else whole
+
         counted = [
             replace(
                 example,
                 counts=replace(
                     example.counts if _ends(example, depths) else Counts(),
+                    tokens=num_tokens(example, depths),
                     targets=targets,
                     weight=weight,
                     weight_squared=weight_squared,
@@ -288,7 +297,7 @@ class Flat(Layout):
     def _path(
         self, source: ExampleBatch, example: Example, depths: range | None = None
     ) -> TokenPath:
-        depths = depths or range(_length(example))
+        depths = depths or range(example.length)
         if not self.shares_prefixes:
             return TokenPath(example, len(depths))
         tokens, positions = self._inputs(source, example, depths)
@@ -297,7 +306,7 @@ class Flat(Layout):
 
 def _group(paths: Sequence[TokenPath], piece: Piece) -> _Segments:
     parts = [
-        (example, range(start, stop or _length(example)))
+        (example, range(start, stop or example.length))
         for path, start, stop in piece.segments
         for example in with_followers([paths[path].example])
     ]
@@ -305,10 +314,5 @@ def _group(paths: Sequence[TokenPath], piece: Piece) -> _Segments:
     return _Segments([(example, depths) for example, depths in parts if depths], piece)
 
 
-def _length(example: Example) -> int:
-    # The last target is predicted, but predicts nothing.
-    return max(len(example.spans[0]) - 1, 1)
-
-
 def _ends(example: Example, depths: range) -> bool:
-    return depths.stop == _length(example)
+    return depths.stop == example.length

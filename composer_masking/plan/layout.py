@@ -2,13 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from composer_masking.batches import by_name
@@ -101,6 +102,27 @@ class PrefixTree:
     def uses_cache(self) -> bool:
         return bool(self.past or self.num_readers)
 
+    def paths(self) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Yield for each branch its kept depth, the row's positions after that, and its own."""
+        depth, path, size = self.past, np.zeros(0, dtype=np.int64), 0
+        for prefix, added in self.branches:
+            depth = min(depth, prefix)
+            path, own = path[: prefix - depth], np.arange(size, size + added)
+            yield depth, path, own
+            path, size = np.concatenate([path, own]), size + added
+
+
+class Copies(NamedTuple):
+    """Which slots of a padded microbatch hold the same position."""
+
+    #: The first slot of each distinct position, among the flattened slots.
+    firsts: Tensor
+    #: For each row and column, which of those it is.
+    places: Tensor
+
+    def to(self, device: torch.device) -> "Copies":
+        return Copies(*(index.to(device, non_blocking=True) for index in self))
+
 
 @dataclass(frozen=True)
 class Contents:
@@ -115,6 +137,9 @@ class Contents:
     label_weights: Mapping[MeanOver, Tensor]  # As in ExampleBatch, but laid out like these labels.
     #: What the model gets in place of the batch's own inputs, if the layout rearranges them.
     body_inputs: Mapping[str, Tensor] | None = None
+    #: If it rearranges them, the position that runs each slot of ``batch``, or -1.
+    places: Tensor | None = None
+    copies: Copies | None = None
 
     @cached_property
     def counts(self) -> Counts:
@@ -138,6 +163,8 @@ class Outline:
     #: How many more positions the body would run if no prefix were shared. Only the sum over a step
     #: has that meaning, as an example counts where it ends.
     shared_positions: int = 0
+    #: How many of the body's positions its linear layers leave out, in the deduplicated layout.
+    copied_positions: int = 0
     #: The positions that a sparse head will gather, or None if the head runs on them all.
     gathered_positions: int | None = None
     #: The distinct positions of the targets, if those of one position may share a row of logits.
@@ -170,9 +197,17 @@ class Outline:
 class Microbatch(Outline, Contents):
     """One microbatch: its sizes, and its tensors on the CPU."""
 
+    def routed_tokens(self) -> tuple[Tensor, Tensor]:
+        """Return the row of each real token, and the position that runs it."""
+        if self.places is None:
+            rows, columns = self.label_weights[Unit.TOKENS].nonzero(as_tuple=True)
+            return rows, rows * self.output_shape[1] + columns
+        is_routed = (self.places >= 0) & (not self.is_filler)
+        return is_routed.nonzero()[:, 0], self.places[is_routed]
+
     def without_targets(self) -> "Microbatch":
-        """Return a kept microbatch as its first pass runs it, with next to nothing for the head."""
-        if not self.is_kept:
+        """Return it as a pass before its gradient runs it, with next to nothing for the head."""
+        if self.is_filler or self.gathered_positions is None:
             return self
         return replace(
             self,

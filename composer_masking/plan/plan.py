@@ -41,6 +41,7 @@ class RankStats:
     width: float = 0  # Of the loader's batch.
     bytes_sent: float = 0  # To other ranks, in balancing.
     fingerprint: float = 0  # Equal on ranks that hold the same rows, where that is asked.
+    sources: float = 0  # The batches that it cuts apart, or 0 if balancing has dealt it others.
     has_another_model: float = False  # Than the one that the start-up check ran.
 
     @classmethod
@@ -55,6 +56,7 @@ class RankStats:
         return cls(
             counts=Counts.total(source.counts for source in sources),
             width=sources[0].widths[0],
+            sources=len(sources),
             microbatches=len(microbatches),
             empty_microbatches=targets.count(0),
             fewest_targets=min(targets, default=math.inf),
@@ -64,7 +66,9 @@ class RankStats:
                 default=math.inf,
             ),
             heaviest_weight=max((float(each.max()) for each in weights), default=0),
-            body_positions=sum(microbatch.body_positions for microbatch in microbatches),
+            body_positions=sum(
+                each.body_positions - each.copied_positions for each in microbatches
+            ),
             head_positions=sum(microbatch.head_positions for microbatch in microbatches),
             shared_positions=sum(microbatch.shared_positions for microbatch in microbatches),
             kept_positions=sum(each.body_positions for each in microbatches if each.is_kept),
@@ -117,6 +121,8 @@ class Plan:
     has_arrivals: bool = False
     #: The positions of all ranks that have run once before, for a loss over groups that are split.
     scored_positions: int = 0
+    #: How many groups of rows, over all ranks, each have a router loss.
+    router_groups: int = 0
 
     def among(self, ranks: Sequence[RankStats]) -> "Plan":
         """Return this plan with the statistics of all ranks."""
@@ -158,6 +164,25 @@ class Plan:
     @cached_property
     def num_microbatches(self) -> int:
         return max(1, *(int(rank.microbatches) for rank in self.ranks)) + self.extra_fillers
+
+    @property
+    def keeps_groups_whole(self) -> bool:
+        """Whether all tokens of each of the ``router_groups`` are in one microbatch."""
+        if self.router_groups == 1:
+            return len(self.ranks) == self.num_microbatches == 1
+        return all(rank.microbatches <= rank.sources for rank in self.ranks)
+
+    @property
+    def counts_experts_first(self) -> bool:
+        """Whether a router loss needs a pass of its own, to count the tokens of each expert."""
+        return (
+            bool(self.router_groups) and self.num_microbatches > 1 and not self.keeps_groups_whole
+        )
+
+    @property
+    def no_grad_positions(self) -> int:
+        counted = self.body_positions if self.counts_experts_first else 0
+        return self.kept_positions + self.scored_positions + counted
 
     @cached_property
     def global_counts(self) -> Counts:
@@ -222,7 +247,7 @@ class Plan:
             "loss_generating": int(counts.targets),
             "padding": int(counts.padding),
             "body_positions": self.body_positions,
-            "no_grad_positions": self.kept_positions + self.scored_positions,
+            "no_grad_positions": self.no_grad_positions,
             "head_positions": self.head_positions,
             "shared_positions": self.shared_positions,
         }
@@ -294,7 +319,8 @@ def make_plan(
         cheapest = layout.outline(first, layout.cheapest_group(first, budget))
         filler = for_the_head(_as_filler(cheapest, first, first.masker.ignored_label))
     stats = RankStats.of(sources, cut, filler)
-    return Plan(sources, cut, filler, (stats,), reduction, layout.reorders_rows)
+    plan = Plan(sources, cut, filler, (stats,), reduction, layout.reorders_rows)
+    return replace(plan, router_groups=int(first.needs_every_token))
 
 
 def _as_filler(outline: Outline, source: ExampleBatch, ignored_label: int) -> Outline:

@@ -25,7 +25,7 @@ from composer_masking.models.misreading import (
     require_room_for,
     require_understood,
 )
-from composer_masking.models.records import FAMILIES, FLAT
+from composer_masking.models.records import FLAT, family_of
 
 #: Of a larger file, about this many rows are tokenized.
 SAMPLED_ROWS = 10_000
@@ -106,7 +106,7 @@ class Model:
             context=next(filter(None, limits), min(tokenizer.model_max_length, _USUAL_LENGTH)),
             layers=getattr(text, "num_hidden_layers", 32),
             width=getattr(text, "hidden_size", 4096),
-            runs_flat=kind in FAMILIES and FAMILIES[kind].trimming == FLAT,
+            runs_flat=family_of(config).trimming == FLAT,
             takes_sdpa=empty._supports_sdpa and not getattr(text, "attn_logit_softcapping", None),
             embeddings=_embeddings_of(empty),
             stop_tokens={tokenizer.eos_token_id, *_stop_tokens_of(name)},

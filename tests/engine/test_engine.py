@@ -49,7 +49,7 @@ def test_a_list_is_one_step_and_its_largest_mapping_bounds_a_microbatch(model):
     assert max(rows * width for rows, width in run.shapes) <= 5 * 22
     for key in ("total", "loss_generating", "padding"):
         assert run.last(f"tokens/step/{key}") == sum(get_token_counts(p)[key] for p in pieces)
-    assert (run.last("tokens/step/shared_positions") > 12 + 12) == (model == "llama")
+    assert run.last("tokens/step/shared_positions") > 12 + 12
 
 
 def test_the_mappings_of_a_list_may_differ_in_their_masks_and_other_columns():

@@ -49,7 +49,7 @@ def test_a_fault_of_a_twentieth_shows_in_half_precision(dtype, is_stored_in_half
     model = tiny.tiny_transformer("llama").to(dtype if is_stored_in_half else torch.float32)
     with attention_with_a_gradient_times(1.05):
         run = step(model, TREE, dtype=None if is_stored_in_half else dtype)
-    assert run.warned("remove_padding is off, because on a tiny input its gradient was") == 1
+    assert run.warned("outside the linear layers, because on a tiny input its gradient was") == 1
 
 
 @pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)

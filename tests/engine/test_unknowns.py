@@ -13,7 +13,7 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from composer_masking import Engine, MaskingError
 from composer_masking.distributed import Ranks
-from composer_masking.models.facts import masks_follow_positions
+from composer_masking.models.records import masks_follow_positions
 from tests.support import batches, loaded, tiny
 from tests.support.engine import assert_as_stock, bare, gradient_of, step, stock_gradient
 from tests.support.reference import relative_error
@@ -113,26 +113,6 @@ def test_is_causal_in_the_batch():
 
 
 @on_transformers_5
-def test_the_marks_that_keep_documents_apart_in_a_convolution():
-    model, seen = tiny.build_model("lfm2"), []
-    batch = flattened(return_seq_idx=True, return_flash_attn_kwargs=True)
-
-    def note(module, args, inputs):
-        seen.append(inputs.get("seq_idx"))
-
-    note.is_positionwise = True
-    model.model.register_forward_pre_hook(note, with_kwargs=True)
-    try:
-        stock_gradient(model, batch)
-    except Exception as refusal:
-        with pytest.raises(type(refusal)):
-            Engine(model).forward_backward(batch)
-    else:
-        assert_as_stock(model, batch)
-    assert seen[-1].equal(batch["seq_idx"])
-
-
-@on_transformers_5
 def test_marks_that_only_repeat_the_positions_cost_a_flat_type_nothing():
     batch = flattened(return_seq_idx=True, return_flash_attn_kwargs=True)
     assert "share_prefixes" in assert_as_stock(tiny.build_model("llama"), batch)[0].stages
@@ -190,17 +170,10 @@ def test_a_layer_that_asks_attention_for_more(asked, words):
     model, ask.is_positionwise = tiny.build_model("llama"), True
     model.model.layers[1].self_attn.register_forward_pre_hook(ask, with_kwargs=True)
     result, said = assert_as_stock(model, TREE)
-    assert "remove_padding" not in result.stages and f"asks for {words}" in said
+    assert "keep_keys" not in result.stages and f"asks for {words}" in said
 
 
-@pytest.mark.parametrize(
-    "model_type",
-    [
-        name
-        for name in ("llama", "lfm2", "qwen3_5_text", "bloom", "mpt", "opt")
-        if name in tiny.TYPES
-    ],
-)
+@pytest.mark.parametrize("model_type", ["llama", "bloom", "mpt", "opt"])
 def test_documents_that_mix_are_warned_of(model_type):
     model, batch = tiny.tiny_transformer(model_type), flattened()
     starts = (batch["position_ids"][0] == 0).nonzero()[1:, 0]

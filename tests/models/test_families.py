@@ -11,8 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from composer_masking import Engine
-from composer_masking.models.facts import masks_follow_positions
-from composer_masking.models.records import FAMILIES, RIGHT
+from composer_masking.models.records import RIGHT, family_of, masks_follow_positions
 from tests.support import batches, kernels, tiny
 from tests.support.batches import WIDTH, causal
 from tests.support.engine import bare, build_model, step
@@ -33,7 +32,6 @@ from tests.support.runs import TOLERANCE, assert_exact
 NO_SKIPPING = {"trim_padding": False, "sparse_logits": False}
 TREE = batches.with_loss_mask(batches.shared_prefixes())
 WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
-RECURRENT = [name for name in ("lfm2", "qwen3_5_text") if name in tiny.TYPES]
 QUIRKS = {
     "cohere": {"logit_scale": 0.5},
     "gemma2": {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 2},
@@ -84,14 +82,8 @@ def test_every_type_is_exact_and_cheaper(model_type):
         assert_exact([run], expected(model_type, batch, kind))
         assert not run.warned("is off")
         assert run.last("tokens/step/head_positions") == len(list_targets(batch, kind))
-        if batch is cases[0] or FAMILIES[model_type].trimming != RIGHT:
+        if batch is cases[0] or family_of(bare(model_type).config).trimming != RIGHT:
             assert sum(map(math.prod, run.shapes)) < 0.75 * 8 * WIDTH
-
-
-@pytest.mark.skipif(tiny.HAS_COMPOSER, reason="Transformers 4.51 lacks the later types")
-def test_each_record_names_the_class_that_is_compared_here():
-    for model_type, family in FAMILIES.items():
-        assert type(bare(model_type)).__name__ in family.classes.split()
 
 
 @pytest.mark.parametrize(("model_type", "attention"), FLAT_CASES)
@@ -205,13 +197,13 @@ def own_gradient(model, mappings):
     return differentiate(model, {"total": sum(losses) / len(losses)})
 
 
-@pytest.mark.parametrize("model_type", [*sorted(tiny.RUNS_FLAT), *RECURRENT])
+@pytest.mark.parametrize("model_type", sorted(tiny.RUNS_FLAT))
 def test_packed_rows_without_a_mask_keep_what_the_model_makes_of_them(model_type):
     model, batch = bare(quirky(model_type, "eager")), batches.shared_prefixes()
     mappings = [end_to_end(batch, rows) for rows in ([0, 1, 2], [3], [4, 5, 6, 7])]
     run = step(model, mappings, shard=False)
     assert_exact([run], own_gradient(model, mappings))
-    if masks_follow_positions() and model_type in tiny.RUNS_FLAT:
+    if masks_follow_positions():
         assert_exact([run], language_model_reference(model, batch))
         assert run.last("tokens/step/body_positions") == count_prefixes(batch)
     assert run.last("tokens/step/padding") == 0
@@ -226,12 +218,6 @@ def test_packed_rows_that_cannot_be_taken_apart(oddity):
         mapping["attention_mask"] = torch.ones_like(mapping["labels"])
     model = tiny.tiny_transformer("llama", attn_implementation="eager")
     assert_exact([step(model, mappings, shard=False)], own_gradient(model, mappings))
-
-
-@pytest.mark.parametrize("model_type", RECURRENT)
-def test_a_type_with_recurrent_layers_is_trimmed_and_chunked_but_never_flat(model_type):
-    result = Engine(bare(model_type)).forward_backward(TREE)
-    assert result.stages == ("trim_padding", "sparse_logits", "chunk_logits")
 
 
 @settings(max_examples=5)

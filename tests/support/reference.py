@@ -73,8 +73,9 @@ def target_shares(targets, reduction="token_mean"):
 
 def in_float64(model):
     model = copy.deepcopy(model).double()
-    if hasattr(getattr(model, "config", None), "_experts_implementation"):
-        model.config._experts_implementation = "eager"  # The grouped kernel has no float64.
+    for config in (getattr(module, "config", None) for module in model.modules()):
+        if hasattr(config, "_experts_implementation"):
+            config._experts_implementation = "eager"  # The grouped kernel has no float64.
     return model
 
 

@@ -3,21 +3,30 @@
 import copy
 import functools
 import importlib.util
+import sys
+from unittest import mock
 
 import peft
 import torch
 import transformers
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
-from composer_masking.models.records import FAMILIES, FLAT
+from composer_masking.models.records import RECORDS
 
 VOCAB = 40
 SEQ2SEQ = {"t5", "mt5", "bart", "mbart", "marian", "pegasus", "m2m_100"}
 MASKED = {"bert", "roberta", "xlm-roberta", "distilbert", "electra", "albert"}
 
 HAS_COMPOSER = importlib.util.find_spec("composer") is not None
-TYPES = [name for name in FAMILIES if name in transformers.CONFIG_MAPPING]
-RUNS_FLAT = {name for name in TYPES if FAMILIES[name].trimming == FLAT}
+#: The types that the tests go through one by one. The sweep has all the others.
+_OFTEN_FLAT = """
+    cohere cohere2 gemma gemma2 gemma3_text gemma4_text glm glm4 gpt2 gpt_neox gpt_oss granite
+    helium llama ministral mistral mixtral olmo olmo2 olmo3 phi phi3 qwen2 qwen3 qwen3_moe smollm3
+    starcoder2
+""".split()
+_ALL = dict.fromkeys([*_OFTEN_FLAT, *RECORDS, "lfm2", "qwen3_5_text"])
+TYPES = [name for name in _ALL if name in transformers.CONFIG_MAPPING]
+RUNS_FLAT = {*_OFTEN_FLAT} & {*TYPES}
 
 _SIZES = {
     16: "hidden_size d_model n_embd dim embedding_size word_embed_proj_dim",
@@ -89,6 +98,27 @@ def tiny_transformer(model_type, *, seed=0, auto_class=None, **overrides):
         auto_class = getattr(transformers, f"AutoModelFor{kind}LM")
     torch.manual_seed(seed)
     return auto_class.from_config(config, attn_implementation=attention)
+
+
+class Untested(transformers.PersimmonForCausalLM):
+    """Like a model with code of its own: Transformers loads no such class for its type."""
+
+
+class UntestedConfig(transformers.PersimmonConfig):
+    model_type = "untested"
+
+
+def untested():
+    model = tiny_transformer("persimmon")
+    model.__class__, model.config.__class__ = Untested, UntestedConfig
+    return model
+
+
+def another_router_loss(model):
+    """Give a mixture of experts a balancing loss that is no sum over its tokens."""
+    home = sys.modules[type(model).__module__]
+    usual = home.load_balancing_loss_func
+    return mock.patch.object(home, "load_balancing_loss_func", lambda *args: usual(*args) ** 2)
 
 
 LORA_TARGETS = {"lora": ["q_proj", "v_proj"], "lora_head": ["q_proj", "lm_head"]}

@@ -31,6 +31,7 @@ class Estimate:
         self._budget = Budget.of(size, options.skipping.max_positions)
         self._stages: Stages | None = None
         self._refusals: list[str] = []
+        self._has_a_router_loss = driver is not None and driver.has_an_exact_router_loss
         if driver is not None:
             device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
             host = Host(driver.model, Ranks(device))
@@ -49,8 +50,11 @@ class Estimate:
 
     def add(self, source: ExampleBatch, rule: MaskRule, max_seq_len: int) -> None:
         self.positions["stock_head"] += source.weights.numel()
-        if self._options.weighting.isolate_documents:
-            source = read_examples(source.batch, rule, WeightingOptions(isolate_documents=True))
+        isolates = self._options.weighting.isolate_documents
+        is_routed = self._has_a_router_loss and source.shifts
+        if isolates or is_routed:
+            weighting = WeightingOptions(isolate_documents=isolates)
+            source = read_examples(source.batch, rule, weighting, needs_every_token=is_routed)
         source = replace(source, max_seq_len=max_seq_len)
         budget, wanted = self._budget, self._options.skipping
         trimmed = Trimmed(trims_left=source.shifts) if wanted.trim_padding else Padded()
@@ -64,7 +68,7 @@ class Estimate:
             if self._stages is not None and not self._refusals:
                 self._refusals.append(f"training would stop, because {error}")
             plan = make_plan([source], budget=replace(budget, is_strict=False), **vars(choice))
-        self.no_grad_positions += plan.kept_positions
+        self.no_grad_positions += plan.no_grad_positions
         self.positions["body"] += plan.body_positions
         self.positions["head"] += plan.head_positions
         self.positions["shared"] += plan.shared_positions

@@ -14,9 +14,6 @@ from composer_masking.models.driver import HuggingFaceDriver, ModelDriver
 from composer_masking.models.facts import MeasuredLoss, ModelFacts, measure_loss
 from composer_masking.models.modifications import is_stock
 from composer_masking.patching import full_name
-from composer_masking.plan.examples import ExampleBatch
-from composer_masking.plan.layout import Layout
-from composer_masking.plan.packed import Packed
 
 _CROSS_ENTROPIES = (
     "torch.nn.modules.loss.CrossEntropyLoss.forward",
@@ -114,19 +111,6 @@ class MPTDriver(WrapperDriver):
             and getattr(function, "weight", None) is None
             and getattr(function, "logit_scale", 1) == 1
         )
-
-    @property
-    def layout_without_padding(self) -> type[Layout] | None:
-        attention = self.facts.config.attn_config
-        # This tuning reads a position's column, which packing changes.
-        is_tuned = (attention.get("attn_temperature_tuning") or {}).get("attn_scale")
-        return Packed if attention["attn_uses_sequence_id"] and not is_tuned else None
-
-    def can_rearrange(self, source: ExampleBatch) -> bool:
-        batch, (real,) = source.batch, source.real
-        is_padded_on_the_right = not (real[:, 1:] & ~real[:, :-1]).any()
-        has_inputs = {"input_ids", "sequence_id"} <= batch.keys() and "inputs_embeds" not in batch
-        return is_padded_on_the_right and has_inputs
 
     def attends_across_documents(self, batch: Batch) -> bool:
         return False  # Whether it does is a setting of its own.

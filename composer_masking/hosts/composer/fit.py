@@ -54,7 +54,13 @@ class Fit:
             teachers = [teacher.runner(self.host, skipping)]
         self.runner = ModelRunner(self.host, self.driver, skipping, is_trained=True)
         self.planner = Planner(
-            self.host, self.driver, self.weighting, skipping, [self.runner, *teachers], distiller
+            self.host,
+            self.driver,
+            self.weighting,
+            skipping,
+            [self.runner, *teachers],
+            distiller,
+            trains=True,
         )
         self.verbs = ComposerVerbs(state, options, self.runner) if self.objective else None
         #: The step's batch with the objective's columns, which SAM or a retry runs several times.

@@ -75,6 +75,7 @@ class ComposerHost(Host):
         self.cuts_batches = (
             data_spec is not None and data_spec.split_batch is not default_split_batch
         )
+        self._data_spec = data_spec
         self._has_transforms = data_spec is not None and has_microbatch_transforms(data_spec)
         self.positions_multiple = FP8_MULTIPLE if state.precision == Precision.AMP_FP8 else 1
 
@@ -88,6 +89,9 @@ class ComposerHost(Host):
 
     def to_device(self, batch: Any) -> Any:
         return self._state.device.batch_to_device(batch)
+
+    def transform(self, batch: Any) -> Any:
+        return batch if self._data_spec is None else self._data_spec.microbatch_transforms(batch)
 
     @property
     def scaler(self) -> Any:
@@ -135,7 +139,7 @@ class ComposerHost(Host):
             checksum = zlib.crc32(raw.numpy().tobytes(), checksum)
         return checksum
 
-    def after_inference(self) -> None:
+    def before_collective(self) -> None:
         if self._state.dataloader is self._state.train_dataloader:
             retry_if_any_rank_is_out_of_memory(self._state)
 

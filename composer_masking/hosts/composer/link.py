@@ -175,7 +175,7 @@ class TrainerLink:
         #: Called when a step's gradient is whole, before any algorithm clips it.
         self.before_clipping: Callable[[State], None] | None = None
         #: As in Host. `check` sets it, as its models stay the same from fit to fit.
-        self.parity_results: dict[Any, dict[str, str | None]] | None = None
+        self.parity_results: dict[Any, dict[Any, str | None]] | None = None
 
     @property
     def model(self) -> nn.Module:

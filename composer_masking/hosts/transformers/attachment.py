@@ -62,6 +62,9 @@ class Attachment:
     def reset(self) -> None:
         self._step: TrainerEngine | None = None
         self._is_compared = self._is_handed_back = False
+        self._router_settings: list[Any] = []
+        #: The stages that the engine's latest step had on.
+        self.stages: tuple[str, ...] = ()
         self._own_loss: Tensor | float = 0.0  # Of a step that was handed back, so far.
         #: The step's batches that the loop has yet to give to `training_step`, and the others.
         self._coming: list[Batch] = []
@@ -121,6 +124,7 @@ class Attachment:
                 f"{most:,} positions" if most else "as many positions as the step's largest batch"
             )
             self._say(f"on: {', '.join(result.stages)}. A microbatch has at most {bound}.")
+        self.stages = result.stages
         self._note(result.counts)
         interval = trainer.args.torch_empty_cache_steps
         if interval and trainer.state.global_step % interval == 0:
@@ -145,6 +149,7 @@ class Attachment:
             # The trainer turns that off for all but a step's last batch. The checks need it.
             model.set_requires_gradient_sync(True)
         step = self._step
+        self._is_compared &= self._router_settings == step.router_settings
 
         def is_cheaper() -> bool:
             reason = step.why_not_cheaper(batches)
@@ -165,7 +170,7 @@ class Attachment:
     def compare(self, step: TrainerEngine, batches: list[Batch]) -> None:
         """Make the last of the start-up checks, against the trainer's own step."""
         SameStep(step, self._own, batches).require()
-        self._is_compared = True
+        self._is_compared, self._router_settings = True, step.router_settings
 
     def _note_handing_back(self, step: TrainerEngine, batches: list[Batch], reason: Any) -> None:
         ranks = from_every_rank(lambda: (reason, [_counts(batch, step) for batch in batches]))

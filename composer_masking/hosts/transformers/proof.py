@@ -4,7 +4,8 @@ import copy
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -16,6 +17,7 @@ from composer_masking.batches import Batch
 from composer_masking.config import WeightingOptions
 from composer_masking.errors import MaskingError
 from composer_masking.hosts.transformers.attachment import attachment_of
+from composer_masking.hosts.transformers.router import RouterWeight
 from composer_masking.hosts.transformers.switches import (
     metrics_set_aside,
     own_forwards,
@@ -27,8 +29,13 @@ from composer_masking.masks import MaskRule, get_token_labels, real_positions
 from composer_masking.models.facts import ModelFacts
 from composer_masking.models.switches import in_mode, without_dropout
 from composer_masking.patching import inherits, patched
+from composer_masking.plan.documents import unpack
 from composer_masking.plan.examples import read_examples
 from composer_masking.precision import without_tf32
+
+# One more step cuts the longest example into this many microbatches.
+_PIECES = 3
+_ROUTED_INPUTS = {"input_ids", "attention_mask", "position_ids"}
 
 
 @dataclass(frozen=True)
@@ -55,18 +62,48 @@ def check_first_step(trainer: Any, tolerance: float | None) -> TrainerCheck:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     with _as_a_trial(trainer):
         loader = iter(trainer.get_train_dataloader())
-        steps = trainer.args.gradient_accumulation_steps
-        batches, num_items = trainer.get_batch_samples(loader, steps, trainer.args.device)
-        reference_loss, right = _reference(model, batches, _rule(facts))
-        loss = 0.0
-        with patched(trainer, current_gradient_accumulation_steps=len(batches)):
+        steps, device = trainer.args.gradient_accumulation_steps, trainer.args.device
+        batches, num_items = trainer.get_batch_samples(loader, steps, device)
+
+        def train(batches: list[Batch], own_step: Any = trainer.training_step) -> float:
+            model.zero_grad(set_to_none=True)
+            losses = []
             for batch in batches:
                 trainer.accelerator.sync_gradients = batch is batches[-1]
-                loss += float(trainer.training_step(model, batch, num_items))
-        grads = (0 if parameter.grad is None else parameter.grad for parameter in trained)
-        gap = sum((exact - grad).square().sum() for exact, grad in zip(right, grads, strict=True))
-    error = float(gap / sum(exact.square().sum() for exact in right)) ** 0.5
-    return TrainerCheck(loss, reference_loss, error, tolerance or _tolerance(model))
+                losses.append(float(own_step(model, batch, num_items)))
+            return sum(losses)
+
+        def check(loss: float) -> TrainerCheck:
+            pairs = zip(
+                right, (0 if each.grad is None else each.grad for each in trained), strict=True
+            )
+            gap = sum((exact - grad).square().sum() for exact, grad in pairs)
+            error = float(gap / sum(exact.square().sum() for exact in right)) ** 0.5
+            return TrainerCheck(loss, reference_loss, error, tolerance or _tolerance(model))
+
+        router_weight, attachment = 0.0, attachment_of(trainer)
+        with patched(trainer, current_gradient_accumulation_steps=len(batches)):
+            if facts.has_router_loss:
+                own_step = partial(type(trainer).training_step, trainer)
+                run = partial(train, [{**batches[0]}], own_step)
+                router_weight = RouterWeight.measure(trainer, run).in_a_step_of(trainer)
+            reference_loss, right = _reference(model, batches, _rule(facts), router_weight)
+            whole = check(train(batches))
+            if not (whole.passed and attachment and "keep_keys" in attachment.stages):
+                return whole
+            # A real run may meet a longer prefix or example than these, and cut inside it.
+            longest = max(map(_longest_document, batches))
+            options = replace(attachment.options, max_positions=math.ceil(longest / _PIECES))
+            with patched(attachment, options=options):
+                attachment.reset()
+                cut = check(train(trainer.get_batch_samples(iter(batches), steps, device)[0]))
+    return whole if cut.passed else cut
+
+
+def _longest_document(batch: Batch) -> int:
+    if batch.get("position_ids") is not None:
+        return int(batch["position_ids"].max()) + 1
+    return int(real_positions(batch, "attention_mask", batch["labels"]).sum(1).max())
 
 
 def first_examples(trainer: Any, count: int) -> list[list[Span]]:
@@ -122,9 +159,12 @@ def _as_a_trial(trainer: Any) -> Iterator[None]:
 
 
 def _reference(
-    model: nn.Module, batches: list[Batch], rule: MaskRule
+    model: nn.Module, batches: list[Batch], rule: MaskRule, router_weight: float
 ) -> tuple[float, list[Tensor]]:
-    """Return the targets' mean cross-entropy and its gradient, from one example at a time."""
+    """Return the targets' mean cross-entropy and its gradient, from one example at a time.
+
+    Any router loss is the model's own on each whole batch, times ``router_weight``.
+    """
     with own_forwards(model):
         model = copy.deepcopy(model).double()
     facts = ModelFacts.inside(model)
@@ -136,6 +176,16 @@ def _reference(
         raise MaskingError("the first step has no target, so it shows nothing", "check the labels")
     total = 0.0
     for batch, is_target in zip(batches, are_targets, strict=True):
+        if router_weight:
+            inputs = {key: batch[key] for key in _ROUTED_INPUTS & batch.keys()}
+            if facts.mixers:  # Only its kernels could keep packed documents apart.
+                inputs = unpack(
+                    {**inputs, "labels": batch["labels"]}, rule, None, keeps_width=False
+                )
+                del inputs["labels"]
+            loss = router_weight * model(**inputs, use_cache=False).aux_loss
+            loss.backward()
+            total += loss.item()
         for number in is_target.any(1).nonzero()[:, 0].tolist():
             row = {
                 key: value[[number % len(value)]]

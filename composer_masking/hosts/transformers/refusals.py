@@ -92,10 +92,5 @@ def _of_the_model(trainer: Any) -> Iterator[str]:
         yield f"{facts.name} has no LM head; it takes causal, seq2seq and masked LMs"
     if any(each.is_prompt_learning for each in getattr(model, "peft_config", {}).values()):
         yield "the adapter adds virtual tokens; use LoRA"
-    if facts.has_router_loss or getattr(trainer, "aux_loss_enabled", False):
-        yield (
-            "a router loss depends on which tokens share a microbatch; set "
-            "output_router_logits=False in the model's config, and in TRL router_aux_loss_coef=0.0"
-        )
     if getattr(args, "activation_offloading", False):
         yield "it offloads activations; turn that off, and choose the memory with max_positions"

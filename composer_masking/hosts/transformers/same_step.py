@@ -22,6 +22,7 @@ from composer_masking.engine.inputs import mappings_in
 from composer_masking.engine.stages import KNOWN_INPUTS
 from composer_masking.errors import MaskingError, warn
 from composer_masking.hosts.transformers.refusals import moved_seam
+from composer_masking.hosts.transformers.router import RouterWeight
 from composer_masking.hosts.transformers.switches import (
     metrics_set_aside,
     without_loss_scale,
@@ -31,6 +32,7 @@ from composer_masking.hosts.transformers.trainer_engine import TrainerEngine, sh
 from composer_masking.masks import MaskRule
 from composer_masking.models.probe import excerpt_of, probe_rows
 from composer_masking.plan.columns import collate_completions, take_rows
+from composer_masking.plan.documents import unpack
 from composer_masking.plan.examples import read_examples
 from composer_masking.precision import FLOAT32_TOLERANCE, rounding_tolerance
 
@@ -60,6 +62,10 @@ class SameStep:
     def require(self) -> None:
         """Refuse a run that would not stay the same, and settle how the trainer weighs a batch."""
         step, refusals = self._step, []
+        step.router_weight = None
+        if step.driver.has_an_exact_router_loss:
+            run = partial(self._gradient, "router", partial(self._run_the_trainer, 1))
+            step.router_weight = RouterWeight.measure(self._trainer, run)
         for step.reads_the_count in (True, False):
             try:
                 gap = self._comparison.gap(partial(self._gradient, "engine", self._run_the_engine))
@@ -78,10 +84,12 @@ class SameStep:
                 refusals.append(refusal)
         raise refusals[0]
 
-    def _run_the_trainer(self) -> float:
+    def _run_the_trainer(self, num_batches: int = 2) -> float:
         with warnings.catch_warnings(action="ignore"):
             run = partial(self._training_step, self._step.model)
-            return sum(float(run({**batch}, self._num_items)) for batch in self._batches)
+            return sum(
+                float(run({**batch}, self._num_items)) for batch in self._batches[:num_batches]
+            )
 
     def _run_the_engine(self) -> float:
         return self._step.run(self._batches, self._num_items).loss
@@ -130,6 +138,8 @@ def _two_batches(step: TrainerEngine, batches: list[Batch]) -> list[Batch]:
     facts = step.driver.facts
     rule = MaskRule(shifts_labels(facts), is_encoder_decoder=facts.has_decoder)
     mappings = mappings_in(list(map(step.inputs_of, batches)))
+    if facts.mixers:  # The trainer's own step may carry one packed document into the next.
+        mappings = [unpack(mapping, rule, None, keeps_width=False) for mapping in mappings]
     sources = (read_examples(mapping, rule, WeightingOptions()) for mapping in mappings)
     excerpts = (excerpt_of(source, KNOWN_INPUTS, step.max_positions) for source in sources)
     excerpt = next(

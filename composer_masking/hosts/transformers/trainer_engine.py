@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -13,9 +13,12 @@ from composer_masking.config import IGNORE_INDEX, SkipOptions
 from composer_masking.distributed import Ranks
 from composer_masking.engine.engine import Engine, StepResult
 from composer_masking.engine.inputs import as_the_engine_runs_it
+from composer_masking.engine.planner import Planner
+from composer_masking.engine.router import ROUTER_GROUP
 from composer_masking.engine.stages import KNOWN_INPUTS
 from composer_masking.errors import MaskingError
 from composer_masking.hosts.transformers.refusals import is_sft
+from composer_masking.hosts.transformers.router import RouterWeight
 from composer_masking.hosts.transformers.switches import (
     has_a_fused_loss,
     is_accelerated,
@@ -23,6 +26,7 @@ from composer_masking.hosts.transformers.switches import (
 )
 from composer_masking.masks import get_token_labels
 from composer_masking.models.facts import ModelFacts
+from composer_masking.plan.plan import Plan
 
 # The trainer hands these to the model's loss.
 _LOSS_KEYS = ("shift_labels", "num_items_in_batch")
@@ -37,6 +41,8 @@ class TrainerEngine(Engine):
         #: comparison with the trainer's own step finds out.
         self.reads_the_count = True
         self.metric_names = {"entropy", "mean_token_accuracy"}
+        self.router_weight: RouterWeight | None = None
+        self._num_groups = 1
         with own_forwards(model):
             super().__init__(model, scaler=trainer.accelerator.scaler, **asdict(options))
             self.host.name, self.facts = "attach", self.driver.facts
@@ -51,6 +57,8 @@ class TrainerEngine(Engine):
                 unknown = self.inputs_of(batch).keys() - KNOWN_INPUTS
                 if keys := unknown | {key for key in _LOSS_KEYS if batch.get(key) is not None}:
                     return f"the model is passed {min(keys)!r}"
+            if reason := self._about_the_router_loss(batches):
+                return reason
             if not (stages.gathers() or stages.may_trim(shifts_labels(self.facts))):
                 return next(iter(stages.reasons.values()), "every stage is switched off")
             # Without a bound, the targets' logits could take more memory than the trainer needs.
@@ -63,6 +71,13 @@ class TrainerEngine(Engine):
             ):
                 return stages.reasons.get("sparse_logits") or stages.reasons["chunk_logits"]
         return None
+
+    @property
+    def router_settings(self) -> list[Any]:
+        """All that ``router_weight`` depends on, and that a callback may change."""
+        owners = (self.trainer, self.facts.module, self.facts.config)
+        coefficients = [getattr(owner, "router_aux_loss_coef", None) for owner in owners]
+        return [self.driver.has_an_exact_router_loss, *coefficients]
 
     def inputs_of(self, batch: Batch) -> dict[str, Any]:
         """Return the part of a trainer's batch that its model reads."""
@@ -81,6 +96,10 @@ class TrainerEngine(Engine):
         self._num_steps = trainer.state.global_step
         with self._as_the_trainer_would():
             rows, scale, num_labels = self._weighted(batches, num_items)
+            if self.router_weight is not None:
+                # The trainer's ranks average, and the engine multiplies every term by the scale.
+                weight = self.router_weight.in_a_step_of(trainer)
+                self._router_coefficient = weight / (self.ranks.size * scale)
             result = self.forward_backward(rows, scale=scale, with_metrics=is_sft(trainer))
         if (num_targets := result.counts["loss_generating"]) != num_labels:
             raise MaskingError(
@@ -94,8 +113,39 @@ class TrainerEngine(Engine):
             for name, key in {"entropy": "entropy", "mean_token_accuracy": "accuracy"}.items():
                 if name in self.metric_names:
                     metrics[name] += [batch[key] for batch in result.metrics]
+            if getattr(trainer, "aux_loss_enabled", False):
+                losses = (
+                    torch.zeros(self._num_groups, device=self.host.device) + self._router_losses
+                )
+                metrics["aux_loss"] += (
+                    self.ranks.sum(losses).view(self.ranks.size, -1).mean(0).tolist()
+                )
             metrics["num_tokens"] = [trainer._total_train_tokens]
         return result
+
+    def _about_the_router_loss(self, batches: list[Batch]) -> str | None:
+        if self.driver.has_an_exact_router_loss:
+            has_labels = any(count_labels(batch, self.facts) for batch in batches)
+            return None if has_labels else "a step with a router loss has no label"
+        has_experts = getattr(self.facts.config, "num_local_experts", None) != 0
+        is_trls = has_experts and getattr(self.trainer, "aux_loss_enabled", False)
+        if is_trls or self.driver.has_router_loss:
+            return "its router loss is of a kind that depends on which tokens share a microbatch"
+        return None
+
+    def _plan(self, planner: Planner, batch: Any, may_move: bool = True, **options: Any) -> Plan:
+        """Plan with a router loss for each of the trainer's batches, if the model has one."""
+        plan = super()._plan(planner, batch, may_move, **options)
+        if not (plan.router_groups and ROUTER_GROUP in batch[0]):
+            return plan
+        together = replace(plan, router_groups=self._num_groups)
+        if not together.counts_experts_first:
+            return together
+        # A batch that runs as one microbatch counts its experts on the way.
+        plan = super()._plan(planner, batch, False, joins=False, **options)
+        apart = replace(plan, router_groups=self._num_groups)
+        # A pass without gradients is a third of the work of one with them.
+        return min(together, apart, key=lambda one: 3 * one.body_positions + one.no_grad_positions)
 
     @contextmanager
     def _as_the_trainer_would(self) -> Iterator[None]:
@@ -120,14 +170,23 @@ class TrainerEngine(Engine):
 
         def describe(found: list[tuple[int, float]]) -> list[float]:
             counts, factors = zip(*found, strict=True)
-            return [sum(counts), sum(n * f for n, f in found), min(factors), max(factors)]
+            return [
+                sum(counts),
+                sum(n * f for n, f in found),
+                min(factors),
+                max(factors),
+                len(found),
+            ]
 
-        found, ranks = self.ranks.together(count, describe, 4)
-        counts, weights, lowest, highest = zip(*ranks, strict=True)
+        found, ranks = self.ranks.together(count, describe, 5)
+        counts, weights, lowest, highest, num_batches = zip(*ranks, strict=True)
         rows = list(map(self.inputs_of, batches))
         if min(lowest) != max(highest):
             for batch, (_, factor) in zip(rows, found, strict=True):
                 batch["loss_mask"] = torch.full((len(batch["labels"]),), factor / max(highest))
+        self._num_groups = self.ranks.size * (most := int(max(num_batches)))
+        for number, batch in enumerate(rows if self.router_weight else (), self.ranks.rank * most):
+            batch[ROUTER_GROUP] = torch.full((len(batch["labels"]),), number)
         return [*rows], sum(weights) / len(ranks), int(sum(counts))
 
     def _factor(self, num_labels: int, num_items: Any) -> float:

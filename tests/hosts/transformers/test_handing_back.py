@@ -31,7 +31,7 @@ def assert_handed_back(ours, stock, because):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_model_with_no_stage_on(kind):
-    assert_handed_back(*both(kind, model="persimmon"), "'persimmon' is not among those tested")
+    assert_handed_back(*both(kind, model=tiny.untested()), "'untested' is not among those tested")
 
 
 def test_a_loss_that_weighs_some_tokens():
@@ -85,7 +85,7 @@ def test_all_ranks_hand_back_the_step_in_which_one_has_an_unknown_key(on_ranks):
 
 
 def refusal_of_a_bound(folder):
-    trainer = make_trainer("plain", folder, model="persimmon")
+    trainer = make_trainer("plain", folder, model=tiny.untested())
     attach(trainer, max_positions=16)
     with pytest.raises(MaskingError) as refusal:
         trainer.train()
@@ -98,7 +98,7 @@ def test_a_bound_that_the_trainer_would_break_is_an_error(on_ranks, tmp_path):
 
 
 def test_a_bound_that_the_trainer_keeps_is_none():
-    assert_handed_back(*both("plain", {"max_positions": 64}, model="persimmon"), "persimmon")
+    assert_handed_back(*both("plain", {"max_positions": 64}, model=tiny.untested()), "untested")
 
 
 @needs_trl

@@ -31,7 +31,6 @@ AS_BUILT = {
     "has a training_step of its own": lambda: overriding("training_step"),
     "compute_loss_func": lambda: {"trainer_options": {"compute_loss_func": lambda *_: 0}},
     "label_smoothing_factor=0": lambda: {"label_smoothing_factor": 0.1},
-    "a router loss": lambda: {"model": tiny.tiny_transformer("mixtral", output_router_logits=True)},
     "virtual tokens": lambda: {"model": prompt_tuned()},
     "has no LM head": lambda: {
         "model": tiny.tiny_transformer(
@@ -79,16 +78,9 @@ def test_context_parallelism(tmp_path):
 
 
 @needs_trl
-@pytest.mark.parametrize(
-    ("options", "words"),
-    [
-        ({"loss_type": "dft"}, "loss_type is 'dft'"),
-        ({"model": "gpt_oss"}, "router_aux_loss_coef=0"),
-    ],
-)
-def test_trls_other_losses(tmp_path, options, words):
-    with pytest.raises(MaskingError, match=words):
-        attach(make_trainer("sft", str(tmp_path), **options))
+def test_trls_other_loss(tmp_path):
+    with pytest.raises(MaskingError, match="loss_type is 'dft'"):
+        attach(make_trainer("sft", str(tmp_path), loss_type="dft"))
 
 
 @needs_trl

@@ -20,10 +20,12 @@ from composer_masking.hosts.composer.algorithms import (
     LossTokenWeighting,
     SkipMaskedTokens,
     TuningAlgorithm,
+    collect_options,
 )
 from composer_masking.hosts.composer.check.reference.gradient import Measurement, read_gradient
 from composer_masking.hosts.composer.check.reference.model import logits_in, silence_router_loss
 from composer_masking.hosts.composer.check.reference.tuning import Tuning
+from composer_masking.hosts.composer.drivers import driver_for
 from composer_masking.hosts.composer.frozen import build_frozen
 from composer_masking.hosts.composer.link import TrainerLink
 from composer_masking.hosts.composer.outputs import LazyOutputs
@@ -48,7 +50,10 @@ class ReplaySetup(Algorithm):
         self._distillation = next(
             (algorithm for algorithm in algorithms if isinstance(algorithm, Distillation)), None
         )
-        self._needs_a_twin = needs_a_twin
+        self._needs_a_twin, options = needs_a_twin, collect_options(algorithms)
+        self._has_a_plain_loss = bool(
+            options and not (options.objective or options.weighting.terms)
+        )
         self._frozen: Any = None
         self._start: list[tuple[nn.Parameter, Tensor]] | None = None
         #: What the reference runs. It is the trained model itself, unless that will be wrapped.
@@ -106,7 +111,9 @@ class ReplaySetup(Algorithm):
         return self._frozen
 
     def _turn_off_cut_dependent_terms(self, model: nn.Module) -> Iterator[str]:
-        if silence_router_loss(model):
+        # The references of objectives and of own losses have no router loss.
+        is_exact = driver_for(model).has_an_exact_router_loss and self._has_a_plain_loss
+        if not is_exact and silence_router_loss(model):
             yield "the MoE router loss, a statistic of each microbatch, which was set to 0"
         if any(map(_is_batch_norm, model.modules())):
             yield "batch normalisation, whose layers ran in evaluation mode"

@@ -81,7 +81,7 @@ def train_with_a_fault_on_the_last_rank(fault):
 def test_a_flat_layout_that_fails_the_start_up_check_is_not_used_on_any_rank(two_ranks, fault):
     runs = two_ranks.run(train_with_a_fault_on_the_last_rank, fault)
     assert_exact(runs, language_model_reference(models.build_model("llama"), TREE))
-    assert [run.warned("remove_padding is off, because on a tiny input") for run in runs] == [1, 1]
+    assert [run.warned("linear layers, because on a tiny input") for run in runs] == [1, 1]
 
 
 def test_the_start_up_check_leaves_the_random_state_alone():
@@ -111,7 +111,7 @@ def test_inputs_that_a_callback_changes_are_trained_as_changed():
 
 
 @pytest.mark.parametrize("batch", [batches.packed(), batches.with_loss_mask(batches.packed())])
-def test_mpt_packs_its_rows_where_sequence_id_keeps_them_apart(alone_and_on_two_ranks, batch):
+def test_mpt_runs_its_packed_rows_deduplicated(alone_and_on_two_ranks, batch):
     runs = alone_and_on_two_ranks(train, "mpt_packed", batch, exact(skip=True))
     assert_exact(runs, language_model_reference(models.build_model("mpt_packed"), batch))
     trimmed = train("mpt_packed", batch, [SkipMaskedTokens(remove_padding=False)])

@@ -132,7 +132,9 @@ def with_metric():
 
 def dynamic_rope():
     rope = {"rope_type": "dynamic", "factor": 4.0}
-    return models.wrap(tiny.tiny_transformer("llama", rope_scaling=rope, max_position_embeddings=8))
+    return models.wrap(
+        tiny.tiny_transformer("llama", rope_scaling=rope, max_position_embeddings=20)
+    )
 
 
 def patched_forward():
@@ -155,7 +157,7 @@ OBSTACLES = {
         {"data_spec": {"split_batch": lambda *a: default_split_batch(*a)}},
         1,
     ),
-    "is not among those tested": ({"model": lambda: models.build_model("persimmon")}, 2),
+    "is not among those tested": ({"model": lambda: models.wrap(tiny.untested())}, 2),
     "forward is not the one that was tested": ({"model": patched_forward}, 2),
     "has a forward or loss of its own": ({"model": patched_wrapper}, 2),
     "MeanLogit may read unscored": ({"model": with_metric}, 2),

@@ -132,24 +132,18 @@ def test_two_different_reductions_are_refused():
 
 @pytest.mark.parametrize("skip", [False, True])
 @pytest.mark.parametrize("microbatch_size", [1, 4])
-def test_the_router_loss_keeps_its_coefficient(on_ranks, microbatch_size, skip):
+def test_the_router_loss_is_the_whole_batchs(on_ranks, microbatch_size, skip):
     batch, model = without_targets([1]), reference.in_float64(models.build_model("mixtral_router"))
-    targets = reference.list_targets(batch)
-    scores = reference.predictions(reference.forward(model, batch).logits, targets, "causal")
-    losses = reference.cross_entropies(scores, targets, batch)
-    # A statistic of each microbatch, so the reference takes the same cut. Padding does not count.
-    router = 0
-    for start in range(0, 8, microbatch_size):
-        rows = {key: value[start : start + microbatch_size] for key, value in batch.items()}
-        share = rows["attention_mask"].sum() / batch["attention_mask"].sum()
-        router = router + 0.01 * share * reference.forward(model, rows).aux_loss
+    targets, outputs = reference.list_targets(batch), reference.forward(model, batch)
+    scores = reference.predictions(outputs.logits, targets, "causal")
+    losses, router = reference.cross_entropies(scores, targets, batch), 0.01 * outputs.aux_loss
     expected = reference.differentiate(
         model, {"cross_entropy": sum(losses) / len(losses), "router": router}
     )
     runs = on_ranks(train, "mixtral_router", batch, exact(skip), microbatch_size=microbatch_size)
     assert_exact(runs, expected)
     assert runs[0].last("loss/train/router") == pytest.approx(0.01 * 2, rel=0.3)
-    assert runs[0].warned("an MoE router loss depends on") == skip
+    assert not runs[0].warned("is off")
 
 
 @pytest.mark.parametrize("terms", [None, {"loss": "loss_mask"}, {"loss": build_loss_mask}])

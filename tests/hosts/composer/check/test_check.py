@@ -54,10 +54,9 @@ def test_two_ranks_name_weighting_by_rows(tiny_hub):
     assert [cause["kind"] for cause in found["causes"]] == ["weighted_by_rows"]
 
 
-def test_a_router_loss_is_named(tiny_hub):
+def test_a_router_loss_is_checked_too(tiny_hub):
     found = report("check", tiny_hub, "quickstart", f"variables.model={tiny_hub / 'mixtral'}")
-    assert "router" in found["cut_dependent"][0]
-    assert "trim_padding is off" in found["notes"][0]
+    assert found["passed"] and not (found["cut_dependent"] or found["notes"])
 
 
 def test_checkpoints_loggers_and_callbacks_are_not_touched(tiny_hub, tmp_path, monkeypatch):

@@ -162,7 +162,10 @@ def test_the_cure_for_nan_works():
 
 
 def test_a_term_that_depends_on_the_cut_is_named():
-    report = check("mixtral_router", batches.causal(), exact(skip=True))
+    model = models.build_model("mixtral_router")
+    assert not check(model, batches.causal(), exact(skip=True)).cut_dependent
+    with tiny.another_router_loss(model.model):
+        report = check(model, batches.causal(), exact(skip=True))
     assert "MoE router loss" in report.cut_dependent[0]
 
 

@@ -23,7 +23,6 @@ from composer_masking.hosts.composer.fit import Fit
 from composer_masking.loss import Term
 from composer_masking.models import facts
 from composer_masking.models.facts import MeasuredLoss
-from composer_masking.models.records import FAMILIES
 from composer_masking.objectives.dpo import DPO
 from composer_masking.objectives.grpo import GRPO
 from composer_masking.objectives.kto import KTO
@@ -77,7 +76,7 @@ TRIMS = [SkipMaskedTokens(remove_padding=False, chunk_logits=False)]
 FAULTS = {
     "driver: a pinned shift": (
         *("llama", PADDED, exact()),
-        (facts, "FAMILIES", {"llama": replace(FAMILIES["llama"], shifts=False)}),
+        (facts.ModelFacts, "pinned_shift", False),
     ),
     "driver: a measured shift": (
         *("persimmon", PADDED, exact()),

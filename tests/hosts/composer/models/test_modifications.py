@@ -95,7 +95,7 @@ def test_a_false_declaration_fails_the_start_up_check():
     module = MixesNeighbours()
     module.is_positionwise, module.gate.data = True, torch.ones(16)
     run = assert_as_without_skipping(with_module(module))
-    assert run.warned("remove_padding is off, because on a tiny input its gradient was") == 1
+    assert run.warned("outside the linear layers, because on a tiny input its gradient was") == 1
 
 
 def doubles_the_gradient(module, gradients):
@@ -214,7 +214,7 @@ def test_a_window_that_the_flat_layout_misreads_fails_the_start_up_check():
     with mock.patch.object(TreeAttention, "_rule", lambda *a: replace(rule(*a), window=None)):
         run = train(model, BATCH, exact(skip=True))
     assert_exact([run], language_model_reference(model, BATCH))
-    assert run.warned("remove_padding is off, because on a tiny input its gradient was") == 1
+    assert run.warned("outside the linear layers, because on a tiny input its gradient was") == 1
 
 
 def test_a_transformers_newer_than_the_tests_is_not_refused_for_its_number():

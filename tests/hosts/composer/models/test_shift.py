@@ -9,7 +9,6 @@ from composer.models import HuggingFaceModel
 
 from composer_masking import MaskingError
 from composer_masking.hosts.composer.drivers import driver_for
-from composer_masking.models.records import FAMILIES
 from composer_masking.testing import assert_microbatch_invariant
 from tests.hosts.composer.support import models
 from tests.hosts.composer.support.shims import fsdp_config, fsdp_on_cpu
@@ -18,13 +17,9 @@ from tests.support import batches, reference, tiny, zoo
 from tests.support.runs import assert_exact, assert_refused
 
 
-def test_the_pinned_classes_are_those_whose_gradients_are_compared():
-    """In engine/test_families. Their own loss must also say what the table says."""
+def test_the_pinned_classes_have_the_loss_that_their_records_say():
     compared = map(models.build_model, tiny.TYPES)
     drivers = [*map(driver_for, compared), driver_for(tiny.tiny_transformer("mpt"))]
-    assert {each.name for each in drivers} == {
-        name for kind in tiny.TYPES for name in FAMILIES[kind].classes.split()
-    }
     row = {key: value[:1] for key, value in batches.dense().items()}
     for driver in drivers:
         assert driver.is_cross_entropy

@@ -16,8 +16,12 @@ from composer_masking.hosts.composer.check.reference.model import (
     ModelUnderTest,
     cross_entropies,
     logits_of,
+    router_logits,
 )
-from composer_masking.hosts.composer.check.reference.picking import without_trailing_padding
+from composer_masking.hosts.composer.check.reference.picking import (
+    pick_rows,
+    without_trailing_padding,
+)
 from composer_masking.hosts.composer.check.reference.shares import ROWS, SEQUENCES, TARGETS, Shares
 
 
@@ -82,6 +86,7 @@ class GradientReference:
         # Flash attention keeps a packed row's documents apart only if it meets no padding.
         unpadded |= getattr(subject.config, "_attn_implementation", None) == "flash_attention_2"
         losses: dict[str, float] = defaultdict(float)
+        self._choices = self._count_choices()
         for row in range(len(shares.scored)):
             rows = Rows(shares.inputs, shares.for_loss).pick([row], len(shares.scored))
             if unpadded and self.shift and subject.is_stock:
@@ -109,6 +114,8 @@ class GradientReference:
         scored = self.shares.scored[row]
         if scored.any() and (self.subject.is_plain or self.teacher is not None):
             yield list(self._parts_from_logits(rows.inputs, row))
+        if self._choices is not None:
+            yield [self._router_part(rows.inputs, self._choices)]
         if any(self.shares.of[entry.over][row].any() for entry in self.entries.values()):
             yield list(self._own_parts(rows, row))
         if self.shares.are_equal or not any(entry.is_even for entry in self.entries.values()):
@@ -123,6 +130,31 @@ class GradientReference:
                 for name, entry in self.entries.items()
                 if entry.is_even
             ]
+
+    def _routed(self, inputs: Any) -> tuple[Tensor, int]:
+        """Return a row's probabilities, as (layers × tokens, experts), and a token's choices."""
+        with router_logits(self.subject.model) as passes, self.subject.on_device(inputs) as batch:
+            logits_of(self.subject.model, batch)
+        ((logits, top_k),) = passes
+        return logits.flatten(0, 1).softmax(1), top_k
+
+    @torch.no_grad()
+    def _count_choices(self) -> tuple[Tensor, int] | None:
+        """Return each expert's share of all ranks' routed tokens, and their number."""
+        if not self.subject.router_coefficient:
+            return None
+        counts, num_rows = [], len(self.shares.scored)
+        for row in range(num_rows):
+            shares, top_k = self._routed(pick_rows(self.shares.inputs, [row], num_rows))
+            counts.append(shares.topk(top_k).indices.flatten().bincount(minlength=shares.shape[1]))
+        total = torch.stack(dist.all_gather_object(torch.stack(counts).sum(0).cpu())).sum(0)
+        return total * top_k / total.sum(), int(total.sum()) // top_k
+
+    def _router_part(self, inputs: Any, choices: tuple[Tensor, int]) -> _Part:
+        (fractions, num_routed), (shares, _) = choices, self._routed(inputs)
+        value = len(fractions) * (shares.sum(0) * fractions.to(shares)).sum() / num_routed
+        value = self.subject.router_coefficient * value
+        return _Part("router", value.item(), value, 1.0)
 
     def _parts_from_logits(self, inputs: Any, row: int) -> Iterator[_Part]:
         subject, declared = self.subject, self.subject.declared

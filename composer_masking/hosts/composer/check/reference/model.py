@@ -2,10 +2,12 @@
 
 import copy
 import inspect
+import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from composer import State
@@ -19,6 +21,9 @@ from composer_masking.config import IGNORE_INDEX, WeightingOptions
 from composer_masking.errors import MaskingError
 from composer_masking.hosts.composer.check.reference.picking import pick_rows
 from composer_masking.masks import MaskRule, get_labels
+
+_BALANCE = "load_balancing_loss_func"
+_COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
 
 
 @dataclass(eq=False, kw_only=True)
@@ -50,6 +55,8 @@ class ModelUnderTest:
             shift = dist.all_gather_object(self._cross_entropy_shift(row, has_decoder))[0]
         #: Whether the whole loss is the cross-entropy of the logits, which is then computed here.
         self.is_plain = self.is_stock and shift is not None and not declared.terms
+        #: What its load-balancing loss is multiplied by. It is 0 if a replay has silenced that.
+        self.router_coefficient = _router_coefficient(_transformer_in(model))
 
         attribute = getattr(model, "shift_labels", None)
         opinions = (
@@ -96,7 +103,7 @@ class ModelUnderTest:
             row = {**row, **(self.decoder_inputs(row) if has_decoder else {})}
             row.pop("decoder_attention_mask" if has_decoder else "attention_mask", None)
             row.pop("position_ids", None)
-            with torch.no_grad(), self.on_device(row) as row:
+            with torch.no_grad(), router_logits(self.model), self.on_device(row) as row:
                 logits = logits_of(self.model, row).float()
                 # Each position's favourite token sets the two shifts as far apart as they can be.
                 row["labels"] = logits.argmax(-1)
@@ -117,6 +124,37 @@ class ModelUnderTest:
         return shifts if gaps[shifts] <= rounding else None
 
 
+@contextmanager
+def router_logits(model: nn.Module) -> Iterator[list[tuple[Tensor, int]]]:
+    """Collect each pass's router logits, as (layers, tokens, experts), and its experts per token.
+
+    The model's own load-balancing loss is 0 meanwhile.
+    """
+    passes: list[tuple[Tensor, int]] = []
+
+    def collect(layers: Any, num_experts: int, top_k: int, mask: Tensor | None = None) -> Tensor:
+        logits = torch.stack(layers).float()
+        passes.append((logits if mask is None else logits[:, mask.flatten() != 0], top_k))
+        return logits.new_zeros(())
+
+    transformer = _transformer_in(model)
+    with ExitStack() as stack:
+        if _router_coefficient(transformer):
+            stack.enter_context(mock.patch.object(_home_of(transformer), _BALANCE, collect))
+        yield passes
+
+
+def _router_coefficient(transformer: Any) -> float:
+    is_on = getattr(getattr(transformer, "config", None), "output_router_logits", False)
+    if not (is_on and hasattr(_home_of(transformer), _BALANCE)):
+        return 0.0
+    return next(filter(None, (getattr(transformer, name, 0.0) for name in _COEFFICIENTS)), 0.0)
+
+
+def _home_of(transformer: Any) -> Any:
+    return sys.modules[inspect.unwrap(type(transformer).forward).__module__]
+
+
 def silence_router_loss(model: nn.Module) -> bool:
     """Set a mixture of experts' load-balancing coefficient to 0, and return whether it has one."""
     config = getattr(_transformer_in(model), "config", None)
@@ -126,8 +164,7 @@ def silence_router_loss(model: nn.Module) -> bool:
     for module in model.modules():
         if getattr(module, "mb_args", None) is not None:
             module.mb_args.moe_loss_weight, has_one = 0.0, True  # type: ignore[union-attr]
-    names = "router_aux_loss_coef router_z_loss_coef aux_loss_coef moe_loss_weight".split()
-    for name in names if has_one else ():
+    for name in (*_COEFFICIENTS, "router_z_loss_coef") if has_one else ():
         if hasattr(_transformer_in(model), name):
             setattr(_transformer_in(model), name, 0.0)
     return has_one
