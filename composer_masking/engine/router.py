@@ -43,8 +43,8 @@ class RouterLoss:
         return no_loss(logits, top_k)
 
     def finish_counting(self) -> None:
-        assert isinstance(self._counted, Tensor)
-        self._counts = self._over_ranks(self._counted)
+        if isinstance(self._counted, Tensor):  # Or the model has returned no router logits.
+            self._counts = self._over_ranks(self._counted)
 
     def mean(self, microbatch: Microbatch, logits: Sequence[Tensor], top_k: int) -> Tensor:
         """Return the loss as a mean over the microbatch's tokens, as the model's own one is."""

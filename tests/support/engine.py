@@ -34,7 +34,7 @@ def parallel(model, setup, mesh_shape=None, head_apart=False, **options):
         shape = mesh_shape or (torch.distributed.get_world_size(),)
         names = ("replicate", "shard")[-len(shape) :]
         mesh = torch.distributed.init_device_mesh("cpu", shape, mesh_dim_names=names)
-        for module in list(model.modules()):
+        for module in reversed(list(model.modules())):
             is_a_layer = type(module).__name__.endswith(("DecoderLayer", "Block"))
             if is_a_layer or (head_apart and module is model.get_output_embeddings()):
                 fully_shard(module, mesh=mesh, **options)

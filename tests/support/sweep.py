@@ -47,6 +47,7 @@ _NEEDED = """
 """.split()
 _HYBRID = ["linear_attention", "full_attention"]
 _MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+GEMMA_EXPERTS = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 24}
 #: What those patterns get wrong, for the language model of each type.
 _SETTINGS = {
     "bailing_hybrid": {"initializer_range": 0.02},

@@ -53,9 +53,9 @@ def tokenizer():
     )
 
 
-def rows(layout, count=14):
-    """Prompts with eight tokens in common, and answers of very unlike lengths."""
-    draw = random.Random(0)
+def rows(layout, count=14, common=8):
+    """Prompts with some tokens in common, and answers of very unlike lengths."""
+    draw, start = random.Random(0), [9 + number % 29 for number in range(common)]
 
     def tokens(most):
         return [draw.randrange(4, tiny.VOCAB) for _ in range(draw.randint(1, most))]
@@ -72,9 +72,7 @@ def rows(layout, count=14):
             "chats": {"messages": turns * (1 + len(answer) % 2)},
         }[layout]
 
-    return datasets.Dataset.from_list(
-        [row([*range(9, 17), *tokens(5)], tokens(12)) for _ in range(count)]
-    )
+    return datasets.Dataset.from_list([row([*start, *tokens(5)], tokens(12)) for _ in range(count)])
 
 
 class Events(transformers.TrainerCallback):
@@ -91,7 +89,8 @@ class Events(transformers.TrainerCallback):
 
 def make_trainer(kind, folder, model="llama", layout=None, trainer_options=None, **arguments):
     """Its 14 rows make batches of 2 and steps of 3, so that an epoch ends with a short step."""
-    model, words = tiny.build_model(model), tokenizer()
+    model = str(model) if isinstance(model, os.PathLike) else tiny.build_model(model)
+    words = tokenizer()
     data = rows(layout or ("completions" if kind == "sft" else "tokens"))
     options = {"train_dataset": data, "eval_dataset": data, "processing_class": words}
     arguments = {

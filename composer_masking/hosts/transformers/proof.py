@@ -21,6 +21,7 @@ from composer_masking.hosts.transformers.router import RouterWeight
 from composer_masking.hosts.transformers.switches import (
     metrics_set_aside,
     own_forwards,
+    with_its_router_loss,
     without_loss_scale,
     without_mixed_precision,
 )
@@ -149,6 +150,7 @@ def _as_a_trial(trainer: Any) -> Iterator[None]:
         stack.enter_context(without_mixed_precision(trainer, model))
         stack.enter_context(without_loss_scale(trainer))
         stack.enter_context(without_tf32())
+        stack.enter_context(with_its_router_loss(trainer))
         for parameter in model.parameters():
             stack.callback(setattr, parameter, "grad", parameter.grad)
             parameter.grad = None

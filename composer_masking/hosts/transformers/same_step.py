@@ -63,7 +63,7 @@ class SameStep:
         """Refuse a run that would not stay the same, and settle how the trainer weighs a batch."""
         step, refusals = self._step, []
         step.router_weight = None
-        if step.driver.has_an_exact_router_loss:
+        if step.adds_a_router_loss:
             run = partial(self._gradient, "router", partial(self._run_the_trainer, 1))
             step.router_weight = RouterWeight.measure(self._trainer, run)
         for step.reads_the_count in (True, False):
@@ -159,5 +159,5 @@ def _refusal(cause: str) -> MaskingError:
     return MaskingError(
         f"attach cannot reproduce this run, because {cause}. "
         "composer_masking.testing.assert_trainer_exact shows whether the trainer's is right",
-        "if it is, train without attach",
+        "if it is, train without attach. If not, try loss_type='nll' in TRL",
     )

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from composer_masking.hosts.transformers.refusals import is_sft
+from composer_masking.models.facts import ModelFacts
 from composer_masking.patching import home_of, patched
 
 # These put in a forward that computes the cross-entropy without holding the logits.
@@ -37,6 +38,17 @@ def own_forwards(model: nn.Module) -> Iterator[None]:
             attributes["forward"] = inner
             if is_fused or getattr(inner, "__func__", None) is type(module).forward:
                 del attributes["forward"]
+        yield
+
+
+@contextmanager
+def with_its_router_loss(trainer: Any) -> Iterator[None]:
+    """Have the model's config say whether the router loss is on. TRL says so in each call."""
+    facts = ModelFacts.inside(trainer.model)
+    with ExitStack() as stack:
+        if facts and facts.router_coefficient and hasattr(trainer, "aux_loss_enabled"):
+            is_on = trainer.aux_loss_enabled
+            stack.enter_context(patched(facts.config, output_router_logits=is_on))
         yield
 
 

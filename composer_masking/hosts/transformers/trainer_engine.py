@@ -23,6 +23,7 @@ from composer_masking.hosts.transformers.switches import (
     has_a_fused_loss,
     is_accelerated,
     own_forwards,
+    with_its_router_loss,
 )
 from composer_masking.masks import get_token_labels
 from composer_masking.models.facts import ModelFacts
@@ -73,11 +74,16 @@ class TrainerEngine(Engine):
         return None
 
     @property
+    def adds_a_router_loss(self) -> bool:
+        with with_its_router_loss(self.trainer), own_forwards(self.model):
+            return self.driver.has_an_exact_router_loss
+
+    @property
     def router_settings(self) -> list[Any]:
         """All that ``router_weight`` depends on, and that a callback may change."""
         owners = (self.trainer, self.facts.module, self.facts.config)
         coefficients = [getattr(owner, "router_aux_loss_coef", None) for owner in owners]
-        return [self.driver.has_an_exact_router_loss, *coefficients]
+        return [self.adds_a_router_loss, *coefficients]
 
     def inputs_of(self, batch: Batch) -> dict[str, Any]:
         """Return the part of a trainer's batch that its model reads."""
@@ -153,6 +159,7 @@ class TrainerEngine(Engine):
         has_autocast = any(map(is_accelerated, self.model.modules()))
         with (
             own_forwards(self.model),
+            with_its_router_loss(self.trainer),
             self.trainer.compute_loss_context_manager(),
             self.trainer.accelerator.autocast() if has_autocast else nullcontext(),
         ):

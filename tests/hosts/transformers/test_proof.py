@@ -9,10 +9,12 @@ import torch
 
 from composer_masking import MaskingError, attach
 from composer_masking.attention import cache
+from composer_masking.engine.comparison import Gap
 from composer_masking.engine.parity import ParityCheck
+from composer_masking.engine.router import RouterLoss
 from composer_masking.hosts.transformers.same_step import SameStep
 from composer_masking.testing import assert_trainer_exact, show_trained_tokens
-from tests.support import trainers
+from tests.support import sweep, tiny, trainers
 from tests.support.runs import TOLERANCE
 from tests.support.trainers import KINDS, fit, make_trainer, needs_trl
 
@@ -47,6 +49,57 @@ def test_neither_changes_the_run_that_follows(kind, attached):
 
     looked, plain = fit(kind, attached, prepare=look), fit(kind, attached)
     assert torch.equal(looked.update, plain.update) and looked.logs[:-1] == plain.logs[:-1]
+
+
+def halved(owner, name):
+    original = getattr(owner, name)
+    return mock.patch.object(owner, name, lambda *args: original(*args) / 2)
+
+
+def counting_the_last_microbatch_alone():
+    count = RouterLoss.count
+
+    def forget(self, *args):
+        self._counted = 0.0
+        return count(self, *args)
+
+    return mock.patch.object(RouterLoss, "count", forget)
+
+
+@needs_trl
+@pytest.mark.parametrize("packing", [False, True])
+@pytest.mark.parametrize(
+    ("model_type", "fault"),
+    [
+        ("qwen3_5_text", lambda: halved(cache.KeyCache, "state")),
+        ("nemotron_h", lambda: halved(cache.KeyCache, "state")),
+        ("qwen3_moe", counting_the_last_microbatch_alone),
+    ],
+)
+def test_a_fault_that_only_a_cut_inside_the_prefix_shows_fails(
+    tmp_path, model_type, fault, packing
+):
+    model = sweep.tiny_decoder(model_type)
+    trainer = make_trainer("sft", str(tmp_path), model, packing=packing, max_length=48)
+    attach(trainer, max_positions=999)
+    assert assert_trainer_exact(trainer).gradient_error <= TOLERANCE
+    with (
+        fault(),
+        mock.patch.object(ParityCheck, "failure", return_value=None),
+        mock.patch.object(SameStep, "_require_alike"),
+        mock.patch.object(Gap, "is_small", True),
+        mock.patch.object(cache.KeyCache, "failure", return_value=None),
+        pytest.raises(AssertionError, match="its gradient is"),
+    ):
+        assert_trainer_exact(trainer)
+
+
+@pytest.mark.parametrize("model_type", ["bloom", "opt"])
+def test_a_deduplicated_model_passes(tmp_path, model_type):
+    trainer = make_trainer("plain", str(tmp_path), tiny.tiny_transformer(model_type))
+    trainer.args.gradient_accumulation_steps = 1  # Transformers 4 takes a mean of their means.
+    attach(trainer)
+    assert assert_trainer_exact(trainer).gradient_error <= TOLERANCE
 
 
 def test_a_mean_of_means_fails(tmp_path):

@@ -15,19 +15,21 @@ from composer_masking.engine import distillation
 from composer_masking.engine.model_pass import ModelPass
 from composer_masking.engine.parity import ParityCheck
 from composer_masking.engine.planner import Planner
+from composer_masking.engine.router import RouterLoss
 from composer_masking.heads import products
 from composer_masking.heads.base import Predictions
 from composer_masking.heads.sparse import SparseHead
 from composer_masking.hosts.composer import inference, model_loss, reweighting
 from composer_masking.hosts.composer.fit import Fit
 from composer_masking.loss import Term
-from composer_masking.models import facts
+from composer_masking.models import facts, positionwise
 from composer_masking.models.facts import MeasuredLoss
 from composer_masking.objectives.dpo import DPO
 from composer_masking.objectives.grpo import GRPO
 from composer_masking.objectives.kto import KTO
 from composer_masking.objectives.ppo import PPO
 from composer_masking.plan import examples, flat, layout, trimmed
+from composer_masking.plan.deduplicated import Deduplicated
 from composer_masking.plan.examples import LabelMasker
 from composer_masking.plan.plan import Plan, RankStats
 from composer_masking.testing import assert_microbatch_invariant
@@ -154,6 +156,15 @@ FAULTS = {
     "head: where the weights go": (
         *("llama", WEIGHTED, TRIMS),
         changing(Predictions, "spread", lambda values: values.roll(1, 1)),
+    ),
+    "router: the experts' counts": (
+        *("mixtral_router", batches.causal(), exact(skip=True)),
+        changing(RouterLoss, "_over_ranks", lambda counts: counts.roll(1, 1)),
+    ),
+    "layout: a copy of another position": (
+        *("opt", batches.shared_prefixes(), exact(skip=True)),
+        changing(Deduplicated, "copies", lambda each: each._replace(firsts=each.firsts.roll(1))),
+        (positionwise, "_SAME", 9.0),
     ),
     "term: its scale": (
         *(models.unreduced_loss, WEIGHTED, exact()),
