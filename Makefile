@@ -27,7 +27,7 @@ install: .venv/installed
 .venv-trl/installed: core/pyproject.toml constraints-trl.txt | install
 	test -x $(TRL_BIN)/python || $(BIN)/uv venv --quiet --python $(BIN)/python .venv-trl
 	$(BIN)/uv pip install --quiet --python $(TRL_BIN)/python --constraint constraints-trl.txt \
-		--editable 'core[data]' trl peft bitsandbytes liger-kernel hypothesis pytest pytest-timeout pytest-xdist
+		--editable 'core[train]' trl liger-kernel tensorboard hypothesis pytest pytest-timeout pytest-xdist
 	$(BIN)/uv pip install --quiet --python $(TRL_BIN)/python --target .venv-trl/newest --no-deps \
 		trl==$(NEWEST_TRL)
 	touch $@

@@ -4,6 +4,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 from traceback import format_exc
 from typing import Annotated
@@ -15,26 +16,27 @@ from composer_masking.audit.inspect.render import print_inspection, print_row
 from composer_masking.audit.plots import plot_tokens, plot_weights, require_plottable
 from composer_masking.audit.report import CheckRequest, print_check
 from composer_masking.audit.yamls.precheck import precheck_before_imports
-from composer_masking.audit.yamls.reading import read_config
+from composer_masking.audit.yamls.reading import read_config, the_trainer
 from composer_masking.commands.check import run_check
 from composer_masking.commands.init import write_config
 from composer_masking.commands.train import run_training
 from composer_masking.errors import MaskingError, describe_error
 from composer_masking.lookup import beside
 from composer_masking.terminal import make_console, printable, quietly, to_json
+from composer_masking.train.method import Method
 
 FAILED = 1
 BAD_INPUT = 2
 
 app = typer.Typer(
-    help="Write an llm-foundry config, see what it trains on, prove its gradient, and run it.",
+    help="Write a config, see what it trains on, prove its gradient, and run it.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
 
-Config = Annotated[Path, typer.Argument(help="An llm-foundry train YAML.")]
+Config = Annotated[Path, typer.Argument(help="A YAML from init, or one of llm-foundry's.")]
 Overrides = Annotated[list[str] | None, typer.Argument(help="key=value, as for llmfoundry train.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print a versioned report for programs.")]
 ReadRemote = Annotated[
@@ -45,20 +47,35 @@ Traceback = Annotated[bool, typer.Option("--traceback", help="Also show where an
 
 @app.command()
 def init(
-    model: Annotated[str, typer.Argument(help="A model on the hub, or its folder.")],
-    data: Annotated[list[Path], typer.Argument(help="JSONL, JSON, CSV or Parquet files.")],
+    model: Annotated[
+        str, typer.Argument(help="A model on the hub, its folder, or a run's folder.")
+    ],
+    data: Annotated[
+        list[str], typer.Argument(help="JSONL, JSON, CSV, Parquet or text files, or hub data sets.")
+    ],
     lora: Annotated[bool, typer.Option("--lora", help="Train a LoRA adapter.")] = False,
+    qlora: Annotated[bool, typer.Option("--qlora", help="The same, on weights in 4 bits.")] = False,
+    evaluation: Annotated[
+        str | None,
+        typer.Option("--eval", metavar="FILE", help="Score these rows, and hold none out."),
+    ] = None,
+    rewards: Annotated[
+        list[str] | None,
+        typer.Option("--reward", metavar="MODULE:FUNCTION", help="Repeatable. Train with GRPO."),
+    ] = None,
+    teacher: Annotated[str | None, typer.Option(metavar="MODEL", help="Distil this model.")] = None,
     settings: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Repeatable. A key of the dataset."),
     ] = None,
     traceback: Traceback = False,
 ) -> None:
-    """Print a config that fine-tunes the model on the files, on this machine."""
+    """Print a config that trains the model on the files, on this machine."""
     with _errors_as_status(traceback):
         console = make_console(stderr=True, soft_wrap=True)
+        method = Method(lora or qlora, qlora, rewards or [], teacher)
         with console.status("Reading the data"), quietly():
-            config, findings = write_config(model, data, uses_lora=lora, settings=settings or [])
+            config, findings = write_config(model, data, evaluation, method, settings or [])
         for finding in findings:
             console.print(printable(finding))
         print(config, end="")
@@ -182,9 +199,8 @@ def inspect(
             settings = read_config(config, overrides or [])
             precheck_before_imports(settings, "inspect")
             task = bar.add_task("Reading the data", total=None)
-            from composer_masking.hosts.composer.foundry.inspecting import inspect_config
-
-            report = inspect_config(
+            host = "composer.foundry" if the_trainer() == "composer" else "transformers.training"
+            report = import_module(f"composer_masking.hosts.{host}.inspecting").inspect_config(
                 settings,
                 row,
                 samples=samples,

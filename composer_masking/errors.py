@@ -13,6 +13,11 @@ from typing import Any, ParamSpec, TypeVar
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+#: The cure where llm-foundry's pins keep a model out.
+FOR_LATER_MODELS = (
+    "run pip install './core[train]' in an environment without llm-foundry, which gives the same "
+    "commands on the newest Transformers"
+)
 _TO_INSTALL = {
     "composer": "composer-masking in place of composer-masking-core",
     "streaming": "mosaicml-streaming",

@@ -1,5 +1,6 @@
 """Start ranks on this machine, which talk on the loopback address only."""
 
+import atexit
 import os
 import pickle
 import signal
@@ -7,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -64,6 +66,25 @@ def _wait_for(ranks: Any) -> None:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+def is_launched() -> bool:
+    """Return whether a launcher such as torchrun has made this process one of several."""
+    return int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
+def meet_the_other_ranks(timeout: float, *, on_gpu: bool = True) -> Any:
+    """Join any other processes of a run, and return this one's device. That is a GPU if it may."""
+    import torch
+
+    device = torch.device("cpu")
+    if on_gpu and torch.cuda.is_available():
+        torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))))
+    if is_launched() and not torch.distributed.is_initialized():
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        torch.distributed.init_process_group(backend, timeout=timedelta(seconds=timeout))
+        atexit.register(torch.distributed.destroy_process_group)  # Or its threads abort the exit.
+    return device
 
 
 def become_local_rank(rank: int, size: int, port: int) -> None:

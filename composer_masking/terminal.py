@@ -37,6 +37,12 @@ def make_console(
     )
 
 
+def say(text: str, *, stderr: bool = True, style: str | None = None) -> None:
+    """Print on the first rank, and past any log."""
+    if os.environ.get("RANK", "0") == "0":
+        make_console(stderr=stderr, soft_wrap=True).print(printable(text, keep="\n"), style=style)
+
+
 def printable(text: str, *, keep: str = "") -> str:
     r"""Spell out whatever a terminal would act on, such as escapes and direction overrides.
 

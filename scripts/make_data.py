@@ -6,6 +6,7 @@ python scripts/make_data.py            # writes output/data/
 import argparse
 import json
 import random
+from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 
@@ -85,11 +86,15 @@ def write_jsonl(path: Path, rows: list[dict]) -> None:
 
 def write_text_shards(folder: Path, rng: random.Random) -> None:
     """Rows of several documents each, in the MDS format of llm-foundry's ``text`` loader."""
+    rows = [
+        ["".join(make_example(rng).values()) for _ in range(rng.randint(1, 4))] for _ in range(512)
+    ]
+    if find_spec("streaming") is None:  # Only llm-foundry reads them.
+        return
     from streaming import MDSWriter
 
     with MDSWriter(out=str(folder), columns={"text": "str"}, exist_ok=True) as writer:
-        for _ in range(512):
-            documents = ["".join(make_example(rng).values()) for _ in range(rng.randint(1, 4))]
+        for documents in rows:
             writer.write({"text": "<|endoftext|>".join(documents)})
 
 

@@ -43,6 +43,13 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(scope="session")
+def tiny_hub(tmp_path_factory):
+    from tests.support.commands import save_tiny_models
+
+    return save_tiny_models(tmp_path_factory.mktemp("tiny hub"))
+
+
+@pytest.fixture(scope="session")
 def two_ranks():
     with Ranks(2) as ranks:
         yield ranks

@@ -86,7 +86,7 @@ def test_no_import_cycle_even_inside_a_folder():
 
 
 def test_the_checkers_reference_shares_only_the_mask_rule():
-    reference = f"{COMPOSERS_HOST}check.reference."
+    reference = "composer_masking.audit.check.reference"
     imported = {each for name in IMPORTS if name.startswith(reference) for each in IMPORTS[name]}
     ours = {each for each in imported if each.startswith("composer_masking.")}
     shared = {each.partition(".")[2] for each in ours if not each.startswith(reference)}

@@ -1,5 +1,6 @@
 """The pictures of `--plot`, and of a run's losses."""
 
+import math
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -65,17 +66,28 @@ def plot_tokens(report: LoaderReport, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def plot_losses(trained: Curve, held_out: Mapping[str, Curve], path: Path) -> None:
+def plot_losses(
+    trained: Curve, held_out: Mapping[str, Curve], health: Mapping[str, Curve], path: Path
+) -> None:
+    """Draw the losses, and below them a small panel for each number of ``health``."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    figure = Figure(figsize=(7, 3.6), layout="constrained")
-    axes = figure.subplots()
+    columns = min(len(health), 3) or 1
+    rows = math.ceil(len(health) / columns)
+    figure = Figure(figsize=(7, 3.6 + 1.8 * rows), layout="constrained")
+    grid = figure.add_gridspec(2 + rows, columns)
+    axes = figure.add_subplot(grid[:2, :])
     axes.plot(*zip(*trained, strict=True), color=_GREY, label="Training loss")
     for name, curve in held_out.items():
         axes.plot(*zip(*curve, strict=True), marker="o", label=name)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set(xlabel="Steps")
     for text in axes.legend().get_texts():
         text.set_parse_math(False)  # A loader's label is the user's text.
+    for number, (key, curve) in enumerate(health.items(), 2 * columns):
+        panel = figure.add_subplot(grid[number])
+        panel.plot(*zip(*curve, strict=True), color=_BLUE)
+        panel.set_title(key.rpartition("/")[2].replace("_", " "), size="medium")
+    for each in figure.axes:
+        each.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
     figure.savefig(path, dpi=110)

@@ -7,7 +7,7 @@ from typing import Any
 
 from composer_masking.audit.report import CheckReport, CheckRequest
 from composer_masking.audit.yamls.precheck import precheck_before_imports
-from composer_masking.audit.yamls.reading import read_config
+from composer_masking.audit.yamls.reading import read_config, the_trainer
 from composer_masking.errors import MaskingWarning
 from composer_masking.launch import run_on_ranks
 from composer_masking.lookup import beside
@@ -30,9 +30,14 @@ def _check_on_this_rank(
     request: CheckRequest, config: dict[str, Any], scratch: Path
 ) -> CheckReport:
     with quietly() as caught, beside(request.path):
-        from composer_masking.hosts.composer.check.building import build_and_check
+        if the_trainer() == "composer":
+            from composer_masking.hosts.composer.check import building
 
-        report = build_and_check(request, config, scratch)
+            report = building.build_and_check(request, config, scratch)
+        else:
+            from composer_masking.hosts.transformers.training import checking
+
+            report = checking.build_and_check(request, config)
     warnings = (each.message for each in caught)
     about_keys = (each for each in warnings if isinstance(each, MaskingWarning) and each.key)
     report.notes += dict.fromkeys(map(str, about_keys))

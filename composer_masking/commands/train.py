@@ -2,18 +2,28 @@
 
 import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
+from importlib import import_module
+from operator import call
 from pathlib import Path
 from traceback import print_exc
 from typing import Any
 
 from composer_masking.audit.yamls.precheck import precheck_before_imports
-from composer_masking.audit.yamls.reading import TRAIN_LOADER, loaders_in, merge_config, read_config
+from composer_masking.audit.yamls.reading import (
+    TRAIN_LOADER,
+    loaders_in,
+    merge_config,
+    read_config,
+    the_trainer,
+)
+from composer_masking.audit.yamls.without_foundry import has_an_adapter
 from composer_masking.errors import MaskingError, counted, describe_error
-from composer_masking.launch import run_on_ranks
+from composer_masking.launch import is_launched, meet_the_other_ranks, run_on_ranks
 from composer_masking.lookup import beside
-from composer_masking.terminal import logging_to, make_console, printable, quietly
+from composer_masking.terminal import logging_to, quietly, say
 from composer_masking.train.folder import (
     CHECKPOINTS,
     LOG,
@@ -38,9 +48,9 @@ def run_training(
 
     with quietly(), beside(path):
         precheck_before_imports(config, "train")
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if is_launched() and the_trainer() == "composer":
         raise MaskingError(
-            "train starts its own ranks, on one machine",
+            "beside llm-foundry, train starts its own ranks, on one machine",
             "leave the launcher out, or for several machines run `composer -c llmfoundry train` "
             "with this config",
         )
@@ -53,24 +63,51 @@ def run_training(
             f"add {TRAIN_LOADER}.dataset.validation_fraction=0.1, or an eval_loader",
         )
     name = config.get("run_name") or os.environ.get("RUN_NAME") or slug(path.stem)
-    with beside(path), claim_folder(config, str(name), keep) as claim:
-        folder = claim.folder
-        ranks = _choose_world_size(world_size, config["global_train_batch_size"])
-        log, is_ours = folder / LOG, not (export or config.get("save_folder"))
-        console = make_console(stderr=True, soft_wrap=True)
-        console.print(printable(f"Starting {counted(ranks, 'rank')}. The log is {log}"))
-        keep_config(folder, OmegaConf.to_yaml(merge_config(path, overrides)))
-        completed = _completed(config, folder, str(name), keep)
-        if claim.checkpoints is not None:
-            completed = _going_on(completed, RunRecord.read(claim.checkpoints), claim.is_resumed)
+    batch_size = config["global_train_batch_size"]
+    ranks = (
+        _join_the_launch(config) if is_launched() else _choose_world_size(world_size, batch_size)
+    )
+    with beside(path), ExitStack() as held:
+
+        def claim_and_complete() -> tuple[Claim, dict[str, Any]]:
+            claim = held.enter_context(claim_folder(config, str(name), keep))
+            keep_config(claim.folder, OmegaConf.to_yaml(merge_config(path, overrides)))
+            completed = _completed(config, claim.folder, str(name), keep)
+            if claim.checkpoints is None:
+                return claim, completed
+            return claim, _going_on(completed, RunRecord.read(claim.checkpoints), claim.is_resumed)
+
+        claim, completed = (_on_the_first_rank if is_launched() else call)(claim_and_complete)
+        log = claim.folder / LOG
+        say(f"Starting {counted(ranks, 'rank')}. The log is {log}")
         work = partial(_train_on_this_rank, path, completed, claim)
         cure = f"lower device_train_microbatch_size, or see {log}"
-        signal = work() if ranks == 1 else run_on_ranks(ranks, work, if_one_dies=cure)
+        is_started = ranks == 1 or is_launched()
+        signal = work() if is_started else run_on_ranks(ranks, work, if_one_dies=cure)
         if signal is not None:
-            console.print(f"Stopped. {_how_to_resume(completed)}")
-        elif is_ours:
-            remove_checkpoints(folder / CHECKPOINTS)  # Only a signal saves there.
+            say(f"Stopped. {_how_to_resume(completed)}")
+        elif not (export or config.get("save_folder")) and os.environ.get("RANK", "0") == "0":
+            remove_checkpoints(claim.folder / CHECKPOINTS)  # Only a signal saves there.
     return signal
+
+
+def _join_the_launch(config: Mapping[str, Any]) -> int:
+    ranks = int(os.environ["WORLD_SIZE"])
+    _require_even_shares(config["global_train_batch_size"], ranks)
+    meet_the_other_ranks(config.get("dist_timeout") or 600)
+    return ranks
+
+
+def _on_the_first_rank(claim_and_complete: Callable[[], Any]) -> tuple[Claim, dict[str, Any]]:
+    from composer_masking.distributed import from_every_rank, on_rank_zero
+
+    claim, completed = on_rank_zero(claim_and_complete)
+    if not all(from_every_rank((claim.folder / ".lock").exists)):
+        raise MaskingError(
+            f"not every machine sees {str(claim.folder)!r}, where a resume would read checkpoints",
+            "put the run's folders on a file system that all of them share",
+        )
+    return claim, completed
 
 
 def _going_on(config: dict[str, Any], record: RunRecord, is_resumed: bool) -> dict[str, Any]:
@@ -100,8 +137,7 @@ def _completed(config: dict[str, Any], folder: Path, name: str, keep: str) -> di
         export = callbacks.get("model_export") or {}
         callbacks["model_export"] = {"folder": str(folder), **export, "keep": keep}
     defaults: dict[str, Any] = {"run_name": name, "eval_first": len(loaders_in(config)) > 1}
-    has_adapter = any(map(config["model"].get, ("peft_config", "pretrained_lora_id_or_path")))
-    if has_adapter and not config.get("load_path"):
+    if has_an_adapter(config["model"]) and not config.get("load_path"):
         defaults["load_strict_model_weights"] = False  # A checkpoint holds only the adapter.
     if not config.get("save_folder"):
         defaults |= {"save_folder": str(folder / CHECKPOINTS), "save_interval": "0ba"}
@@ -118,11 +154,15 @@ def _completed(config: dict[str, Any], folder: Path, name: str, keep: str) -> di
     }
 
 
-def _choose_world_size(given: int | None, batch_size: int) -> int:
-    if given and batch_size % given:
+def _require_even_shares(batch_size: int, ranks: int) -> None:
+    if batch_size % ranks:
         raise MaskingError(
-            f"global_train_batch_size is {batch_size}, which does not divide over {given} ranks"
+            f"global_train_batch_size is {batch_size}, which does not divide over {ranks} ranks"
         )
+
+
+def _choose_world_size(given: int | None, batch_size: int) -> int:
+    _require_even_shares(batch_size, given or 1)
     import torch
 
     devices = torch.cuda.device_count()
@@ -135,9 +175,8 @@ def _train_on_this_rank(path: Path, config: dict[str, Any], claim: Claim) -> int
     folder = claim.folder
     with logging_to(folder / LOG), beside(path):
         try:
-            from composer_masking.hosts.composer.foundry.fitting import fit
-
-            return fit(config, claim)
+            host = "composer.foundry" if the_trainer() == "composer" else "transformers.training"
+            return import_module(f"composer_masking.hosts.{host}.fitting").fit(config, claim)
         except Exception as error:
             print_exc()
             if isinstance(error, MaskingError):

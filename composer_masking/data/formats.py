@@ -5,8 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from composer_masking.data.messages import is_message, read_messages
+from composer_masking.data.messages import from_json, is_message, read_messages
 from composer_masking.data.settings import Reading
+from composer_masking.data.traces import with_messages
 from composer_masking.errors import MaskingError, NeedsSetting, quote
 
 CHATS = ("messages", "conversations")
@@ -51,7 +52,27 @@ def with_usual_names(
     is_told = values.keys() & {*_FORMATS, "prompt"}
     if not is_told or (is_from_csv and reading.reading_version > 1):
         values = _renamed(values, lambda key: key.strip().lower())
-    return {key: value for key, value in values.items() if key not in reading.ignore_columns}
+    values = {key: value for key, value in values.items() if key not in reading.ignore_columns}
+    return _as_a_pair(with_messages(values), reading)
+
+
+def _as_a_pair(values: dict[str, Any], reading: Reading) -> dict[str, Any]:
+    """Return a pair of whole chats as ``chosen`` and ``rejected``."""
+    chosen = "chosen_messages" if "chosen_messages" in values else "messages"
+    others = [key for key in ("rejected_messages", "rejected_response") if values.get(key)]
+    if reading.prompts_only or "chosen" in values or chosen not in values or len(others) != 1:
+        return values
+    rest = dict(values)
+    won, lost = from_json(chosen, rest.pop(chosen)), rest.pop(others[0])
+    if others == ["rejected_response"]:  # It stands in for the last answer.
+        if not (isinstance(won, list) and read_messages(chosen, won[-1:])[-1].is_answer):
+            raise MaskingError(
+                f"it has rejected_response, but {chosen} does not end with the chosen one",
+                "end it with the assistant's turn",
+            )
+        is_a_chat = isinstance(lost, list) and all(map(is_message, lost))
+        lost = won[:-1] + (lost if is_a_chat else [{"role": "assistant", "content": lost}])
+    return {**rest, "chosen": won, "rejected": from_json(others[0], lost)}
 
 
 def _renamed(values: dict[str, Any], rename: Any) -> dict[str, Any]:
@@ -90,7 +111,8 @@ def format_of(values: dict[str, Any], reading: Reading) -> str | None:
         "or prompt, chosen and rejected"
     )
     raise NeedsSetting(
-        f"it has only {_listed(values)}, which is no known layout", _how_to_map(values, cure)
+        f"it has only {_listed(values)}, which is no known layout",
+        _how_to_map(values, cure) + _how_to_convert(values),
     )
 
 
@@ -160,6 +182,14 @@ def _how_to_map(values: dict[str, Any], otherwise: str) -> str:
         for name, keys in columns.items()
     )
     return f"{otherwise}. Or map its columns, beside data_files:\n  preprocessing_fn:{lines}"
+
+
+def _how_to_convert(values: dict[str, Any]) -> str:
+    taken = "".join(f"\n      # row[{quote(key)}]" for key in list(values)[:12])
+    return (
+        "\nOr convert each row, with `preprocessing_fn: my_rows:convert` there, and in my_rows.py:"
+        f'\n  def convert(row):{taken}\n      return {{"prompt": ..., "response": ...}}'
+    )
 
 
 def _listed(values: dict[str, Any], most: int = 20) -> str:

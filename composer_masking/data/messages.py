@@ -9,6 +9,7 @@ from typing import Any
 
 from composer_masking.data.records import require_sound
 from composer_masking.data.settings import MAX_WEIGHT
+from composer_masking.data.traces import as_chat_messages, functions_in
 from composer_masking.errors import MaskingError, NeedsSetting, hint, quote, require_number
 
 ASSISTANT = "assistant"
@@ -77,8 +78,14 @@ def read_messages(field: str, given: Any, ignored: Collection[str] = ()) -> list
             raise MaskingError(
                 f"{field}[{at}] is {quote(item)}", "give an object with role and content"
             )
-        values = {key: item[key] for key in item if item[key] is not None and key not in ignored}
+    items = [
+        {key: item[key] for key in item if item[key] is not None and key not in ignored}
+        for item in given
+    ]
+    for at, values in as_chat_messages(items):
         messages += _read_with_responses(f"{field}[{at}]", values, numbers)
+    if not messages:
+        raise MaskingError(f"{field} has only encrypted reasoning", "give a list of messages")
     # ShareGPT has no ids. Results come in the order of the calls.
     unanswered: list[str] = []
     for message in messages:
@@ -93,7 +100,7 @@ def read_tools(given: Any) -> list[dict[str, Any]] | None:
     tools = from_json("tools", given or [])
     if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise MaskingError(f"tools is {quote(given)}", "give a list of objects")
-    functions = [tool.get("function", tool) for tool in tools]
+    functions = [function for tool in tools for function in functions_in(tool)]
     for at, function in enumerate(functions):
         _require_name(f"tools[{at}]", function)
     return [{"type": "function", "function": function} for function in functions] or None
@@ -233,7 +240,9 @@ def _as_result(content: Any) -> str:
 def _read_call(field: str, call: Any, number: int) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else call
     _require_name(field, function)
-    arguments = from_json(f"{field}.arguments", function.get("arguments") or {})
+    arguments = function.get("arguments") or {}
+    for _ in range(2):  # A logger often encodes the API's text once more.
+        arguments = from_json(f"{field}.arguments", arguments)
     if not isinstance(arguments, dict):
         raise MaskingError(f"{field}.arguments is {quote(arguments)}", "give a JSON object")
     return {

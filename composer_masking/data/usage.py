@@ -4,6 +4,7 @@ from composer_masking.config import StepOptions
 from composer_masking.errors import MaskingError, counted, warn
 from composer_masking.objectives.base import Objective
 from composer_masking.objectives.on_policy import OnPolicy
+from composer_masking.objectives.preferences import Preferences
 from composer_masking.plan.dataset_info import DatasetInfo, RowKind
 
 _LINES_TO_ADD = {
@@ -11,6 +12,15 @@ _LINES_TO_ADD = {
     RowKind.LABELLED: "preference_tuning: {objective: kto}",
     RowKind.PROMPTS: "policy_optimization: {objective: grpo, reward: module:function}",
 }
+
+
+def require_compatible(options: StepOptions) -> None:
+    """Refuse algorithms that cannot share a run."""
+    objective, reduction = options.objective, options.weighting.reduction
+    if objective is not None and options.distillation is not None:
+        raise MaskingError(f"distillation cannot be added to {objective.name}", "keep one of them")
+    if isinstance(objective, Preferences) and reduction != "token_mean":
+        raise MaskingError(f"{objective.name} is always a mean over rows", "leave reduction out")
 
 
 def require_usable(

@@ -1,9 +1,11 @@
 """The Engine: log-probabilities, the exact gradient of a step, and samples, in a plain loop."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -66,6 +68,8 @@ class StepResult:
     #: If asked for, one for each mapping of the list, over that mapping of every rank: its
     #: ``targets``, and their mean ``accuracy`` and ``entropy``, which are 0 without any.
     metrics: list[dict[str, float]] = field(default_factory=list)
+    #: Each named part of a training step's loss, before its coefficient.
+    losses: dict[str, float] = field(default_factory=dict)
 
 
 class Engine(Verbs):
@@ -161,15 +165,16 @@ class Engine(Verbs):
                 totals = torch.zeros(self._num_mappings, 3, device=host.device)
             ruled_out = planner.stages.ruled_out
             # The ranks' gradients will be averaged, and their parts should be summed.
-            local_loss, has_another_loss = self._accumulate(
+            losses, has_another_loss = self._accumulate(
                 planner, plan, scale * host.ranks.size, step_loss, totals
             )
             flags = [planner.stages.ruled_out != ruled_out, had_gradient, has_another_loss]
+            local_loss, numbers = losses.pop(TOTAL), [*flags, *losses.values()]
             with self._clearing_the_gradient_on_error():
                 error = step_loss.error if step_loss else None
-                outcome = conclude(self.model, local_loss, host.scaler, host.ranks, flags, error)
+                outcome = conclude(self.model, local_loss, host.scaler, host.ranks, numbers, error)
 
-        is_void, had_gradient, has_another_loss = map(any, outcome.numbers)
+        is_void, had_gradient, has_another_loss = map(any, outcome.numbers[:3])
         if has_another_loss:
             if not had_gradient:
                 self.model.zero_grad(set_to_none=True)
@@ -183,7 +188,8 @@ class Engine(Verbs):
         with self._clearing_the_gradient_on_error():
             outcome.require_finite(self._num_steps, planner)
         metrics = [] if totals is None else _means(host.ranks.sum(totals))
-        return StepResult(outcome.loss, plan.token_counts, planner.stages.in_use, metrics)
+        parts = dict(zip(losses, map(fmean, outcome.numbers[3:]), strict=True))
+        return StepResult(outcome.loss, plan.token_counts, planner.stages.in_use, metrics, parts)
 
     def sample(
         self,
@@ -246,14 +252,15 @@ class Engine(Verbs):
         factor: float,
         step_loss: StepLoss | None,
         totals: Tensor | None,
-    ) -> tuple[Tensor, bool]:
+    ) -> tuple[dict[str, float], bool]:
         """Run each microbatch forward and backward, and add any metrics to ``totals``.
 
-        Return this rank's loss, and whether the model's own was seen to be no cross-entropy.
+        Return this rank's losses by name, and whether the model's own was no cross-entropy.
         """
         host, differences = self.host, [torch.tensor(False, device=self.host.device)]
         # DDP waits for every gradient, also for those of the towers that text does not reach.
         awaited = host.awaited_parameters(self.driver.facts.towers)
+        sums: dict[str, Any] = defaultdict(float)
         checks_the_loss = step_loss is None and self.driver.has_a_foreign_loss
 
         def loss_of(step: Step, run: ModelPass, rows: Any) -> Tensor:
@@ -272,8 +279,10 @@ class Engine(Verbs):
                 differences.append(_has_another_loss(self.driver, outputs, predictions))
             if totals is not None:
                 _add_metrics(totals, predictions, rows[MAPPING])
-            total = add_up(terms, plan, outputs, scale=factor, live=run.live)[TOTAL]
-            return sum((0 * parameter.flatten()[0] for parameter in awaited), start=total)
+            parts = add_up(terms, plan, outputs, scale=factor, live=run.live)
+            for name, part in parts.items():
+                sums[name] = sums[name] + part.detach()
+            return sum((0 * parameter.flatten()[0] for parameter in awaited), start=parts[TOTAL])
 
         repeats_dropout = plan.scored_positions > 0 and has_dropout(host.module)
         if repeats_dropout:
@@ -282,13 +291,14 @@ class Engine(Verbs):
             without_dropout(host.module) if repeats_dropout else nullcontext(),
             planner.running(plan, 0, 1 if self.max_positions else self._num_mappings) as step,
         ):
-            losses = step.run(partial(loss_of, step), takes_gradients=True)
+            step.run(partial(loss_of, step), takes_gradients=True)
         if awaited and not get_total_norm([parameter.grad for parameter in awaited]):
             for parameter in awaited:
                 parameter.grad = None  # Or an optimizer would decay it.
         #: This rank's part of each router loss of the latest step.
         self._router_losses = step.router.losses if step.router else 0.0
-        return torch.stack(losses).sum(), bool(torch.stack(differences).any())
+        *losses, differs = torch.stack([*sums.values(), torch.stack(differences).any()]).tolist()
+        return dict(zip(sums, losses, strict=True)), bool(differs)
 
     @contextmanager
     def _lent(self, *, is_trained: bool = False) -> Iterator[Planner]:
@@ -374,7 +384,6 @@ class Engine(Verbs):
         loaded, numbers = self.host.ranks.together(read_mappings, describe, 2)
         #: The most mappings that any rank has in the latest batch.
         largest, self._num_mappings = (int(max(column)) for column in zip(*numbers, strict=True))
-        budget = Budget(None, self.max_positions or largest, self.max_positions is not None)
 
         def read(rows: Any) -> list[ExampleBatch]:
             if rows is not loaded:  # They have come from other ranks, which count them.
@@ -384,7 +393,11 @@ class Engine(Verbs):
             padding = Counts.total(loaded.counts).padding
             return [with_padding(planner.read(loaded.pieces[0]), padding)]
 
-        return planner.plan(loaded, budget, read, may_move=may_move)
+        return planner.plan(loaded, self._budget(largest), read, may_move=may_move)
+
+    def _budget(self, largest: int) -> Budget:
+        """Return what bounds a microbatch, if the largest mapping has so many positions."""
+        return Budget(None, self.max_positions or largest, self.max_positions is not None)
 
     def _discard_gradient(self, had_gradient: bool) -> None:
         if had_gradient:

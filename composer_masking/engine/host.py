@@ -192,7 +192,8 @@ class PyTorchHost(Host):
 
         device = next(iter(parameters.values())).device
         if self._ddp is None:
-            if Ranks.world(device).size > 1:
+            is_trained = any(value.requires_grad for value in parameters.values())
+            if is_trained and Ranks.world(device).size > 1:
                 self.warn(
                     "the model is under neither DDP nor FSDP2, so this rank's gradient is that of "
                     "its own rows",

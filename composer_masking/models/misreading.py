@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from composer_masking.errors import MaskingError, counted
+from composer_masking.errors import FOR_LATER_MODELS, MaskingError, counted
 
 _SLIDING = "sliding_attention"
 
@@ -19,7 +19,7 @@ def require_understood(config: Any, name: str) -> None:
         raise MaskingError(
             f"the config of {name} is from a later Transformers, and {version} does not read its "
             f"{key}, so it would train another model",
-            f"{cure}, or install Transformers 5 and train with attach or Engine",
+            f"{cure}, or {FOR_LATER_MODELS}",
         )
 
 

@@ -1,5 +1,6 @@
 """Switch parts of a model off: its dropout, its training mode, or PEFT's adapters."""
 
+import copy
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -115,6 +116,15 @@ def freeze_beside(model: nn.Module, frozen: nn.Module, role: str) -> None:
             "pass a copy, such as copy.deepcopy(model)",
         )
     frozen.requires_grad_(False).eval()
+
+
+def copy_to_freeze(model: Any) -> Any:
+    """Copy a model as it is now. If only adapters train, the copy shares all other weights."""
+    tokenizer = getattr(model, "tokenizer", None)
+    kept: dict[int, Any] = {id(tokenizer): tokenizer}
+    if trains_only_adapters(model):
+        kept |= {id(each): copy.copy(each) for each in model.parameters() if not each.requires_grad}
+    return copy.deepcopy(model, kept)
 
 
 @contextmanager

@@ -28,7 +28,7 @@ from composer_masking.lookup import function_name
 from composer_masking.loss import weighted_sum
 from composer_masking.models.driver import ModelDriver
 from composer_masking.models.switches import adapters_off, disable_dropout
-from composer_masking.plan.dataset_info import RowKind
+from composer_masking.plan.dataset_info import DatasetInfo, RowKind
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,23 @@ class Context:
     label_weights: tuple[float, float] = (0, 0)
     #: How many neighbouring ranks hold the same rows.
     replicas: int = 1
+
+    @classmethod
+    def of(
+        cls, policy: Verbs, reference: Verbs | None, dataset_info: DatasetInfo, **others: Any
+    ) -> "Context":
+        """Return the context for the rows of the loader ``masked_finetuning``."""
+        return cls(
+            policy,
+            reference,
+            tokenizer=dataset_info.tokenizer,
+            end_token=dataset_info.end_token,
+            max_seq_len=dataset_info.max_seq_len,
+            width_multiple=dataset_info.pad_to_multiple_of,
+            fields=dataset_info.columns,
+            label_weights=dataset_info.labels,
+            **others,
+        )
 
     @property
     def ranks(self) -> Ranks:

@@ -15,7 +15,13 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
-from composer_masking.audit.yamls.reading import TRAIN_LOADER, files_in, models_in, places_in
+from composer_masking.audit.yamls.reading import (
+    TRAIN_LOADER,
+    files_in,
+    models_in,
+    places_in,
+    the_trainer,
+)
 from composer_masking.config import weighted_rewards
 from composer_masking.data.settings import READING_VERSION, is_remote
 from composer_masking.errors import MaskingError, require_format
@@ -23,12 +29,15 @@ from composer_masking.lookup import file_of_module, read_template
 
 OUTPUT = Path("output")
 LOG = "train.log"
+PLOT = "losses.png"
 CHECKPOINTS = "checkpoints"
+#: Our part of a checkpoint of the Transformers Trainer, which also marks that as ours.
+OUR_STATE = "composer_masking.pt"
 
 FORMAT_VERSION = 2
 
 _SETTINGS, _RECORD = "settings.json", "run.json"
-_START_ANOTHER = "give this run another run_name, or other folders"
+START_ANOTHER = "give this run another run_name, or other folders"
 _KEPT_CONFIG = "# This run's config with its overrides, as `composer-masking train` has kept it.\n"
 #: Each digest of something that the config only names begins so.
 CONTENT = "content of "
@@ -62,6 +71,7 @@ class RunRecord:
 
     format_version: int = FORMAT_VERSION
     reading_version: int = READING_VERSION
+    trainer: str = "composer"
     #: Whether a step has not been finite. The run may then go on at another learning rate.
     has_diverged: bool = False
     #: The digests of the model as it was built.
@@ -135,7 +145,7 @@ def claim_folder(config: Mapping[str, Any], name: str, keep: str) -> Iterator[Cl
         finally:
             lock.release()
         return
-    raise MaskingError(f"another run is using {str(folder)!r}", _START_ANOTHER)
+    raise MaskingError(f"another run is using {str(folder)!r}", START_ANOTHER)
 
 
 def may_resume(config: Mapping[str, Any]) -> bool:
@@ -153,9 +163,10 @@ def keep_config(folder: Path, text: str) -> None:
 
 
 def remove_checkpoints(checkpoints: Path) -> None:
-    """Remove what Composer and this command have saved there, and the folder if that was all."""
+    """Remove what a trainer and this command have saved there, and the folder if that was all."""
     for path in checkpoints.glob("*"):
-        is_a_checkpoint = re.fullmatch(r"(ep\d+-ba\d+|latest)(-rank\d+\.pt)?", path.name)
+        is_composers = re.fullmatch(r"(ep\d+-ba\d+|latest)(-rank\d+\.pt)?", path.name)
+        is_a_checkpoint = is_composers or (path / OUR_STATE).exists()
         if is_a_checkpoint and path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
         elif is_a_checkpoint or path.name in (_SETTINGS, _RECORD):
@@ -172,7 +183,7 @@ def _is_free(folder: Path, settings: dict[str, str]) -> bool:
 
 
 def _has_checkpoint(checkpoints: Path) -> bool:
-    return any(path.is_symlink() for path in checkpoints.glob("*"))  # Composer links the latest.
+    return any(path.is_symlink() for path in checkpoints.glob("*"))  # The latest is linked.
 
 
 def _changed(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
@@ -194,7 +205,7 @@ def _require_no_change(checkpoints: Path, changed: list[str]) -> None:
     if changed:
         raise MaskingError(
             f"{str(checkpoints)!r} holds a run with another {changed[0]}",
-            f"{_START_ANOTHER}, or remove {_SETTINGS} there to resume it all the same",
+            f"{START_ANOTHER}, or remove {_SETTINGS} there to resume it all the same",
         )
 
 
@@ -205,11 +216,17 @@ def _require_same_run(
     if (folder / "model").exists() and not (is_resumed or record.has_diverged):
         raise MaskingError(
             f"a new run would replace {str(folder / 'model')!r}",
-            f"{_START_ANOTHER}, or remove that",
+            f"{START_ANOTHER}, or remove that",
         )
     if not is_resumed:
         version = reading_version or READING_VERSION
-        record = RunRecord(reading_version=version, has_diverged=record.has_diverged)
+        record = RunRecord(FORMAT_VERSION, version, the_trainer(), record.has_diverged)
+    elif record.trainer != the_trainer():
+        stack = "with" if record.trainer == "composer" else "without"
+        raise MaskingError(
+            f"{str(checkpoints)!r} holds a run of another trainer, {record.trainer}",
+            f"resume it in an environment {stack} llm-foundry, or {START_ANOTHER}",
+        )
     elif (checkpoints / _SETTINGS).exists():
         # A checkpoint would silently win over a new model or learning rate, and skip new rows.
         _require_no_change(checkpoints, _changed_settings(checkpoints, settings))
@@ -239,7 +256,7 @@ def digests_of_config(config: Mapping[str, Any], keep: str) -> dict[str, str]:
 
 
 def digests_of_model(model: Any) -> dict[str, str]:
-    """Return digests of a ComposerModel as it was built, from whichever folder or revision."""
+    """Return digests of a model as it was built, from whichever folder or revision."""
     import torch
 
     checksum = 0

@@ -13,13 +13,14 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from composer_masking.audit.yamls.models import load_tokenizer
+from composer_masking.audit.yamls.models import auto_class_for, load_tokenizer, require_known_type
 from composer_masking.data.finding import find_rows
 from composer_masking.data.rows import Text
 from composer_masking.data.settings import Settings, Source, read_settings
 from composer_masking.data.summary import Summary
 from composer_masking.data.tokenizing import RowTokenizer
 from composer_masking.errors import MaskingError, errors_from
+from composer_masking.models.facts import ModelFacts
 from composer_masking.models.misreading import (
     refusing_missing_weights,
     require_room_for,
@@ -59,6 +60,7 @@ class Model:
     context: int
     layers: int
     width: int
+    vocabulary: int
     runs_flat: bool
     #: Whether SDPA computes what its eager attention does.
     takes_sdpa: bool
@@ -69,26 +71,24 @@ class Model:
     tokenizer: Any
 
     @classmethod
-    def named(cls, name: str) -> "Model":
+    def named(cls, name: str, tokenizer: Any = None) -> "Model":
+        """Look at a model. ``tokenizer`` stands in for its own, if it is a teacher without one."""
+        require_known_type(name)
         with errors_from(f"cannot load the model {name!r}"):
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         require_understood(config, repr(name))
-        tokenizer = load_tokenizer(
+        tokenizer = tokenizer or load_tokenizer(
             name, {"trust_remote_code": False}, what="the tokenizer of MODEL"
         )
         kind, is_seq2seq = config.model_type, config.is_encoder_decoder
-        is_encoder = (
-            kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not config.is_decoder
-        )
-        is_causal = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not is_encoder
+        auto, is_decoder = auto_class_for(config), getattr(config, "is_decoder", False)
+        is_encoder = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not is_decoder
+        is_causal = type(config) in auto._model_mapping and not is_encoder
         if not (is_seq2seq or is_causal) or tokenizer.eos_token is None:
             raise MaskingError(
                 f"{name!r}, of type {kind!r}, does not write text that ends with an EOS",
                 "give a causal or a seq2seq language model",
             )
-        auto = (
-            transformers.AutoModelForSeq2SeqLM if is_seq2seq else transformers.AutoModelForCausalLM
-        )
         with errors_from(f"cannot build the model {name!r}"):
             auto._model_mapping[type(config)]  # Its code cannot be imported on the meta device.
             with torch.device("meta"):
@@ -96,8 +96,11 @@ class Model:
         require_room_for(tokenizer, config, repr(name))
         if any(Path(name).glob("*.safetensors")):  # It only reads the names of the weights.
             with errors_from(f"cannot load the model {name!r}"), refusing_missing_weights():
-                auto.from_pretrained(name, device_map="meta")
-        text = config.get_text_config()
+                has_kernels = "use_kernels" in dir(empty)  # They would refuse that device.
+                auto.from_pretrained(
+                    name, device_map="meta", **{"use_kernels": False} if has_kernels else {}
+                )
+        text = ModelFacts(empty).layer_config
         limits = (getattr(text, key, 0) for key in ("max_position_embeddings", "n_positions"))
         return cls(
             name,
@@ -106,6 +109,7 @@ class Model:
             context=next(filter(None, limits), min(tokenizer.model_max_length, _USUAL_LENGTH)),
             layers=getattr(text, "num_hidden_layers", 32),
             width=getattr(text, "hidden_size", 4096),
+            vocabulary=text.vocab_size,
             runs_flat=family_of(config).trimming == FLAT,
             takes_sdpa=empty._supports_sdpa and not getattr(text, "attn_logit_softcapping", None),
             embeddings=_embeddings_of(empty),
@@ -115,8 +119,8 @@ class Model:
 
 
 def _embeddings_of(model: Any) -> list[str]:
-    untied = [] if model.config.tie_word_embeddings else [model.get_output_embeddings()]
-    layers = [model.get_input_embeddings(), *untied]
+    inputs, head = model.get_input_embeddings(), model.get_output_embeddings()
+    layers = [inputs, *[head] * (head.weight is not inputs.weight)]
     return [key.rpartition(".")[2] for key, module in model.named_modules() if module in layers]
 
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import huggingface_hub
 import transformers
+from transformers.models.auto import modeling_auto
 
-from composer_masking.audit.yamls.reading import models_in
-from composer_masking.errors import MaskingError, describe_error
+from composer_masking.audit.yamls.reading import models_in, the_trainer
+from composer_masking.errors import FOR_LATER_MODELS, MaskingError, describe_error
 from composer_masking.models.misreading import (
     refusing_missing_weights,
     require_room_for,
@@ -35,6 +36,7 @@ def require_sound_models(config: Mapping[str, Any]) -> None:
         name, overrides = model.get("pretrained_model_name_or_path"), model.get("config_overrides")
         if model["name"] not in _FROM_THE_HUB:
             continue
+        require_known_type(name)
         try:
             loaded = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         except (OSError, ValueError):
@@ -57,11 +59,52 @@ def load_tokenizer(
         if "TokenizersBackend" in str(error) or isinstance(error, AttributeError):
             cure = (
                 "\nIf Transformers 5 has saved it, take the tokenizer of the model that it was "
-                "trained from, or install Transformers 5 and train with attach or Engine"
+                f"trained from, or {FOR_LATER_MODELS}"
             )
         raise MaskingError(
             f"cannot load {name!r}, which is {what}: {describe_error(error)}{cure}"
         ) from error
+
+
+def tokenizer_beside(name: str | None) -> Any:
+    """Return a frozen model's tokenizer, or None. Weights are often saved without one."""
+    try:
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception:
+        return None
+
+
+def auto_class_for(config: Any) -> Any:
+    """Return what this machine's trainer loads such a model with."""
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    is_multimodal = config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    if is_multimodal and the_trainer() == "transformers":
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def override(config: Any, overrides: Mapping[str, Any]) -> None:
+    for key, value in overrides.items():
+        current = getattr(config, key)
+        if isinstance(current, transformers.PretrainedConfig):
+            override(current, value)
+        else:
+            setattr(config, key, {**current, **value} if isinstance(current, Mapping) else value)
+
+
+def require_known_type(name: str) -> None:
+    """Refuse a model that needs a later Transformers, and say what to install."""
+    try:
+        settings, _ = transformers.PretrainedConfig.get_config_dict(name)
+    except (OSError, ValueError):
+        return  # Loading it says what is wrong.
+    kind = settings.get("model_type")
+    if kind and kind not in transformers.CONFIG_MAPPING and "auto_map" not in settings:
+        raise MaskingError(
+            f"{name!r} is of type {kind!r}, which Transformers {transformers.__version__} lacks",
+            FOR_LATER_MODELS if the_trainer() == "composer" else "upgrade transformers",
+        )
 
 
 def loading_whole_models(config: Mapping[str, Any]) -> AbstractContextManager[None]:

@@ -10,11 +10,19 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, Literal
 
-from composer_masking.audit.yamls import schema
-from composer_masking.audit.yamls.reading import files_in, loaders_in, models_in, places_in, section
+from composer_masking.audit.yamls import schema, without_foundry
+from composer_masking.audit.yamls.reading import (
+    files_in,
+    loaders_in,
+    models_in,
+    places_in,
+    section,
+    the_trainer,
+)
 from composer_masking.config import OPTIONS, LoaderOptions, weighted_rewards
 from composer_masking.data.settings import DATASET_KEYS, is_remote, read_settings
 from composer_masking.errors import (
+    FOR_LATER_MODELS,
     MaskingError,
     choose,
     hint,
@@ -33,11 +41,30 @@ Registries = Mapping[str, Mapping[str, str | None]]
 
 _REQUIRED = ("model", "tokenizer", "train_loader", "global_train_batch_size", "max_seq_len")
 _REQUIRED_TO_TRAIN = ("optimizer", "scheduler", "max_duration", "device_train_microbatch_size")
+# Keys of other trainers that no renaming would mend.
+_ELSEWHERE = {
+    **dict.fromkeys(
+        ["gradient_checkpointing", "activation_checkpointing"],
+        "to use less memory, lower algorithms.skip_masked_tokens.max_positions. A sharded run also "
+        "has fsdp_config.activation_checkpointing",
+    ),
+    **dict.fromkeys(
+        ["max_grad_norm", "gradient_clip_val", "grad_clip", "clip_grad_norm"],
+        "set algorithms.gradient_clipping.clipping_threshold, with clipping_type: norm",
+    ),
+    "load_in_4bit": "did you mean 'model.load_in_4bit'?",
+    "report_to": "name each logger under loggers, as in loggers.wandb={}",
+}
 _LISTS = ("algorithms", "callbacks", "loggers")
 
 
 def precheck_before_imports(config: Mapping[str, Any], command: Command) -> None:
     """Check the config now, unless the user's own code may add names or rewrite it."""
+    if the_trainer() == "transformers":
+        without_foundry.require_no_foundry_key(config)
+        precheck_config(config, command, without_foundry.REGISTRIES)
+        without_foundry.require_runnable(config)
+        return
     for path in config.get("code_paths") or []:
         require_exists("code_paths names", path)
     if not (config.get("code_paths") or entry_points(group="llmfoundry_config_transforms")):
@@ -97,6 +124,8 @@ def precheck_config(config: Mapping[str, Any], command: Command, registered: Reg
         require_registered(where, "dataloaders", section(where, loader))
         _precheck_loader(where, loader, is_training)
     for where, model in models_in(config):
+        if "load_in_4bit" in model and the_trainer() == "composer":
+            raise MaskingError(f"llm-foundry has no {where}.load_in_4bit", FOR_LATER_MODELS)
         require_registered(where, "models", model)
         _precheck_model(where, model, loads_weights=command != "inspect")
     _precheck_tokenizer(section("tokenizer", config["tokenizer"]), config["train_loader"])
@@ -112,7 +141,7 @@ def _precheck_top_level(config: Mapping[str, Any], command: Command) -> None:
             raise _unknown_key(config, key)
     required = _REQUIRED + (() if command == "inspect" else _REQUIRED_TO_TRAIN)
     if missing := [key for key in required if config.get(key) is None]:
-        raise MaskingError(f"the config has no {', '.join(missing)}", "llm-foundry needs each")
+        raise MaskingError(f"the config has no {', '.join(missing)}", "a run needs each")
     for keys, node, wanted in [
         (schema.SWITCHES, BooleanNode, "true or false"),
         (schema.INTEGERS, IntegerNode, "a whole number"),
@@ -132,6 +161,8 @@ def _precheck_top_level(config: Mapping[str, Any], command: Command) -> None:
 
 def _unknown_key(config: Mapping[str, Any], key: Any) -> MaskingError:
     """Name the real key that was probably meant, at whatever depth that is."""
+    if cure := _ELSEWHERE.get(str(key).lower()):
+        return MaskingError(f"the config has an unknown key {quote(key)}", cure)
     path, value, known = [str(key)], config[key], list(_dotted_keys(config))
     while isinstance(value, Mapping) and value:
         name, value = next(iter(value.items()))
@@ -195,7 +226,8 @@ def _require_registered(
 def _precheck_model(where: str, model: Mapping[str, Any], *, loads_weights: bool) -> None:
     lora = section(f"{where}.peft_config", model.get("peft_config"))
     if model["name"] == "hf_causal_lm":
-        require_known(f"{where}.peft_config", lora, schema.LORA_KEYS)
+        if the_trainer() == "composer":  # A later PEFT has more, and is asked itself.
+            require_known(f"{where}.peft_config", lora, schema.LORA_KEYS)
         for key, only in {"peft_type": "lora", "task_type": "causal_lm"}.items() if lora else ():
             choose(f"{where}.peft_config.{key}", lora.get(key), [only])
     for key in ("pretrained_model_name_or_path", "pretrained_lora_id_or_path") * loads_weights:

@@ -14,12 +14,18 @@ from composer_masking.errors import MaskingError, hint, nearest, quote
 TRAIN_LOADER = "train_loader"
 
 
-def require_foundry() -> None:
-    if find_spec("llmfoundry") is None or find_spec("omegaconf") is None:
-        raise MaskingError(
-            "this command works with llm-foundry configs, and llm-foundry is not installed",
-            "install the 'foundry' extra: pip install '.[foundry]' in a checkout",
-        )
+def the_trainer() -> str:
+    """Return which trainer runs a config here: ``composer``, or else ``transformers``."""
+    return "transformers" if find_spec("llmfoundry") is None else "composer"
+
+
+def require_a_trainer() -> None:
+    needed = ("omegaconf", "peft", "datasets") if the_trainer() == "transformers" else ()
+    if needed and (find_spec("composer") or not all(map(find_spec, needed))):
+        cure = "the 'train' extra: pip install './core[train]' in a checkout"
+        if find_spec("composer"):
+            cure = "the 'foundry' extra: pip install '.[foundry]' in a checkout"
+        raise MaskingError("this command needs a trainer, and none is installed", f"install {cure}")
 
 
 def read_config(
@@ -43,7 +49,7 @@ def read_config(
 
 def merge_config(path: Path, overrides: Sequence[str]) -> Any:
     """Return the YAML with its overrides. Its interpolations, which may give secrets, stay."""
-    require_foundry()
+    require_a_trainer()
     import yaml
     from omegaconf import DictConfig, OmegaConf
     from omegaconf.errors import OmegaConfBaseException

@@ -21,6 +21,7 @@ from composer_masking.config import (
     StepOptions,
     WeightingOptions,
 )
+from composer_masking.data.usage import require_compatible
 from composer_masking.errors import MaskingError, WarnOnce, require_format
 from composer_masking.hosts.composer.checkpoints import save_all_trained_weights
 from composer_masking.hosts.composer.drivers import driver_for
@@ -38,7 +39,6 @@ from composer_masking.hosts.composer.reference import Reference, ReferenceOrigin
 from composer_masking.hosts.composer.training import train_step
 from composer_masking.lookup import function_name
 from composer_masking.objectives.base import build_objective
-from composer_masking.objectives.preferences import Preferences
 
 TUNING_STATE_VERSION = 2
 EVENTS = (
@@ -256,11 +256,7 @@ def collect_options(listed: Iterable[Algorithm]) -> StepOptions | None:
         else:
             both = "preference_tuning and policy_optimization are both listed"
             raise MaskingError(both, "keep one")
-    objective, reduction = options.objective, options.weighting.reduction
-    if objective is not None and options.distillation is not None:
-        raise MaskingError(f"distillation cannot be added to {objective.name}", "keep one of them")
-    if isinstance(objective, Preferences) and reduction != "token_mean":
-        raise MaskingError(f"{objective.name} is always a mean over rows", "leave reduction out")
+    require_compatible(options)
     return options if algorithms else None
 
 

@@ -1,63 +1,22 @@
 """The callback ``model_export``, which saves a folder that plain Transformers loads."""
 
-import json
-import math
-import shutil
-import warnings
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
 from functools import partial
-from itertools import takewhile
-from operator import not_
-from pathlib import Path
 from typing import Any
 
-import torch
 from composer import Callback, Logger, State
 from composer.models import HuggingFaceModel
-from torch.utils.data import IterableDataset
 
-from composer_masking.config import ExportOptions, SkipOptions
-from composer_masking.distributed import on_rank_zero
-from composer_masking.engine.sampler import Sampler
-from composer_masking.errors import MaskingError, NotFinite
-from composer_masking.heads.base import LossSpec, find_logits
+from composer_masking.errors import MaskingError
 from composer_masking.hosts.composer.checkpoints import save_all_trained_weights
 from composer_masking.hosts.composer.host import ComposerHost
 from composer_masking.hosts.composer.link import TrainerLink
-from composer_masking.hosts.composer.saving import (
-    PARTS,
-    losses_of,
-    move_into_place,
-    require_the_same_model,
-    write_parts,
-)
-from composer_masking.models.switches import in_mode
-from composer_masking.plan.dataset_info import DatasetInfo, dataset_info_of
-from composer_masking.precision import rounding_tolerance, sharded_types
-
-#: It marks a folder as ours, and says which step the model in it is from.
-RECORD = "export.json"
-#: The first of these that an evaluation gives is its score. The sign makes lower better.
-SCORES = {"preference/loss": 1, "policy/reward": -1, "LanguageCrossEntropy": 1}
-_PROBE = "The quick brown fox jumps over the lazy dog, and then it runs 12 miles home."
-_PROMPTS, _ROWS_TO_CHOOSE_FROM = 3, 64
-# An answer may be twice as long as the row's own, within these bounds.
-_FEWEST_TOKENS, _MOST_TOKENS = 64, 256
-# At this temperature, the likeliest token is all but certain.
-_GREEDY = 1e-4
+from composer_masking.train.export import SCORES, Exporter, Trained
 
 
-class ModelExport(ExportOptions, Callback):
+class ModelExport(Exporter, Callback):
     """Save the last or the best model, with its tokenizer and chat template. LoRA is merged in."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.path = Path(self.folder).expanduser()
-        #: The ``step`` of this run's saved model, and its ``score`` if it was chosen by one.
-        self.saved: dict[str, Any] = {}
-        #: The answers to some held-out prompts ``before`` the first step, and ``after`` that one.
-        self._previews: dict[str, list[dict[str, Any]]] = {}
+    trainer = "composer"
 
     def init(self, state: State, logger: Logger) -> None:
         save_all_trained_weights(state.model)  # The run may have none of our algorithms.
@@ -66,91 +25,34 @@ class ModelExport(ExportOptions, Callback):
         model: Any = TrainerLink.of(state).model
         if not isinstance(model, HuggingFaceModel):
             raise MaskingError("model_export saves only Hugging Face models", "leave it out")
-        if self.keep == "best" and not state.evaluators:
-            raise MaskingError("model_export keeps the best model by an eval_loader", "add one")
-        source = Path(model.model.config.name_or_path)
-        self._first_step = int(state.timestamp.batch)
-        self.saved = on_rank_zero(lambda: self._claim_folder(source))
-        self._previews = self.saved.pop("previews", {})
+        source, step = model.model.config.name_or_path, int(state.timestamp.batch)
+        self.open(source, step, has_evaluation=bool(state.evaluators))
 
     def fit_start(self, state: State, logger: Logger) -> None:
-        if state.timestamp.batch == 0:
-            self._previews = {"before": list(map(asdict, preview(state)))}
-            on_rank_zero(lambda: self._record(self.saved))
+        self.begin(self._trained(state))
 
     def eval_start(self, state: State, logger: Logger) -> None:
         for key in SCORES:  # Composer keeps the values of earlier evaluators.
             state.eval_metric_values.pop(key, None)
 
     def eval_end(self, state: State, logger: Logger) -> None:
-        if self.keep != "best" or state.dataloader_label != state.evaluators[0].label:
-            return
-        key = next((key for key in SCORES if key in state.eval_metric_values), None)
-        if key is None:
-            raise MaskingError(
-                "model_export keeps the best model, but the first eval_loader gives no loss or "
-                "reward",
-                "set keep: last",
-            )
-        score = on_rank_zero(lambda: SCORES[key] * float(state.eval_metric_values[key]))
-        if state.timestamp.batch > 0 and score < self.saved.get("score", math.inf):
-            self._save(state, score=score)
+        if state.evaluators and state.dataloader_label == state.evaluators[0].label:
+            self.consider(self._trained(state), state.eval_metric_values)
 
     def fit_end(self, state: State, logger: Logger) -> None:
-        is_saved = self.saved.get("step") == int(state.timestamp.batch) == self._first_step
-        if not (is_saved or (self.keep == "best" and self.saved)):
-            self._save(state)
+        self.finish(self._trained(state))
 
-    def compare_answers(self) -> Iterator[str]:
-        """Yield the lines that show the saved model's answers beside those before training."""
-        before, after = (
-            [Preview(**each) for each in self._previews.get(key, ())] for key in ("before", "after")
+    def _trained(self, state: State) -> Trained:
+        return Trained(
+            ComposerHost(state, is_quiet=True),
+            TrainerLink.of(state).driver,
+            int(state.timestamp.batch),
+            state.train_dataloader,
+            state.evaluators[0].dataloader.dataloader if state.evaluators else None,
+            partial(self._copy, state),
         )
-        for at, last in enumerate(after):
-            yield f"Held-out prompt: {_shortened(last.prompt[::-1])[::-1]}"
-            for when, shown in [
-                *(("before", first) for first in before[at : at + 1]),
-                ("after", last),
-            ]:
-                stop = "stops" if shown.has_stopped else "does not stop"
-                yield f"  {when} ({stop}): {_shortened(shown.answer)}"
 
-    def describe(self, steps: int, *, is_worse: bool = False) -> list[str]:
-        """Return the lines that say what has been saved after this many steps, and where."""
-        if not self.saved:
-            return []
-        step, has_adapter = self.saved["step"], (self.path / "adapter").exists()
-        which = "merged model" if has_adapter else "model"
-        if "score" in self.saved:
-            which += (
-                f" of step {step:,}, the {'least bad' if is_worse else 'best'} on held-out rows,"
-            )
-        elif step != steps:
-            which += f" of step {step:,}"
-        lines = [f"The {which} is in {self.path / 'model'}"]
-        return lines + [f"The adapter is in {self.path / 'adapter'}"] * has_adapter
-
-    def _claim_folder(self, source: Path) -> dict[str, Any]:
-        """Refuse a folder whose files would be lost, and return what this run has saved in it."""
-        record = self.path / RECORD
-        for part in (self.path / name for name in PARTS):
-            is_the_source = source.resolve().is_relative_to(part.resolve())
-            if is_the_source or (part.exists() and not record.exists()):
-                what = "which this run starts from" if is_the_source else "which it did not write"
-                raise MaskingError(
-                    f"model_export would replace {str(part)!r}, {what}", "choose another folder"
-                )
-        self.path.mkdir(parents=True, exist_ok=True)
-        if not (self._first_step and record.exists()):
-            record.write_text("{}")
-        saved = json.loads(record.read_text())
-        return saved if (self.path / "model").exists() else {"previews": saved.get("previews", {})}
-
-    def _record(self, saved: dict[str, Any]) -> None:
-        previews = {"previews": self._previews} if any(self._previews.values()) else {}
-        (self.path / RECORD).write_text(json.dumps({**saved, **previews}))
-
-    def _save(self, state: State, **score: float) -> None:
+    def _copy(self, state: State) -> tuple[Any, Any]:
         # Imported late, as llm-foundry loads this module whenever it looks up any callback.
         from llmfoundry.callbacks import HuggingFaceCheckpointer
 
@@ -159,103 +61,12 @@ class ModelExport(ExportOptions, Callback):
         precision = "float32" if has_adapter else self.precision
         gatherer = HuggingFaceCheckpointer(self.folder, "1dur", precision=precision)
         gatherer.using_peft = has_adapter
-        probe, losses, tolerance = self._probe(state)
-        answers, staging = preview(state), self.path / ".partial"
-        trained = TrainerLink.of(state).driver.facts
-        saved = {"step": int(state.timestamp.batch), **score}
-        assert trained is not None
-        # Building the copy draws random numbers, which must not change the run.
-        with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
-            copies = list(gatherer._get_hf_model(state))
+        return gatherer._get_hf_model(state)
 
-            def write() -> None:
-                shutil.rmtree(staging, ignore_errors=True)
-                copies[0].generation_config = trained.module.generation_config
-                dataset_info = dataset_info_of(state.train_dataloader)
-                dtype = getattr(torch, self.precision)
-                write_parts(copies[0], copies[1], dataset_info, dtype, staging)
-                copies.clear()  # One copy at a time is enough.
-                require_the_same_model(trained, staging / "model", probe, losses, tolerance)
-                self._record({})  # If this is cut off, no step is claimed.
-                move_into_place(staging, self.path)
-                shutil.rmtree(staging)
+    def _write(self, *arguments: Any) -> None:
+        from llmfoundry.utils.huggingface_hub_utils import edit_files_for_hf_compatibility
 
-            on_rank_zero(write)
-        self.saved, self._previews["after"] = saved, list(map(asdict, answers))
-        on_rank_zero(lambda: self._record(saved))
-
-    def _probe(self, state: State) -> tuple[dict[str, torch.Tensor], torch.Tensor, float]:
-        """Return a row, the trained model's losses on it, and how far the saved one's may be."""
-        host, driver = ComposerHost(state), TrainerLink.of(state).driver
-        tokenizer, model = driver.model.tokenizer, driver.model
-        tokens = torch.tensor([tokenizer.encode(_PROBE)[:24] if tokenizer else range(2, 12)])
-        probe = {
-            "input_ids": tokens,
-            **({"decoder_input_ids": tokens} if driver.has_decoder else {}),
-        }
-        batch = host.to_device({**probe, "sequence_id": torch.zeros_like(tokens)})  # For MPT.
-        with host.dry_run(model), in_mode(model, training=False):
-            losses = losses_of(find_logits(driver.forward_without_loss(batch)), probe)
-        if host.ranks.any(not losses.isfinite().all()):
-            raise NotFinite(
-                f"after step {int(state.timestamp.batch):,} the model gives NaN or infinity, so it "
-                "has not been saved",
-                "go on from an earlier checkpoint, with a lower learning rate",
-            )
-        types = [each.dtype for each in model.parameters() if each.is_floating_point()]
-        types += [getattr(torch, self.precision), host.autocast_dtype or torch.float32]
-        return probe, losses, rounding_tolerance([*types, *sharded_types(model)], host.device)
-
-
-def _shortened(text: str, most: int = 200) -> str:
-    words = " ".join(text.split())
-    return words if len(words) <= most else f"{words[:most]}..."
-
-
-@dataclass
-class Preview:
-    prompt: str
-    answer: str
-    has_stopped: bool
-
-
-def preview(state: State) -> list[Preview]:
-    """Answer some prompts of the first evaluation loader, if that is ours. All ranks must call."""
-    loader: Any = state.evaluators[0].dataloader.dataloader if state.evaluators else None
-    dataset_info, driver = dataset_info_of(loader), TrainerLink.of(state).driver
-    if dataset_info is None or driver.has_own_loss or isinstance(loader.dataset, IterableDataset):
-        return []
-    rows = (loader.dataset[at] for at in range(min(len(loader.dataset), _ROWS_TO_CHOOSE_FROM)))
-    examples = (example for row in rows for example in row["examples"][:1])
-    lengths = dict(filter(None, (_prompt_of(example, dataset_info) for example in examples)))
-    # The shortest answers show soonest whether the model stops.
-    prompts = sorted(lengths, key=lambda prompt: (lengths[prompt], len(prompt)))[:_PROMPTS]
-    if not prompts:
-        return []
-    assert driver.facts is not None
-    context = getattr(driver.facts.config, "max_position_embeddings", None) or 2**30
-    length = min(max(2 * lengths[prompts[-1]], _FEWEST_TOKENS), _MOST_TOKENS)
-    length = max(min(length, context - max(map(len, prompts))), 1)
-    tokenizer = dataset_info.tokenizer
-    stops = {each for each in (tokenizer.eos_token_id, dataset_info.end_token) if each is not None}
-    stops |= driver.facts.stop_tokens
-    host, spec = ComposerHost(state, is_quiet=True), LossSpec(temperature=_GREEDY)
-    draws = torch.full((len(prompts), length), 0.5, dtype=torch.float64)
-    answers = Sampler(host, driver, SkipOptions(), spec, None)([*map(list, prompts)], draws, stops)
-    decode = partial(tokenizer.decode, skip_special_tokens=True)
-    return [
-        Preview(decode(prompt), decode(answer), has_stopped=answer[-1] in stops)
-        for prompt, answer in zip(prompts, answers, strict=True)
-    ]
-
-
-def _prompt_of(
-    example: dict[str, list[int]], dataset_info: DatasetInfo
-) -> tuple[tuple[int, ...], int] | None:
-    """Return what comes before an example's first answer, and that answer's length."""
-    tokens, weights = example["input_ids"], example["weights"]
-    if dataset_info.has_decoder:
-        return tuple(tokens), len(weights)
-    start = len(list(takewhile(not_, weights)))
-    length = len(list(takewhile(bool, weights[start:])))
-    return (tuple(tokens[:start]), length) if start > 1 else None  # Plain text has no prompt.
+        super()._write(*arguments)
+        model, *_, folder = arguments
+        if model.config.model_type == "mpt":
+            edit_files_for_hf_compatibility(str(folder / "model"))

@@ -72,6 +72,8 @@ def build_frozen(config: Mapping[str, Any], role: str, state: State) -> nn.Modul
     try:
         from llmfoundry.utils.builders import build_composer_model
         from llmfoundry.utils.config_utils import to_dict_container
+
+        from composer_masking.audit.yamls.models import tokenizer_beside
     except ImportError as error:
         raise MaskingError(
             f"a {role} given as a config needs llm-foundry",
@@ -99,15 +101,5 @@ def build_frozen(config: Mapping[str, Any], role: str, state: State) -> nn.Modul
                 f"cannot load {source!r}, the {role}'s pretrained_model_name_or_path: "
                 f"{describe_error(error)}"
             ) from error
-    model.tokenizer = load_tokenizer(source)
+    model.tokenizer = tokenizer_beside(source)
     return model
-
-
-def load_tokenizer(name_or_path: str | None) -> Any:
-    from transformers import AutoTokenizer
-
-    try:
-        return AutoTokenizer.from_pretrained(name_or_path, trust_remote_code=False)
-    except Exception:
-        # Weights are often saved without a tokenizer. The sizes are still compared.
-        return None

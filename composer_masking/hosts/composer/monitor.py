@@ -32,6 +32,7 @@ from composer_masking.plan.dataset_info import dataset_info_of, dropped_weight_c
 from composer_masking.plan.examples import ExampleBatch, read_examples
 from composer_masking.plan.layout import AsGiven
 from composer_masking.plan.plan import Plan, make_plan
+from composer_masking.train.counts import TokenLog
 
 FORMAT_VERSION = 1
 ONE_COUNT_FOR_ALL = (
@@ -54,14 +55,14 @@ class TokenCountMonitor(MonitorOptions, WithOptionalState):
         require_supported_composer()
         super().__post_init__()
         self._weighting = WeightingOptions(**vars(MonitorOptions.of(self)))
-        self._cumulative = {"total": 0, "loss_generating": 0}
+        self._log = TokenLog()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **self._cumulative}
+        return {"format_version": FORMAT_VERSION, **vars(self._log)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         require_format("the checkpoint's token count", state.get("format_version"), FORMAT_VERSION)
-        self._cumulative = {key: int(state[key]) for key in self._cumulative}
+        self._log = TokenLog(int(state["total"]), int(state["loss_generating"]))
 
     def fit_start(self, state: State, logger: Logger) -> None:
         for column in dropped_weight_columns(state.dataloader):
@@ -88,46 +89,8 @@ class TokenCountMonitor(MonitorOptions, WithOptionalState):
         plan = TrainerLink.of(state).plan
         if plan is None:
             return
-        replicas, counts = count_replicas(state, plan), plan.global_counts
-        summed = {
-            **{f"step/{key}": count for key, count in plan.token_counts.items()},
-            "step/bytes_exchanged": sum(rank.bytes_sent for rank in plan.ranks),
-            "microbatch/empty": plan.empty_microbatches,
-        }
-        step = {key: round(count / replicas) for key, count in summed.items()}
-        for key in self._cumulative:
-            self._cumulative[key] += step[f"step/{key}"]
-        fewest, most = plan.targets_per_microbatch
-        rank_targets = [int(rank.counts.targets) for rank in plan.ranks]
-        values = {
-            **step,
-            "step/effective": counts.effective_targets / replicas,
-            "microbatch/loss_generating_min": fewest,
-            "microbatch/loss_generating_max": most,
-            "rank/loss_generating_min": min(rank_targets),
-            "rank/loss_generating_max": max(rank_targets),
-            "rank/body_positions_min": min(plan.body_positions_by_rank),
-            "rank/body_positions_max": max(plan.body_positions_by_rank),
-            **{f"cumulative/{key}": count for key, count in self._cumulative.items()},
-            **{
-                f"source/{name}/loss_generating": round(count / replicas)
-                for name, count in _targets_by_source(state, plan).items()
-            },
-        }
-        logger.log_metrics({f"tokens/{key}": value for key, value in values.items()})
-
-
-def _targets_by_source(state: State, plan: Plan) -> dict[str, float]:
-    dataset_info = dataset_info_of(state.dataloader)
-    if dataset_info is None or not dataset_info.source_names:
-        return {}
-    counts = [0.0] * len(dataset_info.source_names)
-    for rows in plan.sources:
-        for source, example in zip(rows.batch["source_id"].tolist(), rows.examples, strict=True):
-            if example.is_needed:  # Or it has run on another rank, which counts it.
-                counts[source] += example.counts.targets
-    by_source = zip(*ranks_of(state).gather(counts), strict=True)
-    return dict(zip(dataset_info.source_names, map(sum, by_source), strict=True))
+        dataset_info, replicas = dataset_info_of(state.dataloader), count_replicas(state, plan)
+        logger.log_metrics(self._log.of_step(plan, dataset_info, ranks_of(state), replicas))
 
 
 class StockStepCounter:

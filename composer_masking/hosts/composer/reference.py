@@ -1,6 +1,5 @@
 """The model that a policy is measured against: a given one, or the policy as the run started."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +14,7 @@ from composer_masking.distributed import local_part
 from composer_masking.errors import MaskingError, warn
 from composer_masking.hosts.composer.frozen import FrozenModel, ModelOrConfig
 from composer_masking.models.driver import ModelDriver
-from composer_masking.models.switches import adapters_are_idle, trains_only_adapters
+from composer_masking.models.switches import adapters_are_idle, copy_to_freeze, trains_only_adapters
 from composer_masking.models.vocabulary import shared_vocabulary
 
 _NAME_A_REFERENCE = "or set `reference` to the model that the run started from"
@@ -88,11 +87,7 @@ class Reference:
         if self.given is not None:
             return
         self._loading, self._trains_only_adapters = loading, trains_only_adapters(model)
-        tokenizer = getattr(model, "tokenizer", None)
-        kept: dict[int, Any] = {id(tokenizer): tokenizer}
-        if self._trains_only_adapters:  # The copy then shares the memory of all other weights.
-            kept |= {id(p): copy.copy(p) for p in model.parameters() if not p.requires_grad}
-        self._copy = copy.deepcopy(model, kept)
+        self._copy = copy_to_freeze(model)
 
     def resume(self, origin: ReferenceOrigin | None) -> None:
         """Take a checkpoint's ``origin``, which is None if its run had no default reference yet."""

@@ -7,11 +7,12 @@ from composer_masking import Engine, MaskingError, SkipMaskedTokens
 from tests.engine import test_bounded_memory, test_loops
 from tests.hosts.composer.support import models
 from tests.hosts.composer.support.cases import CASES, expected_for
-from tests.hosts.composer.support.foundry import ROOT, train_yaml
+from tests.hosts.composer.support.foundry import train_yaml
 from tests.hosts.composer.support.training import exact, train
 from tests.models.test_families import NO_SKIPPING, expected
 from tests.support import batches
 from tests.support.cases import WEIGHTED
+from tests.support.commands import ROOT
 from tests.support.engine import bare, step
 from tests.support.reference import relative_error
 from tests.support.runs import TOLERANCE, assert_exact

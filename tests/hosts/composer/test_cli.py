@@ -9,8 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from composer_masking.cli import app
-from tests.hosts.composer.support.commands import report, run
-from tests.hosts.composer.support.foundry import ROOT, example
+from tests.support.commands import ROOT, example, report, run
 
 GOOD_LINE = json.dumps({"prompt": "Où est 漢?", "response": "Là."}, ensure_ascii=False).encode()
 both_commands = pytest.mark.parametrize("command", ["check", "inspect"])

@@ -13,7 +13,7 @@ import composer_masking
 from composer_masking.cli import app
 from composer_masking.hosts.composer.link import TRAINER_NAMES
 from tests.data.support import write_jsonl
-from tests.hosts.composer.support.foundry import ROOT, example
+from tests.support.commands import ROOT, example
 from tests.test_package import SOURCES
 
 

@@ -16,8 +16,9 @@ from typer.testing import CliRunner
 from composer_masking.cli import app
 from tests.data.support import write_jsonl
 from tests.hosts.composer.support import models
-from tests.hosts.composer.support.foundry import ROOT, example, train_yaml
+from tests.hosts.composer.support.foundry import train_yaml
 from tests.support import batches
+from tests.support.commands import ROOT, example
 from tests.support.reference import language_model_reference
 from tests.support.templates import byte_tokenizer
 from tests.support.tiny import tiny_transformer

@@ -11,8 +11,9 @@ from composer.utils import dist
 from composer_masking import MaskingError
 from tests.data.support import Loaded, chat, write_jsonl, write_shards
 from tests.hosts.composer.support import shims
-from tests.hosts.composer.support.foundry import NO_SKIPPING, example, train_yaml
+from tests.hosts.composer.support.foundry import NO_SKIPPING, train_yaml
 from tests.support import reference
+from tests.support.commands import example
 from tests.support.marks import quick_only
 from tests.support.reference import relative_error
 from tests.support.runs import TOLERANCE

@@ -11,7 +11,8 @@ from composer_masking import MaskingError
 from composer_masking.data import prepared
 from tests.data.support import write_jsonl, write_shards
 from tests.data.test_preparing import ROWS, answers, assert_one_error_on_all, refusal
-from tests.hosts.composer.support.foundry import example, train_yaml
+from tests.hosts.composer.support.foundry import train_yaml
+from tests.support.commands import example
 
 
 @pytest.fixture

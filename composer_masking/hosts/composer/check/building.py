@@ -1,10 +1,8 @@
 """Build what a YAML describes as `llmfoundry train` would, and hand it to the Checker."""
 
 import copy
-import itertools
 from collections.abc import Generator, Iterator
 from contextlib import closing, nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +11,8 @@ from composer import DataSpec
 from composer.utils import dist, reproducibility
 from llmfoundry.utils.builders import build_composer_model, build_optimizer
 
+from composer_masking.audit.check import adapting, shrinking
+from composer_masking.audit.check.checker import first_batches
 from composer_masking.audit.report import CheckReport, CheckRequest
 from composer_masking.audit.yamls.models import loading_whole_models
 from composer_masking.audit.yamls.reading import (
@@ -25,8 +25,7 @@ from composer_masking.config import DEFAULT_SEED
 from composer_masking.data.usage import require_usable
 from composer_masking.errors import MaskingError, describe_error, errors_from
 from composer_masking.hosts.composer.algorithms import collect_options
-from composer_masking.hosts.composer.check import adapting, shrinking
-from composer_masking.hosts.composer.check.checker import Checker, read_declarations
+from composer_masking.hosts.composer.check.checker import ComposerChecker, read_declarations
 from composer_masking.hosts.composer.check.replay import fsdp_on_cpu
 from composer_masking.hosts.composer.drivers import driver_for
 from composer_masking.hosts.composer.foundry import loading
@@ -35,7 +34,7 @@ from composer_masking.hosts.composer.foundry.validation import (
     validate,
     validate_schedule,
 )
-from composer_masking.plan.dataset_info import FixedBatches, dataset_info_of
+from composer_masking.plan.dataset_info import dataset_info_of
 
 
 def build_and_check(request: CheckRequest, config: dict[str, Any], scratch: Path) -> CheckReport:
@@ -46,28 +45,15 @@ def build_and_check(request: CheckRequest, config: dict[str, Any], scratch: Path
     if not request.read_remote:
         require_local(config[TRAIN_LOADER])
     tokenizer = loading.build_tokenizer(config)
-    changes = adapting.adapt(
-        config,
-        tokenizer,
-        on_gpu=on_gpu,
-        shrink=request.shrink,
-        world_size=request.world_size,
-        keeps_compile=request.keeps_compile,
-    )
-    if request.shrink and not any("max_seq_len=" in override for override in request.overrides):
-        changes.replaced += adapting.shorten(config, tokenizer)
-    rows = _rows_per_rank(request, config, changes)
+    changes = adapting.adapt(config, tokenizer, request, on_gpu=on_gpu)
     algorithms = build_algorithms(config)
     reproducibility.seed_all(config.get("seed", DEFAULT_SEED))
-    specs = _build_loaders(request, config, tokenizer, rows, scratch, changes)
+    specs = _build_loaders(request, config, tokenizer, scratch, changes)
     batches = _read_batches(specs[TRAIN_LOADER], request)
     fixed = _fix_batches(specs[TRAIN_LOADER], batches, request)
     model = _build_model(config, None if request.shrink else tokenizer, changes)
     _require_trainable(config, model, algorithms, specs)
 
-    configured = config["device_train_microbatch_size"]
-    sizes = {*(request.microbatch_sizes or (1, 2, rows if request.shrink else 1))}
-    sizes |= set() if configured == "auto" else {int(configured)}
     options = {key: config.get(key) for key in ("precision", "compile_config")}
     if config.get("load_path"):
         # Composer is strict about the weights only where it loads nothing else.
@@ -79,7 +65,7 @@ def build_and_check(request: CheckRequest, config: dict[str, Any], scratch: Path
     sharding = config.get("fsdp_config")
     options["parallelism_config"] = None if sharding is None else {"fsdp": sharding}
     with fsdp_on_cpu() if sharding is not None and not on_gpu else nullcontext():
-        checker = Checker(
+        checker = ComposerChecker(
             model,
             algorithms,
             fixed,
@@ -88,43 +74,23 @@ def build_and_check(request: CheckRequest, config: dict[str, Any], scratch: Path
             accumulate_train_batch_on_tokens=config.get("accumulate_train_batch_on_tokens", True),
             **options,
         )
-        with closing(checker.replayer), closing(batches):
-            try:
-                report = checker.check(
-                    list(fixed.dataloader),
-                    sorted({min(size, rows) for size in sizes}),
-                    with_weights=request.with_weights,
-                    further_batches=batches,
-                )
-            except Exception as error:
-                if changes.shrunk_type is None:
-                    raise
-                raise shrinking.cannot_shrink(changes.shrunk_type, error) from error
-    report.replaced = changes.replaced
-    report.cut_dependent += changes.cut_dependent
-    report.not_covered += [*changes.not_covered, *_left_to_the_real_run(request, config)]
+        with closing(checker.replayer), closing(batches), changes.blaming_the_shrinking():
+            report = checker.check(
+                list(fixed.dataloader),
+                changes.microbatch_sizes(request, config),
+                with_weights=request.with_weights,
+                further_batches=batches,
+            )
+    changes.add_to(report)
     if skipped := [name for name in config.get("callbacks") or {} if name != "token_count_monitor"]:
         report.notes.append(f"callbacks were not run: {', '.join(skipped)}")
     return report
-
-
-def _rows_per_rank(request: CheckRequest, config: dict[str, Any], changes: adapting.Changes) -> int:
-    rows, ranks = config["global_train_batch_size"], request.world_size
-    if request.rows or (request.shrink and rows > adapting.SHRUNK_ROWS):
-        rows = request.rows or ranks * max(2, adapting.SHRUNK_ROWS // ranks)
-        changes.replaced.append(
-            f"global_train_batch_size: {config['global_train_batch_size']} -> {rows}"
-        )
-    if rows % ranks:
-        raise MaskingError(f"{rows} rows do not divide over {ranks} ranks", "set --rows")
-    return rows // ranks
 
 
 def _build_loaders(
     request: CheckRequest,
     config: dict[str, Any],
     tokenizer: Any,
-    rows: int,
     scratch: Path,
     changes: adapting.Changes,
 ) -> dict[str, DataSpec]:
@@ -133,7 +99,7 @@ def _build_loaders(
         if remote_place(loader) and not request.read_remote:
             changes.not_covered.append(f"the data of {where}, which needs --read-remote-data")
             continue
-        size = rows if where == TRAIN_LOADER else config["device_eval_batch_size"]
+        size = changes.rows if where == TRAIN_LOADER else config["device_eval_batch_size"]
         specs[where] = loading.build_loader(
             where, loader, tokenizer, size, scratch, config.get("seed", DEFAULT_SEED)
         )
@@ -150,16 +116,8 @@ def _read_batches(spec: DataSpec, request: CheckRequest) -> Generator[Any, None,
 
 
 def _fix_batches(spec: DataSpec, source: Iterator[Any], request: CheckRequest) -> DataSpec:
-    batches = list(itertools.islice(source, request.steps))
-    batches = batches[: min(dist.all_gather_object(len(batches)))]
-    if not batches:
-        raise MaskingError("the train loader gave no batch", "give it more data, or set --rows")
-    dataset_info, fixed = dataset_info_of(spec.dataloader), copy.copy(spec)
-    if request.shrink:
-        dataset_info = dataset_info and replace(
-            dataset_info, pad_token=dataset_info.pad_token % shrinking.VOCABULARY
-        )
-    fixed.dataloader = FixedBatches(batches, dataset_info)
+    fixed = copy.copy(spec)
+    fixed.dataloader = first_batches(source, dataset_info_of(spec.dataloader), request)
     return fixed
 
 
@@ -171,7 +129,7 @@ def _build_model(config: dict[str, Any], tokenizer: Any, changes: adapting.Chang
         with loading_whole_models(config):
             model = build_composer_model(name, options, tokenizer, master_weights_dtype=dtype)
         if changes.shrunk_type is not None:
-            shrinking.prepare(model)
+            shrinking.prepare(model, model)
         return model
     except Exception as error:
         if changes.shrunk_type is not None:
@@ -195,15 +153,3 @@ def _require_trainable(
     for where, spec in specs.items():
         if (dataset_info := dataset_info_of(spec.dataloader)) is not None:
             require_usable(dataset_info, options, has_decoder, trained, where == TRAIN_LOADER)
-
-
-def _left_to_the_real_run(request: CheckRequest, config: dict[str, Any]) -> list[str]:
-    applies = {
-        "more than one rank, which --world-size adds": request.world_size == 1,
-        "the microbatch size that `auto` will find": config["device_train_microbatch_size"]
-        == "auto",
-        "callbacks, loggers and checkpoints": True,
-        "the metrics of evaluation": len(loaders_in(config)) > 1,
-        "the in-context tasks": bool(config.get("icl_tasks")),
-    }
-    return [what for what, is_left_out in applies.items() if is_left_out]

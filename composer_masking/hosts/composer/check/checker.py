@@ -1,20 +1,19 @@
 """Check a model and its algorithms on fixed rows. It needs Composer, but not llm-foundry."""
 
 import copy
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import replace
-from functools import partial
-from typing import Any, cast
+from typing import Any
 
-import torch
 from composer import Algorithm, DataSpec
 from composer.algorithms import SAM, GradientClipping
-from composer.utils import dist
 from torch import nn
 
-from composer_masking.audit.report import CheckReport
+from composer_masking.audit.check.checker import SAMPLING, Checker, Failure, Replay
+from composer_masking.audit.check.reference.model import Declared
+from composer_masking.audit.check.reference.picking import pick_rows
+from composer_masking.audit.check.reference.tuning import Tuning
+from composer_masking.audit.report import Cause, CheckReport
 from composer_masking.batches import TargetKey, by_name
 from composer_masking.config import WeightingOptions
 from composer_masking.errors import MaskingError
@@ -25,30 +24,17 @@ from composer_masking.hosts.composer.algorithms import (
     SkipMaskedTokens,
     StepAlgorithm,
 )
-from composer_masking.hosts.composer.check import revealing_rows
-from composer_masking.hosts.composer.check.diagnosis import Explainer, Failure
+from composer_masking.hosts.composer.check.diagnosis import Explainer
 from composer_masking.hosts.composer.check.randomness import draws_numbers, fixed_randomness
-from composer_masking.hosts.composer.check.reference.gradient import GradientReference, Measurement
-from composer_masking.hosts.composer.check.reference.model import Declared, ModelUnderTest
-from composer_masking.hosts.composer.check.reference.picking import one_document_to_a_row, pick_rows
-from composer_masking.hosts.composer.check.reference.tuning import TuningReference
-from composer_masking.hosts.composer.check.replay import (
-    Replay,
-    Replayer,
-    ReplaySetup,
-    set_training_mode,
-)
-from composer_masking.hosts.composer.check.tolerance import compare, rounding_noise, tolerance_for
+from composer_masking.hosts.composer.check.replay import Replayer, ReplaySetup, set_training_mode
 from composer_masking.hosts.composer.drivers import driver_for
+from composer_masking.hosts.composer.host import ComposerHost
 from composer_masking.hosts.composer.link import counts_one_token_type
 from composer_masking.hosts.composer.monitor import ONE_COUNT_FOR_ALL
-from composer_masking.masks import get_labels, has_row_labels
+from composer_masking.masks import get_labels
 from composer_masking.plan.dataset_info import max_seq_len_of
-from composer_masking.plan.documents import has_packed_rows
 
 _WRAPPING_OPTIONS = ("parallelism_config", "compile_config")
-# One replay cuts the longest example into this many microbatches.
-_PIECES = 3
 
 
 def read_declarations(
@@ -88,13 +74,13 @@ def check_batch(
     if not sizes or min(sizes) < 1:
         raise MaskingError(f"microbatch_sizes is {sizes!r}", "give one or more positive sizes")
     options.setdefault("precision", "fp32")
-    checker = Checker(copy.deepcopy(model), algorithms, data_spec, declared, **options)
+    checker = ComposerChecker(copy.deepcopy(model), algorithms, data_spec, declared, **options)
     with closing(checker.replayer):
         return checker.check([batch], sizes, tolerance=tolerance)
 
 
-class Checker:
-    """Replays batches and compares them with the reference. It turns the model's dropout off."""
+class ComposerChecker(Checker):
+    """Replays batches through the real Trainer. It turns the model's dropout off."""
 
     def __init__(
         self,
@@ -111,9 +97,9 @@ class Checker:
         algorithms = [algorithm for algorithm in algorithms if algorithm not in left_out]
         self.not_covered = ["dropout", *(type(algorithm).__name__ for algorithm in left_out)]
         if any(isinstance(algorithm, PolicyOptimization) for algorithm in algorithms):
-            self.not_covered.append("sampling, as both sides train on the same samples")
+            self.not_covered.append(SAMPLING)
         self.has_weighting = any(isinstance(algorithm, StepAlgorithm) for algorithm in algorithms)
-        self._keeps_keys = any(
+        self.keeps_keys = any(
             isinstance(algorithm, SkipMaskedTokens) and algorithm.keep_keys
             for algorithm in algorithms
         )
@@ -124,182 +110,33 @@ class Checker:
         self.model, self.declared = self.setup.model, declared
         self.state = self.replayer.trainer.state
         self._explainer = Explainer(self.replayer, declared, self.has_weighting, self._transformed)
-        self._subject: ModelUnderTest | None = None
-        self._given_tolerance: float | None = None
-        #: Whether rows with targets were cut in two ways, and into microbatches that were unalike.
-        self._was_cut = self._was_uneven = False
-        dtypes = {parameter.dtype for parameter in self.model.parameters()}
-        self.is_half = self.state.precision.value != "fp32" or bool(
-            dtypes & {torch.float16, torch.bfloat16}
-        )
+        self.driver, self.host = driver_for(self.model), ComposerHost(self.state)
+        self.precision, self.savings = self.state.precision.value, self.replayer.probe.stages
+        self.tunes = self.setup.tuning_algorithm is not None
+        self.cut_dependent = self.setup.cut_dependent
 
-    def check(
-        self,
-        batches: Sequence[Any],
-        microbatch_sizes: Sequence[int],
-        *,
-        tolerance: float | None = None,
-        with_weights: bool = False,
-        further_batches: Iterable[Any] = (),
-    ) -> CheckReport:
-        """Check these batches, and any of ``further_batches`` that can show more faults."""
-        self._given_tolerance = tolerance
-        report = CheckReport(
-            passed=True,
-            world_size=dist.get_world_size(),
-            precision=self.state.precision.value,
-            rounding_noise=math.nan,
-            tolerance=math.nan,
-            rows=[],
-            targets=[],
-            comparisons=[],
-            causes=[],
-            cut_dependent=self.setup.cut_dependent,
-            not_covered=self.not_covered,
-        )
-        with self._fixed_randomness(batches[0], report):
-            for batch in batches:
-                reference = self._check_step(batch, microbatch_sizes, report)
-                if with_weights and report.weights is None:
-                    size = min(microbatch_sizes)
-                    report.weights = self._explainer.stock_and_exact(batch, size, reference)
-            if report.passed and self.setup.tuning_algorithm is None:
-                self._check_revealing_rows(batches, further_batches, microbatch_sizes, report)
-        if not any(report.targets):
-            raise MaskingError("these rows have no targets, so they prove nothing", "see `inspect`")
-        if report.passed and not self._was_cut:
-            raise MaskingError(
-                "no two microbatch sizes cut these rows differently, so they prove nothing",
-                "give each rank two rows with targets, or more",
-            )
-        report.notes += self._notes(batches, reference)
-        width = max(get_labels(by_name(b, self.declared.target_key)).shape[-1] for b in batches)
-        report.cut_dependent += filter(None, [driver_for(self.model).dependence_on_width(width)])
-        report.ran = sorted(set().union(*dist.all_gather_object(self.replayer.probe.stages)))
-        return report
+    def replay(self, batch: Any, size: int, **options: Any) -> Replay:
+        return self.replayer.run(batch, size, **options)
 
-    def _check_revealing_rows(
-        self,
-        batches: Sequence[Any],
-        further: Iterable[Any],
-        sizes: Sequence[int],
-        report: CheckReport,
-    ) -> None:
-        assert self._subject is not None
-        reading = self._subject.rule, self.declared.target_key
-        seen = set().union(*(revealing_rows.traits_of(batch, *reading) for batch in batches))
-        for batch, traits in revealing_rows.search(further, seen, *reading):
-            self._check_step(batch, sizes, report)
-            shown = " and with ".join(sorted(traits))
-            report.notes.append(f"step {len(report.rows)} is the first batch of rows with {shown}")
-            if not report.passed:
-                return
-        is_a_classifier = has_row_labels(by_name(batches[0], self.declared.target_key))
-        if self._was_uneven or is_a_classifier or not self._was_cut:
-            return
-        self._check_step(revealing_rows.with_uneven_targets(batches[0], *reading), sizes, report)
-        report.notes.append(f"step {len(report.rows)} is step 1 with some of its targets hidden")
-        if not (report.passed and self._was_uneven):
-            raise MaskingError(
-                "no verdict: all rows that were read have about equally many targets, so they "
-                "cannot show a wrong weighting, and the check fails once some targets are hidden",
-                "check rows of unequal lengths, or add loss_token_weighting",
-            )
+    def tuning(self) -> Tuning | None:
+        return self.setup.tuning(self.state, max_seq_len_of(self.replayer.data_spec.dataloader))
 
-    def _check_step(self, batch: Any, sizes: Sequence[int], report: CheckReport) -> Any:
-        """Add a step to the report, and return its reference."""
-        report.rows.append(sum(dist.all_gather_object(self._num_rows(batch))))
-        step, reference = len(report.rows), cast(Any, None)
-        cuts: set[Any] = set()
-        first, failure, longest_path = cast(Measurement, None), None, 0
-        depends_on_the_cut = needs_single_rows = False
-        # Different sizes may give the same cut, and skipping may put short rows together at any.
-        further = [
-            (size, True) for size in (1, self._num_rows(batch, most=True)) if size not in sizes
-        ]
+    def teacher(self) -> nn.Module | None:
+        return self.setup.teacher(self.state)
 
-        def add(replay: Replay, size: int, **options: Any) -> None:
-            nonlocal depends_on_the_cut, failure
-            measured, tolerance = replay.measurement, report.tolerance
-            comparison = compare(step, size, measured, expected, tolerance)
-            comparison = replace(comparison, microbatches=max(map(len, replay.cut)), **options)
-            report.comparisons.append(comparison)
-            depends_on_the_cut |= not compare(step, size, measured, first, tolerance).passed
-            if not comparison.passed and failure is None:
-                failure = Failure(batch, comparison, measured, expected, reference)
+    def causes(self, failure: Failure, report: CheckReport) -> list[Cause]:
+        return self._explainer.causes(failure, report)
 
-        for number, (size, skips) in enumerate(
-            [*((each, True) for each in sizes), *further, (1, False)]
-        ):
-            if number >= len(sizes) and len(cuts) > 1 and not (needs_single_rows and size == 1):
-                break
-            replay = self.replayer.run(batch, size, skips=skips)
-            needs_single_rows &= size != 1
-            longest_path = max(longest_path, replay.longest_path)
-            if number >= len(sizes) and replay.cut in cuts:
-                continue
-            cuts.add(replay.cut)
-            if reference is None:
-                # From the replay's batch, as algorithms may add to it before it is cut.
-                reference, first = self._reference(replay.batch), replay.measurement
-                expected = self._measure(reference, report)
-                is_uneven = partial(revealing_rows.is_uneven, reference.shares.scored.sum(1))
-                self._was_uneven |= is_uneven(1)
-                needs_single_rows = is_uneven(1) and not any(map(is_uneven, sizes))
-            add(replay, size, skips=skips)
-        if longest_path and self._keeps_keys:
-            # A real run may meet a longer prefix or example than these, and cut inside it.
-            size, most = min(sizes), math.ceil(longest_path / _PIECES)
-            add(self.replayer.run(batch, size, max_positions=most), size, max_positions=most)
-        if failure is not None and report.passed:
-            report.passed, report.depends_on_the_cut = False, depends_on_the_cut
-            report.causes = self._explainer.causes(failure, report)
-        self._was_cut |= len(cuts) > 1 and reference.shares.num_targets > 0
-        return reference
-
-    def _measure(self, reference: Any, report: CheckReport) -> Measurement:
-        expected = reference.measure()
-        report.targets.append(reference.shares.num_targets)
-        if not report.rounding_noise > 0:
-            report.rounding_noise = rounding_noise(reference, expected, is_half=self.is_half)
-            measured = tolerance_for(self.model, report.rounding_noise, is_half=self.is_half)
-            report.tolerance = self._given_tolerance or measured
-        return expected
+    def stock_and_exact(self, batch: Any, size: int, reference: Any) -> dict[str, Any]:
+        return self._explainer.stock_and_exact(batch, size, reference)
 
     def _notes(self, batches: Sequence[Any], reference: Any) -> Iterator[str]:
         if not self.has_weighting and counts_one_token_type(self.replayer.data_spec):
             yield ONE_COUNT_FOR_ALL
-        if names := reference.logged_unweighted:
-            yield f"{', '.join(names)}: logged as the model's own mean, without the weights"
-        driver = driver_for(self.model)
-        named = [by_name(batch, self.declared.target_key) for batch in batches]
-        may_attend = reference.shift and not self.declared.isolate_documents
-        if may_attend and any(
-            driver.attends_across_documents(rows) and has_packed_rows(rows) for rows in named
-        ):
-            yield (
-                f"{driver.name} attends across the documents of a packed row, in the reference "
-                "too; to train them apart, set isolate_documents: true in loss_token_weighting"
-            )
-        if self.setup.tuning_algorithm is not None:
-            yield "the policy was moved a little from its reference, and each step was the first"
-
-    def _num_rows(self, batch: Any, *, most: bool = False) -> int:
-        count = len(get_labels(by_name(batch, self.declared.target_key)))
-        return max(dist.all_gather_object(count)) if most else count
-
-    def _reference(self, batch: Any) -> Any:
-        batch, loader = self._transformed(batch), self.replayer.data_spec.dataloader
-        if self._subject is None:
-            self._subject = ModelUnderTest(self.model, self.declared, self.state, batch)
-        if tuning := self.setup.tuning(self.state, max_seq_len_of(loader)):
-            return TuningReference(batch, self._subject, tuning)
-        return GradientReference(batch, self._subject, self.setup.teacher(self.state))
+        yield from super()._notes(batches, reference)
 
     def _transformed(self, batch: Any) -> Any:
-        batch = dict(batch) if isinstance(batch, Mapping) else batch
-        batch = one_document_to_a_row(copy.deepcopy(batch), self.declared)
-        return self.replayer.data_spec.microbatch_transforms(batch)
+        return self.replayer.data_spec.microbatch_transforms(super()._transformed(batch))
 
     def _fixed_randomness(self, batch: Any, report: CheckReport) -> AbstractContextManager[None]:
         # The model stays in training mode, as its loss may be another one outside it.

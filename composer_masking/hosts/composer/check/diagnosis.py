@@ -9,7 +9,14 @@ import torch
 from composer.utils import dist
 from torch import Tensor
 
-from composer_masking.audit.report import Cause, CheckReport, Comparison
+from composer_masking.audit.check.checker import KEPT_KEYS, Failure
+from composer_masking.audit.check.reference.entries import Entry
+from composer_masking.audit.check.reference.model import Declared
+from composer_masking.audit.check.reference.picking import one_document_to_a_row
+from composer_masking.audit.check.reference.shares import SEQUENCES, SUM, TARGETS, TOKENS, Shares
+from composer_masking.audit.check.reference.tuning import TuningReference
+from composer_masking.audit.check.tolerance import compare, dot, relative_error
+from composer_masking.audit.report import Cause, CheckReport
 from composer_masking.batches import Batch, by_name
 from composer_masking.config import WeightingOptions
 from composer_masking.errors import MaskingError
@@ -19,20 +26,7 @@ from composer_masking.hosts.composer.algorithms import (
     SkipMaskedTokens,
     StepAlgorithm,
 )
-from composer_masking.hosts.composer.check.reference.entries import Entry
-from composer_masking.hosts.composer.check.reference.gradient import Measurement
-from composer_masking.hosts.composer.check.reference.model import Declared
-from composer_masking.hosts.composer.check.reference.picking import one_document_to_a_row
-from composer_masking.hosts.composer.check.reference.shares import (
-    SEQUENCES,
-    SUM,
-    TARGETS,
-    TOKENS,
-    Shares,
-)
-from composer_masking.hosts.composer.check.reference.tuning import TuningReference
 from composer_masking.hosts.composer.check.replay import Replayer
-from composer_masking.hosts.composer.check.tolerance import compare, dot, relative_error
 from composer_masking.masks import MaskRule, has_row_labels, real_positions
 
 ADD_WEIGHTING = "algorithms:\n  loss_token_weighting: {}"
@@ -64,12 +58,6 @@ _WRONG_REFERENCE = Cause(
     "wrong_reference",
     "Wrong reference: the run does not measure the policy against the model that it should.",
     "List any algorithm that changes the model first, or name the model under `reference`.",
-)
-_KEPT_KEYS = Cause(
-    "kept_keys",
-    "Kept keys: the result is wrong once a prefix or an example is cut across microbatches.",
-    "Keep each example in one microbatch:",
-    "algorithms:\n  skip_masked_tokens:\n    keep_keys: false",
 )
 _UNKNOWN = Cause(
     "unknown",
@@ -251,17 +239,6 @@ def despite_weighting(cause: Cause) -> Cause:
 
 
 @dataclass(frozen=True)
-class Failure:
-    """A step's first comparison that failed, with both of its sides."""
-
-    batch: Any
-    comparison: Comparison
-    measured: Measurement
-    expected: Measurement
-    reference: Any
-
-
-@dataclass(frozen=True)
 class Explainer:
     """Replays a failed step to find its cause, and to try each cure before it is printed."""
 
@@ -274,7 +251,7 @@ class Explainer:
     def causes(self, failure: Failure, report: CheckReport) -> list[Cause]:
         batch, comparison, reference = failure.batch, failure.comparison, failure.reference
         if comparison.max_positions is not None:
-            return [_KEPT_KEYS]  # It is the last replay, and the others passed.
+            return [KEPT_KEYS]  # It is the last replay, and the others passed.
         if isinstance(reference, TuningReference):
             self.replayer.run(batch, comparison.microbatch_size)
             used = sum(dist.all_gather_object(self.replayer.probe.reference_logprob))

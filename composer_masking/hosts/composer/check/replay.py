@@ -14,6 +14,16 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from composer_masking.audit.check.checker import (
+    ROUTER_LOSS,
+    Replay,
+    longest_path_in,
+    move_a_little,
+    savings_in,
+)
+from composer_masking.audit.check.reference.gradient import Measurement, read_gradient
+from composer_masking.audit.check.reference.model import logits_in, silence_router_loss
+from composer_masking.audit.check.reference.tuning import Tuning
 from composer_masking.config import OBJECTIVES
 from composer_masking.hosts.composer.algorithms import (
     Distillation,
@@ -22,9 +32,6 @@ from composer_masking.hosts.composer.algorithms import (
     TuningAlgorithm,
     collect_options,
 )
-from composer_masking.hosts.composer.check.reference.gradient import Measurement, read_gradient
-from composer_masking.hosts.composer.check.reference.model import logits_in, silence_router_loss
-from composer_masking.hosts.composer.check.reference.tuning import Tuning
 from composer_masking.hosts.composer.drivers import driver_for
 from composer_masking.hosts.composer.frozen import build_frozen
 from composer_masking.hosts.composer.link import TrainerLink
@@ -35,9 +42,6 @@ from composer_masking.plan.columns import tensors_in
 from composer_masking.plan.costs import Budget
 from composer_masking.plan.dataset_info import FixedBatches, dataset_info_of
 from composer_masking.precision import without_tf32
-
-# While a policy equals its reference, most faults in an objective give the right answer.
-_MOVE = 0.01
 
 
 class ReplaySetup(Algorithm):
@@ -75,7 +79,7 @@ class ReplaySetup(Algorithm):
             self.tuning_algorithm and self.tuning_algorithm.built_objective.spec.value_head
         )
         if values:
-            _move(values.parameter, torch.Generator().manual_seed(1))
+            move_a_little(values.parameter, torch.Generator().manual_seed(1))
         self.model = state.device.module_to_device(_copy(model)) if self._needs_a_twin else model
 
     def teacher(self, state: State) -> Any:
@@ -114,7 +118,7 @@ class ReplaySetup(Algorithm):
         # The references of objectives and of own losses have no router loss.
         is_exact = driver_for(model).has_an_exact_router_loss and self._has_a_plain_loss
         if not is_exact and silence_router_loss(model):
-            yield "the MoE router loss, a statistic of each microbatch, which was set to 0"
+            yield ROUTER_LOSS
         if any(map(_is_batch_norm, model.modules())):
             yield "batch normalisation, whose layers ran in evaluation mode"
 
@@ -130,7 +134,7 @@ class ReplaySetup(Algorithm):
                 if not twin.requires_grad:
                     continue
                 self._start.append((twin, twin.detach().clone()))
-                _move(twin, generator)
+                move_a_little(twin, generator)
                 if isinstance(trained, DTensor):
                     trained.copy_(distribute_tensor(twin, trained.device_mesh, trained.placements))
                 else:
@@ -146,29 +150,9 @@ def _is_batch_norm(module: nn.Module) -> bool:
     return "BatchNorm" in type(module).__name__
 
 
-@torch.no_grad()
-def _move(parameter: Tensor, generator: torch.Generator) -> None:
-    size = float(parameter.float().square().mean().sqrt()) or 1.0
-    parameter += (_MOVE * size * torch.randn(parameter.shape, generator=generator)).to(parameter)
-
-
 def _copy(model: Any) -> Any:
     tokenizer = getattr(model, "tokenizer", None)
     return copy.deepcopy(model, {id(tokenizer): tokenizer})
-
-
-@dataclass
-class Replay:
-    """What the Trainer did with one batch at one microbatch size."""
-
-    measurement: Measurement
-    batch: Any  # As it was when it was cut, after any algorithm had changed it.
-    #: For each microbatch, the weight that the loss at each position of its logits really got.
-    weights: list[Tensor]
-    #: For each rank, how many rows each of its microbatches has.
-    cut: tuple[tuple[int, ...], ...]
-    #: The most positions on one path of a flat microbatch on any rank, or 0 if none was flat.
-    longest_path: int
 
 
 @dataclass(eq=False)
@@ -232,15 +216,8 @@ class _Probe(Callback):
             self.gradient = read_gradient(self.model)
         self.model.zero_grad(set_to_none=True)
         if (plan := TrainerLink.of(state).plan) is not None:
-            trees = [outline.tree for outline in plan.outlines if outline.tree]
-            self.longest_path = max((tree.longest_path for tree in trees), default=0)
-            used = {
-                "flat rows": trees,
-                "shared prefixes": plan.shared_positions > 0,
-                "kept keys": plan.kept_positions,
-                "balancing": any(rank.bytes_sent for rank in plan.ranks),
-            }
-            self.stages.update(name for name, is_used in used.items() if is_used)
+            self.longest_path = longest_path_in(plan)
+            self.stages.update(savings_in(plan))
         self.stages.update(["FSDP"] if state.fsdp_enabled else [])
 
 
@@ -327,7 +304,7 @@ class Replayer:
         probe, measurement = self.probe, Measurement(gradient, losses)
         cut = tuple(map(tuple, dist.all_gather_object(sorted(probe.cut))))
         longest_path = max(dist.all_gather_object(probe.longest_path))
-        return Replay(measurement, probe.batch, probe.weights, cut, longest_path)
+        return Replay(measurement, probe.batch, cut, longest_path, probe.weights)
 
     def close(self) -> None:
         # Composer keeps every State until exit.

@@ -1,21 +1,17 @@
 """Callbacks of `train` that see to it that a run which stops has a checkpoint to go on from."""
 
-import signal
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
 
-import torch
 from composer import Callback, Event, Logger, State, Trainer
 from composer.callbacks import CheckpointSaver
 from composer.utils import dist
 
 from composer_masking.engine.finiteness import conclude
-from composer_masking.hosts.composer.host import ComposerHost
+from composer_masking.hosts.composer.host import ComposerHost, ranks_of
 from composer_masking.hosts.composer.link import TrainerLink, hold_back_rotation
-from composer_masking.hosts.composer.run_summary import say, share_done
-from composer_masking.launch import STOPPING_SIGNALS
+from composer_masking.hosts.composer.run_summary import share_done
+from composer_masking.train.guards import StopRequest
 
 
 class Stopped(Exception):
@@ -29,34 +25,20 @@ class StopOnSignal(Callback):
     """After Ctrl-C or SIGTERM, lets the step finish, saves a checkpoint, and stops all ranks."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._number = trainer, 0
+        self._trainer, self._request = trainer, StopRequest(ranks_of(trainer.state))
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
+    def listening(self) -> AbstractContextManager[None]:
         self._trainer.state.callbacks.append(self)
-        with ExitStack() as stack:
-            for number in STOPPING_SIGNALS:
-                stack.callback(signal.signal, number, signal.signal(number, self._note))
-            yield
-
-    def _note(self, number: int, frame: Any) -> None:
-        if not self._number and torch.utils.data.get_worker_info() is None:
-            again = " Press Ctrl-C again to stop at once, without saving."
-            say("Saving after this step." + again * (number == signal.SIGINT))
-        self._number = number
-        if dist.get_world_size() == 1:  # Several ranks are ended by their parent.
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+        return self._request.listening()
 
     def batch_checkpoint(self, state: State, logger: Logger) -> None:
-        number = state.device.tensor_to_device(torch.tensor(int(self._number)))
-        dist.all_reduce(number, "MAX")
-        if not number or share_done(state) == 1:
+        if not (number := self._request.agreed()) or share_done(state) == 1:
             return
         for callback in state.callbacks[state.callbacks.index(self) + 1 :]:
             callback.run_event(Event.BATCH_CHECKPOINT, state, logger)  # llm-foundry's savers.
         if all(saver.last_checkpoint_batch != state.timestamp.batch for saver in _savers(state)):
             self._trainer.save_checkpoint_to_save_folder()
-        raise Stopped(int(number))
+        raise Stopped(number)
 
 
 class KeepsAGoodCheckpoint(Callback):

@@ -1,22 +1,16 @@
 """One rank of `composer-masking train`: llm-foundry's own run, which can stop and go on."""
 
-import logging
-import re
 import sys
-import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from importlib.util import find_spec
+from contextlib import ExitStack
 from typing import Any
 
 from composer import Trainer
 from composer.utils import dist
 from llmfoundry.command_utils import train
 
-from composer_masking.audit.plots import plot_losses
 from composer_masking.audit.yamls.models import loading_whole_models, use_the_login
 from composer_masking.distributed import on_rank_zero
-from composer_masking.errors import MaskingWarning, NotFinite
+from composer_masking.errors import NotFinite
 from composer_masking.hosts.composer.export import ModelExport
 from composer_masking.hosts.composer.foundry.checkpointing import (
     KeepsAGoodCheckpoint,
@@ -26,29 +20,20 @@ from composer_masking.hosts.composer.foundry.checkpointing import (
 from composer_masking.hosts.composer.foundry.validation import (
     as_omegaconf,
     require_few_lost,
-    require_gentle_decay,
     validate,
 )
-from composer_masking.hosts.composer.run_summary import TRAIN_LOSS, RunSummary, say, share_done
+from composer_masking.hosts.composer.run_summary import RunSummary, share_done
 from composer_masking.patching import patched
-from composer_masking.terminal import printable
-from composer_masking.train.folder import Claim, digests_of_model
-
-# Other libraries' warnings that mean that the run is not the one that was meant.
-_SERIOUS = re.compile(
-    "were not used when initializing|newly initialized|high value of `weight_decay`|"
-    r"Dropped \d+ examples|Truncating (TARGET |CONTEXT )?sequence|Resizing the model embeddings|"
-    "Found these unexpected keys|is not supported for this model"
-)
-# With an adapter, a checkpoint is meant to lack most weights.
-_MISSING_KEYS = "Found these missing keys"
+from composer_masking.terminal import say
+from composer_masking.train import guards
+from composer_masking.train.folder import PLOT, Claim, digests_of_model
 
 
 def fit(config: dict[str, Any], claim: Claim) -> int | None:
     """Run a config. Return the number of any signal that has stopped it."""
     trainers: list[Trainer] = []
     with (
-        _showing_warnings(has_adapter=bool(config["model"].get("peft_config"))),
+        guards.showing_warnings(has_adapter=bool(config["model"].get("peft_config"))),
         ExitStack() as stack,
     ):
 
@@ -61,7 +46,7 @@ def fit(config: dict[str, Any], claim: Claim) -> int | None:
         use_the_login(config)
         validate(config, "train")  # It imports the code_paths, which need not run twice.
         if not claim.is_resumed:
-            require_gentle_decay(config["optimizer"])
+            guards.require_gentle_decay(config["optimizer"])
             require_few_lost(config)
         signal = None
         try:
@@ -77,10 +62,8 @@ def fit(config: dict[str, Any], claim: Claim) -> int | None:
             raise
         trainers[0].close()  # That prints the summary.
     (summary,) = _callbacks(trainers, RunSummary)
-    if find_spec("matplotlib") and dist.get_global_rank() == 0 and summary.history.curves:
-        curves = summary.history.curves.get(TRAIN_LOSS, []), dict(summary.history.held_out())
-        plot_losses(*curves, claim.folder / "losses.png")
-        say(f"The losses are drawn in {claim.folder / 'losses.png'}", stderr=False)
+    if dist.get_global_rank() == 0:
+        summary.draw(claim.folder / PLOT)
     return signal
 
 
@@ -93,7 +76,7 @@ class _ResumableTrainer(Trainer):
         super().__init__(**arguments)
         self._claim = claim
         if claim.is_resumed:
-            self._restore_rates(rates)
+            guards.restore_rates(self.state.optimizers[0], self.state.schedulers, rates)
 
     def fit(self, **arguments: Any) -> None:
         keeper = KeepsAGoodCheckpoint(self.state)
@@ -103,29 +86,12 @@ class _ResumableTrainer(Trainer):
         except NotFinite as error:
             if error.blames_the_weights:
                 keeper.go_back()
-            on_rank_zero(lambda: self._claim.note(has_diverged=True))
-            if self._claim.checkpoints is None:
-                raise
-            rate = self.state.optimizers[0].param_groups[0]["initial_lr"] / 10
-            raise NotFinite(
-                f"{error}\nThe same command goes on from the last good checkpoint, and now takes "
-                f"another learning rate, such as optimizer.lr={rate:.1e}"
-            ) from None
+            raise guards.note_divergence(error, self._claim, self.state.optimizers[0]) from None
         except Stopped:
             keeper.accept_the_latest()
             raise
         keeper.accept_the_latest()
         on_rank_zero(lambda: self._claim.note(has_diverged=False))
-
-    def _restore_rates(self, rates: list[float]) -> None:
-        """Put the config's learning rates back, which the checkpoint has replaced with its own."""
-        (optimizer,) = self.state.optimizers
-        for group, rate in zip(optimizer.param_groups, rates, strict=True):
-            if group["initial_lr"] != rate:
-                group["lr"] *= rate / group["initial_lr"]
-                group["initial_lr"] = rate
-        for scheduler in self.state.schedulers:
-            scheduler.base_lrs = rates
 
     def _fit_or_sum_up(self, **arguments: Any) -> None:
         state = self.state
@@ -134,7 +100,7 @@ class _ResumableTrainer(Trainer):
                 say(f"Resuming after step {int(state.timestamp.batch):,}.")
             super().fit(**arguments)
             return
-        say("This run has ended. To train on, raise max_duration; for a new run, set run_name.")
+        say(guards.HAS_ENDED)
         (summary,) = _callbacks([self], RunSummary)
         scored = [curve[-1][0] for _, curve in summary.history.held_out()]
         if state.evaluators and int(state.timestamp.batch) not in scored:
@@ -147,37 +113,3 @@ def _callbacks(trainers: list[Trainer], kind: Any) -> list[Any]:
     return [
         each for trainer in trainers for each in trainer.state.callbacks if isinstance(each, kind)
     ]
-
-
-@contextmanager
-def _showing_warnings(*, has_adapter: bool) -> Iterator[None]:
-    """Show this library's warnings, and the serious ones of others, once. All go to the log."""
-    shown: set[str] = set()
-
-    def show(message: str, *, is_ours: bool = False) -> None:
-        is_serious = _SERIOUS.search(message) or (_MISSING_KEYS in message and not has_adapter)
-        topic = message if is_ours else re.sub(r"\d", "", message)
-        if (is_ours or is_serious) and topic not in shown:
-            shown.add(topic)
-            say(f"Warning: {message if is_ours else message[:400]}", style="yellow")
-
-    def log_and_show(message: Any, category: type[Warning], file: str, line: int, *_: Any) -> None:
-        text = warnings.formatwarning(message, category, file, line)
-        sys.stderr.write(printable(text, keep="\n"))
-        show(str(message), is_ours=issubclass(category, MaskingWarning))
-
-    def make_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
-        # Transformers keeps its records from the root logger, so no handler there would see them.
-        record = factory(*args, **kwargs)
-        if record.levelno >= logging.WARNING:
-            show(record.getMessage())
-        return record
-
-    factory = logging.getLogRecordFactory()
-    logging.setLogRecordFactory(make_record)
-    try:
-        with warnings.catch_warnings(), patched(warnings, showwarning=log_and_show):
-            warnings.simplefilter("default", UserWarning)
-            yield
-    finally:
-        logging.setLogRecordFactory(factory)

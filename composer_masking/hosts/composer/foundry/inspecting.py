@@ -15,6 +15,7 @@ from composer_masking.audit.inspect.findings import RowReport
 from composer_masking.audit.inspect.inspection import Inspection
 from composer_masking.audit.inspect.one_row import describe_row, find_row, spans_in
 from composer_masking.audit.inspect.scanning import IN_ANY_TEXT, LOOKS_LIKE_WEIGHTS, RowScan
+from composer_masking.audit.yamls.devices import replace_gpu_settings
 from composer_masking.audit.yamls.reading import loaders_in, remote_place
 from composer_masking.data.finding import find_preprocessing, find_rows
 from composer_masking.data.records import Record
@@ -23,7 +24,6 @@ from composer_masking.errors import MaskingError, describe_error, errors_from
 from composer_masking.hosts.composer.algorithms import collect_options
 from composer_masking.hosts.composer.drivers import driver_for
 from composer_masking.hosts.composer.foundry import loading
-from composer_masking.hosts.composer.foundry.devices import replace_gpu_settings
 from composer_masking.hosts.composer.foundry.loading import source_of, stitched, target_rules
 from composer_masking.hosts.composer.foundry.validation import build_algorithms, validate
 from composer_masking.models.driver import ModelDriver

@@ -25,9 +25,6 @@ from composer_masking.data.settings import MAX_LOST, Source
 from composer_masking.errors import MaskingError, errors_from
 from composer_masking.hosts.composer.foundry import loading
 
-# Their decay is the share by which each step shrinks the weights, whatever the learning rate.
-_UNSCALED_DECAY = ("decoupled_adamw", "decoupled_lionw", "clip_lion", "adalr_lion")
-_MOST_DECAY = 1e-3
 _SAMPLED_ROWS = 2000
 
 
@@ -104,18 +101,6 @@ def _validate_as_train(config: dict[str, Any]) -> None:
     for key in ("eval_interval", "save_interval", "console_log_interval"):
         with errors_from(key):
             ensure_time(config.get(key, 1), TimeUnit.EPOCH)
-
-
-def require_gentle_decay(optimizer: Mapping[str, Any]) -> None:
-    name = optimizer.get("name")
-    for group in (optimizer, *(optimizer.get("param_groups") or ())):
-        if name in _UNSCALED_DECAY and (decay := group.get("weight_decay") or 0) > _MOST_DECAY:
-            raise MaskingError(
-                f"weight_decay is {decay:g}, and {name} does not scale it by the learning rate, so "
-                f"each step would shrink every weight by {decay:.1%}",
-                "set optimizer.name=adamw, where it means what it does in other trainers, or give "
-                f"it as {decay * optimizer.get('lr', 1e-3):.3g}",
-            )
 
 
 def require_few_lost(config: Mapping[str, Any]) -> None:

@@ -8,8 +8,9 @@ import transformers
 
 from composer_masking import MaskingError
 from composer_masking.hosts.composer import saving
-from tests.hosts.composer.support.foundry import example, train_yaml
+from tests.hosts.composer.support.foundry import train_yaml
 from tests.hosts.composer.support.shims import fsdp_on_cpu
+from tests.support.commands import example
 from tests.support.ranks import Ranks
 from tests.support.tiny import tiny_transformer
 

@@ -10,7 +10,8 @@ import yaml
 
 from composer_masking import MaskingError
 from composer_masking.hosts.composer.run_summary import RunSummary
-from tests.hosts.composer.support.foundry import ROOT, example, train_yaml
+from tests.hosts.composer.support.foundry import train_yaml
+from tests.support.commands import ROOT, example
 
 
 def test_the_summary_has_the_logged_numbers(tiny_hub, capsys):

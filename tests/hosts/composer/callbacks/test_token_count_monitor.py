@@ -11,9 +11,9 @@ from composer_masking import (
 )
 from tests.hosts.composer.support import models
 from tests.hosts.composer.support.cases import expected_for
-from tests.hosts.composer.support.foundry import ROOT
 from tests.hosts.composer.support.training import Logs, evaluator, exact, make_trainer, train
 from tests.support import batches
+from tests.support.commands import ROOT
 from tests.support.reference import relative_error
 from tests.support.runs import TOLERANCE, rank_rows
 

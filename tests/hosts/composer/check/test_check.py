@@ -4,8 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from composer_masking.cli import app
-from tests.hosts.composer.support.commands import report, run
-from tests.hosts.composer.support.foundry import ROOT
+from tests.support.commands import ROOT, report, run
 from tests.support.marks import quick_only
 
 STOCK = "algorithms=null"

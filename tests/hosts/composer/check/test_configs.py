@@ -5,13 +5,13 @@ import torch
 from llmfoundry import registry
 
 from composer_masking import MaskingError
+from composer_masking.audit.check import adapting
+from composer_masking.audit.report import CheckRequest
 from composer_masking.audit.yamls.precheck import precheck_before_imports
 from composer_masking.audit.yamls.reading import read_config
-from composer_masking.hosts.composer.check import adapting
 from composer_masking.hosts.composer.check.replay import Replayer
-from tests.hosts.composer.support.commands import report, run
-from tests.hosts.composer.support.foundry import ROOT
 from tests.hosts.composer.test_cli import assert_bad_input
+from tests.support.commands import ROOT, report, run
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_two_ranks_use_the_configs_fsdp(tiny_hub, name):
 @pytest.mark.parametrize(("precision", "is_kept"), [("amp_bf16", True), ("fp32", False)])
 def test_on_a_gpu_flash_attention_goes_with_half_precision(precision, is_kept):
     config = read_config(ROOT / "yamls/gpu_fsdp.yaml", [f"precision={precision}"])
-    adapting.adapt(config, None, on_gpu=True, shrink=False, world_size=1, keeps_compile=False)
+    adapting.adapt(config, None, CheckRequest(ROOT, []), on_gpu=True)
     assert config["precision"] == precision
     assert bool(config["model"].get("use_flash_attention_2")) == is_kept
 

@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from composer.models import HuggingFaceModel
 
 from composer_masking import MaskingError
-from composer_masking.hosts.composer.check import revealing_rows
+from composer_masking.audit.check import revealing_rows
 from composer_masking.masks import MaskRule
 from tests.data.support import write_jsonl
 from tests.hosts.composer.check.test_checker import check, failure
 from tests.hosts.composer.support import models
-from tests.hosts.composer.support.commands import report, run
 from tests.hosts.composer.support.training import exact
 from tests.support import batches, tiny
+from tests.support.commands import report, run
 
 BY_ROWS = ["algorithms=null", "accumulate_train_batch_on_tokens=false"]
 

@@ -35,12 +35,11 @@ from composer_masking.plan.plan import Plan, RankStats
 from composer_masking.testing import assert_microbatch_invariant
 from tests.hosts.composer.algorithms.test_own_loss import over_sequences, per_row, smoothed
 from tests.hosts.composer.support import models
-from tests.hosts.composer.support.commands import report
-from tests.hosts.composer.support.foundry import example
 from tests.hosts.composer.support.training import exact, train
 from tests.hosts.composer.tuning.support import config
 from tests.support import batches, tiny
 from tests.support.cases import WEIGHTED
+from tests.support.commands import example, report
 from tests.support.marks import quick_only
 from tests.support.reference import language_model_reference
 from tests.support.runs import assert_exact

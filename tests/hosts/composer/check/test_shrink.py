@@ -6,8 +6,8 @@ import pytest
 import transformers
 
 from composer_masking.hosts.composer.check import building
-from tests.hosts.composer.support.commands import report, run
 from tests.hosts.composer.test_cli import assert_bad_input
+from tests.support.commands import report, run
 from tests.support.templates import byte_tokenizer
 from tests.support.zoo import KINDS
 

@@ -13,8 +13,8 @@ from composer_masking.audit.inspect.findings import KINDS
 from composer_masking.audit.inspect.scanning import _OUR_NOTES
 from composer_masking.data.notes import ABOUT_COLUMNS, WARNINGS
 from tests.data.support import write_jsonl
-from tests.hosts.composer.support.commands import report, run
-from tests.hosts.composer.support.foundry import ROOT, example, train_yaml
+from tests.hosts.composer.support.foundry import train_yaml
+from tests.support.commands import ROOT, example, report, run
 from tests.support.marks import quick_only
 from tests.support.templates import CHAT_TEMPLATE, chat_tokenizer
 

@@ -10,9 +10,9 @@ from composer_masking.audit.yamls.reading import read_config
 from composer_masking.hosts.composer.foundry.validation import validate
 from composer_masking.train import survey
 from tests.data.support import chat, write_jsonl
-from tests.hosts.composer.foundry.support import CHATS, PAIRS, command, init
 from tests.hosts.composer.support.foundry import train_yaml
 from tests.hosts.composer.test_cli import assert_bad_input
+from tests.support.commands import CHATS, PAIRS, command, init
 
 LABELLED = [{"prompt": f"{n}?", "response": "Yes.", "label": n % 4 > 0} for n in range(48)]
 

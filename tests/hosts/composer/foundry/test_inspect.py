@@ -1,8 +1,8 @@
 import pytest
 
 from tests.data.support import write_jsonl
-from tests.hosts.composer.support.commands import report, run
-from tests.hosts.composer.support.foundry import example, train_yaml
+from tests.hosts.composer.support.foundry import train_yaml
+from tests.support.commands import example, report, run
 
 
 def rows_of(*lengths):

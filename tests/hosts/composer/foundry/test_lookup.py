@@ -9,7 +9,8 @@ from typer.testing import CliRunner
 
 from composer_masking.cli import app
 from tests.data.support import write_jsonl
-from tests.hosts.composer.support.foundry import example, train_yaml
+from tests.hosts.composer.support.foundry import train_yaml
+from tests.support.commands import example
 
 TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}<|im_end|>{% endfor %}"

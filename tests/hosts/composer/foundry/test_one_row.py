@@ -3,8 +3,8 @@
 import pytest
 
 from tests.data.support import chat, write_jsonl
-from tests.hosts.composer.support.commands import report, run
 from tests.hosts.composer.test_cli import assert_bad_input
+from tests.support.commands import report, run
 
 HELD_OUT = [
     "train_loader.dataset.validation_fraction=0.5",

@@ -23,7 +23,7 @@ from composer_masking.audit.yamls.reading import read_config
 from composer_masking.config import OPTIONS
 from composer_masking.data.settings import DATASET_KEYS
 from composer_masking.hosts.composer.foundry.validation import as_omegaconf
-from tests.hosts.composer.support.foundry import ROOT, example
+from tests.support.commands import ROOT, example
 
 DATASET = "train_loader.dataset"
 

@@ -20,17 +20,19 @@ from composer_masking import MaskingError
 from composer_masking.audit.yamls.reading import read_config
 from composer_masking.hosts.composer.foundry.validation import validate
 from tests.data.support import chat, write_jsonl
-from tests.hosts.composer.foundry.support import (
+from tests.hosts.composer.foundry.support import ctrl_c_in
+from tests.hosts.composer.support.foundry import train_yaml
+from tests.hosts.composer.test_cli import assert_bad_input
+from tests.support.commands import (
     CHATS,
+    ROOT,
     assert_same_weights,
     command,
-    ctrl_c_in,
+    example,
     held_out_losses,
     init,
     weights_in,
 )
-from tests.hosts.composer.support.foundry import ROOT, example, train_yaml
-from tests.hosts.composer.test_cli import assert_bad_input
 from tests.support.templates import CHAT_TEMPLATE
 from tests.support.tiny import tiny_transformer
 

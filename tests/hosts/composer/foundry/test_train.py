@@ -18,18 +18,18 @@ from filelock import FileLock
 
 from composer_masking.commands import train
 from tests.data.support import Loaded, write_jsonl
-from tests.hosts.composer.foundry.support import (
+from tests.hosts.composer.foundry.support import ctrl_c_in
+from tests.hosts.composer.test_cli import assert_bad_input
+from tests.support.commands import (
     CHATS,
     PAIRS,
     assert_same_weights,
     command,
-    ctrl_c_in,
+    example,
     held_out_losses,
     init,
     weights_in,
 )
-from tests.hosts.composer.support.foundry import example
-from tests.hosts.composer.test_cli import assert_bad_input
 from tests.support.marks import quick_only
 
 

@@ -10,9 +10,10 @@ import transformers
 from torch.distributed.elastic.utils.distributed import get_free_port
 
 from tests.data.support import write_jsonl
-from tests.hosts.composer.support.foundry import example, train_yaml
+from tests.hosts.composer.support.foundry import train_yaml
 from tests.hosts.composer.support.objectives import distillation_reference
 from tests.support import reference
+from tests.support.commands import example
 from tests.support.reference import relative_error
 from tests.support.runs import TOLERANCE
 

@@ -16,9 +16,10 @@ from torch.distributed.tensor import DTensor
 from composer_masking.hosts.composer.algorithms import collect_options, step_algorithms
 from tests.data.support import write_jsonl
 from tests.hosts.composer.support import shims
-from tests.hosts.composer.support.foundry import example, train_yaml
+from tests.hosts.composer.support.foundry import train_yaml
 from tests.hosts.composer.support.objectives import score_alone
 from tests.support import reference
+from tests.support.commands import example
 from tests.support.runs import flatten
 from tests.support.templates import byte_tokenizer
 

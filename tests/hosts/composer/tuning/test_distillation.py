@@ -6,11 +6,12 @@ import torch
 from composer_masking import MaskingError, distillation_loss
 from composer_masking.models.vocabulary import compare_vocabularies
 from tests.hosts.composer.support import models
-from tests.hosts.composer.support.foundry import NO_SKIPPING, example
+from tests.hosts.composer.support.foundry import NO_SKIPPING
 from tests.hosts.composer.support.objectives import distillation_reference
 from tests.hosts.composer.tuning.support import run
 from tests.hosts.composer.tuning.test_exact import EVERY, MAX_POSITIONS
 from tests.support import tiny
+from tests.support.commands import example
 from tests.support.reference import relative_error
 from tests.support.runs import TOLERANCE
 from tests.support.templates import byte_tokenizer

@@ -5,9 +5,9 @@ import shutil
 import pytest
 import transformers
 
-from tests.hosts.composer.support.commands import report
 from tests.hosts.composer.support.foundry import NO_SKIPPING
 from tests.hosts.composer.tuning.support import config, key_of, run
+from tests.support.commands import report
 from tests.support.marks import quick_only
 from tests.support.runs import TOLERANCE
 

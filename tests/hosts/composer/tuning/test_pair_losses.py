@@ -8,11 +8,11 @@ import torch.nn.functional as F
 
 from composer_masking import MaskingError, PreferenceTuning
 from composer_masking.objectives import pairs
-from tests.hosts.composer.support.commands import report
 from tests.hosts.composer.support.objectives import score_alone
 from tests.hosts.composer.tuning import support
 from tests.hosts.composer.tuning.support import PAIRS, config, run
 from tests.support import reference
+from tests.support.commands import report
 from tests.support.marks import quick_only
 from tests.support.reference import relative_error
 from tests.support.runs import TOLERANCE

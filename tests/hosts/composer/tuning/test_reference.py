@@ -12,12 +12,12 @@ import transformers
 from composer_masking import MaskingError, PreferenceTuning
 from composer_masking.hosts.composer import reference
 from composer_masking.hosts.composer.reference import ReferenceOrigin
-from tests.hosts.composer.support.commands import report
-from tests.hosts.composer.support.foundry import ROOT, example, train_yaml
+from tests.hosts.composer.support.foundry import train_yaml
 from tests.hosts.composer.support.models import build_model
 from tests.hosts.composer.support.training import make_trainer
 from tests.hosts.composer.tuning.support import config, key_of, run, sharding
 from tests.support.batches import causal
+from tests.support.commands import ROOT, example, report
 from tests.support.reference import relative_error
 
 LEARNING = ["optimizer.lr=0.01", "scheduler.t_warmup=0ba", "eval_loader=null"]

@@ -11,10 +11,10 @@ from composer.loggers import InMemoryLogger
 
 from composer_masking import MaskingError, PolicyOptimization
 from composer_masking.objectives.rewards import Rewards
-from tests.hosts.composer.support.commands import report
 from tests.hosts.composer.support.foundry import train_yaml
 from tests.hosts.composer.tuning import support
 from tests.hosts.composer.tuning.support import config, run
+from tests.support.commands import report
 from tests.support.reference import relative_error
 from tests.support.runs import TOLERANCE
 

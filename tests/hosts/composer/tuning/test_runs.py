@@ -11,9 +11,10 @@ from llmfoundry.utils.builders import build_algorithm, build_callback
 
 from composer_masking import MaskingError, PolicyOptimization, PreferenceTuning
 from tests.data.support import chat
-from tests.hosts.composer.support.foundry import NO_SKIPPING, ROOT, example, train_yaml
+from tests.hosts.composer.support.foundry import NO_SKIPPING, train_yaml
 from tests.hosts.composer.tuning import support
 from tests.hosts.composer.tuning.support import PROMPTS, ROWS, config, key_of, run
+from tests.support.commands import ROOT, example
 from tests.support.marks import quick_only
 from tests.support.reference import relative_error
 

@@ -1,15 +1,18 @@
 """`--shrink`: a tiny random model of the config's architecture."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import torch
 import transformers
 
+from composer_masking.audit.yamls.models import auto_class_for, override
+from composer_masking.audit.yamls.reading import the_trainer
 from composer_masking.batches import Batch
 from composer_masking.errors import MaskingError, describe_error, errors_from
+from composer_masking.models.facts import ModelFacts
 
 VOCABULARY = 512
 MOST_PARAMETERS = 20_000_000
@@ -24,7 +27,7 @@ _HEADS = (
 )
 _LAYERS = (
     "num_hidden_layers n_layers n_layer num_layers num_decoder_layers decoder_layers "
-    "encoder_layers num_encoder_layers"
+    "encoder_layers num_encoder_layers depth"
 )
 # Each is lowered to this, and never raised.
 _CAPS = {
@@ -36,7 +39,8 @@ _CAPS = {
     "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
     "intermediate_size_mlp "
     "d_inner dff dim_ff hidden_dim feed_forward_size q_lora_rank kv_lora_rank expert_capacity",
-    VOCABULARY: "vocab_size decoder_vocab_size src_vocab_size tgt_vocab_size",
+    VOCABULARY: "vocab_size decoder_vocab_size src_vocab_size tgt_vocab_size "
+    "vocab_size_per_layer_input",
 }
 _KEY_HEADS = ("num_key_value_heads", "kv_n_heads", "num_kv_heads")
 
@@ -55,19 +59,21 @@ def shrink(model: dict[str, Any], where: str) -> tuple[str, int]:
         real = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trusts)
     overrides, is_seq2seq = model.get("config_overrides") or {}, model["name"] == "hf_t5"
     model_type = real.model_type
-    real = real if is_seq2seq else getattr(real, "text_config", real)  # As llm-foundry does.
+    if the_trainer() == "composer" and not is_seq2seq:
+        real = getattr(real, "text_config", real)  # As llm-foundry does.
     try:
-        _override(real, overrides)
+        override(real, overrides)
         vocabulary, tiny = real.get_text_config().vocab_size, copy.deepcopy(real)
         sizes = _shrink(tiny)
-        auto = (
-            transformers.AutoModelForSeq2SeqLM if is_seq2seq else transformers.AutoModelForCausalLM
-        )
+        auto = auto_class_for(real)
         with torch.device("meta"):
             built = auto.from_config(copy.deepcopy(tiny), trust_remote_code=trusts)
     except Exception as error:
         raise cannot_shrink(model_type, error) from error
-    if (size := sum(parameter.numel() for parameter in built.parameters())) > MOST_PARAMETERS:
+    # Of a tower, which never runs, only the depth and the width are sure to be small.
+    modules = ModelFacts(built).text_modules().values()
+    size = sum(each.numel() for module in modules for each in module.parameters(recurse=False))
+    if size > MOST_PARAMETERS:
         raise cannot_shrink(model_type, f"it keeps {size:,} parameters")
     for key in sizes:
         # hf_t5 replaces a nested config, where hf_causal_lm goes into it by one level.
@@ -75,19 +81,20 @@ def shrink(model: dict[str, Any], where: str) -> tuple[str, int]:
             nested = {name: getattr(inner, name) for name in {*overrides.get(key, ()), *sizes[key]}}
             sizes[key] = inner if is_seq2seq else nested
     model.update(pretrained=False, config_overrides={**overrides, **sizes})
-    model.pop("pretrained_lora_id_or_path", None)
+    for key in ("pretrained_lora_id_or_path", "load_in_4bit"):
+        model.pop(key, None)
     return model_type, vocabulary
 
 
 @torch.no_grad()
-def prepare(model: Any) -> None:
+def prepare(model: Any, forward: Callable[[Batch], Any]) -> None:
     """Run the tiny model once, so that a size which does not fit shows its own error."""
     for name, parameter in model.named_parameters():
         if "experts" in name and parameter.ndim > 1:  # Some types leave them uninitialised.
             parameter.normal_(std=0.02)
     tokens = torch.arange(8)[None]
     inputs = dict.fromkeys(["input_ids", "decoder_input_ids", "labels"], tokens)
-    model({**inputs, "sequence_id": 0 * tokens})
+    forward({**inputs, "sequence_id": 0 * tokens})
 
 
 def cannot_shrink(model_type: str, cause: Exception | str) -> MaskingError:
@@ -116,15 +123,6 @@ def fold_tokens(batch: Batch) -> dict[str, Any]:
     }
 
 
-def _override(config: Any, overrides: Mapping[str, Any]) -> None:
-    for key, value in overrides.items():
-        current = getattr(config, key)
-        if isinstance(current, transformers.PretrainedConfig):
-            _override(current, value)
-        else:
-            setattr(config, key, {**current, **value} if isinstance(current, Mapping) else value)
-
-
 def _shrink(config: Any) -> dict[str, Any]:
     """Change it in place, and return the changes, with a nested config's under its name."""
 
@@ -146,6 +144,7 @@ def _shrink(config: Any) -> dict[str, Any]:
     if hidden:
         # A head keeps its width, which rotary settings are tied to.
         width = min(heads, 2) * (hidden // heads) if heads else 64
+        width = -(-width // 8) * 8 if size("head_dim") else width  # Grouped experts need that.
         sizes.update({name: min(width, hidden) for name in _HIDDEN.split() if size(name)})
     for name in filter(size, _KEY_HEADS):
         sizes[name] = min(size(name), 2) if size(name) == heads else 1  # type: ignore[type-var]
@@ -159,7 +158,7 @@ def _shrink(config: Any) -> dict[str, Any]:
         elif name.endswith(("_token_id", "_token_index")) and type(value) is int and value > 0:
             sizes[name] = value % VOCABULARY
         elif isinstance(value, list) and len(value) == layers and "layer" in name:
-            sizes[name] = value[:2]
+            sizes[name] = [value[0], next((each for each in value if each != value[0]), value[0])]
     for name, value in list(sizes.items()):
         if not isinstance(value, dict):
             del sizes[name]

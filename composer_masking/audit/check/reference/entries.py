@@ -5,17 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from composer.utils import dist
 from torch import Tensor
 
-from composer_masking.batches import by_name, with_values
-from composer_masking.hosts.composer.check.reference.model import (
-    ModelUnderTest,
-    cross_entropies,
-    logits_in,
-)
-from composer_masking.hosts.composer.check.reference.picking import as_columns, pick_rows
-from composer_masking.hosts.composer.check.reference.shares import (
+from composer_masking.audit.check.reference import world
+from composer_masking.audit.check.reference.model import ModelUnderTest, cross_entropies, logits_in
+from composer_masking.audit.check.reference.picking import as_columns, pick_rows
+from composer_masking.audit.check.reference.shares import (
     ROWS,
     SEQUENCES,
     SUM,
@@ -24,6 +19,7 @@ from composer_masking.hosts.composer.check.reference.shares import (
     Shares,
     own_mask,
 )
+from composer_masking.batches import by_name, with_values
 
 # How far two results may be apart, relative to their size, and still be one result rounded twice.
 _ROUNDING = {True: 2e-2, False: 1e-5}
@@ -102,7 +98,7 @@ def classify_entries(subject: ModelUnderTest, shares: Shares) -> dict[str, Entry
     labels = by_name(pair.inputs, subject.declared.target_key)["labels"]
     plain = _mean_cross_entropy(logits_in(outputs), labels, even != 0, subject)
 
-    rounding = _ROUNDING[subject.state.precision.value != "fp32"]
+    rounding = _ROUNDING[subject.host.autocast_dtype is not None]
 
     def misfit(name: str, over: str) -> float:
         a, b = counts[over]
@@ -168,7 +164,7 @@ def _choose_pair(subject: ModelUnderTest, shares: Shares) -> tuple[Rows, Tensor,
         TOKENS: tokens[rows].tolist(),
         SUM: [1, 1],
     }
-    requests = dist.all_gather_object((merit, (pair, mask, counts)))
+    requests = world.gather((merit, (pair, mask, counts)))
     return max(requests, key=lambda request: request[0])[1]
 
 

@@ -3,13 +3,13 @@
 from typing import Any
 
 import torch
-from composer.utils import dist
 from torch import Tensor
 
+from composer_masking.audit.check.reference import world
+from composer_masking.audit.check.reference.model import ModelUnderTest
+from composer_masking.audit.check.reference.picking import as_columns
 from composer_masking.batches import by_name, with_values
 from composer_masking.counting import real_tokens
-from composer_masking.hosts.composer.check.reference.model import ModelUnderTest
-from composer_masking.hosts.composer.check.reference.picking import as_columns
 from composer_masking.masks import document_starts
 
 TARGETS, TOKENS, SEQUENCES, ROWS = "loss_generating", "total", "sequences", "rows"
@@ -78,4 +78,4 @@ class Shares:
 
 
 def _over_ranks(values: Tensor) -> float:
-    return sum(dist.all_gather_object(values.sum().item()))
+    return sum(world.gather(values.sum().item()))

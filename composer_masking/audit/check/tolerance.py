@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from composer.utils import dist
 from torch import Tensor, nn
 
+from composer_masking.audit.check.reference import world
+from composer_masking.audit.check.reference.gradient import Measurement
 from composer_masking.audit.report import Comparison
-from composer_masking.hosts.composer.check.reference.gradient import Measurement
-from composer_masking.hosts.composer.drivers import driver_for
+from composer_masking.models.driver import ModelDriver
 
 # The tolerance is this many times the measured noise, kept between a floor and a ceiling that
 # depend on the precision. The ceiling stops an ill-conditioned model from passing everything.
@@ -43,17 +43,17 @@ def compare(
         reference_loss=expected.losses["total"],
         loss_errors=loss_errors,
         # Ranks must agree, or only some would go on to the diagnosis.
-        passed=all(dist.all_gather_object(passed)),
+        passed=all(world.gather(passed)),
     )
 
 
-def rounding_noise(reference: Any, expected: Measurement, *, is_half: bool) -> float:
+def rounding_noise(
+    reference: Any, expected: Measurement, driver: ModelDriver, *, is_half: bool
+) -> float:
     """Return how far the reference moves under changes that only rounding can tell apart."""
     subject = reference.subject
     # Only the tolerance rests on this, and only below its ceiling.
-    unsupported_reasons = driver_for(subject.model).obstacles(
-        "trim_padding", shifts=bool(reference.shift)
-    )
+    unsupported_reasons = driver.obstacles("trim_padding", shifts=bool(reference.shift))
     ignores_padding = (
         subject.is_plain and reference.teacher is None and not any(unsupported_reasons)
     )

@@ -1,15 +1,17 @@
 """Change a config so that it can be checked here, and say what that leaves out."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from composer.utils import partial_format
-
-from composer_masking.audit.yamls.reading import TRAIN_LOADER, models_in
-from composer_masking.hosts.composer.check import shrinking
-from composer_masking.hosts.composer.foundry.devices import replace_gpu_settings, uses_megablocks
-from composer_masking.hosts.composer.frozen import load_tokenizer
+from composer_masking.audit.check import shrinking
+from composer_masking.audit.report import CheckReport, CheckRequest
+from composer_masking.audit.yamls.devices import replace_gpu_settings, uses_megablocks
+from composer_masking.audit.yamls.models import tokenizer_beside
+from composer_masking.audit.yamls.reading import TRAIN_LOADER, loaders_in, models_in
+from composer_masking.errors import MaskingError
 from composer_masking.models.vocabulary import compare_vocabularies
 
 SHRUNK_SEQ_LEN = 1024
@@ -30,19 +32,36 @@ class Changes:
     not_covered: list[str] = field(default_factory=list)
     cut_dependent: list[str] = field(default_factory=list)
     shrunk_type: str | None = None
+    #: The rows of a step on each rank.
+    rows: int = 0
+
+    def microbatch_sizes(self, request: CheckRequest, config: dict[str, Any]) -> list[int]:
+        configured = config["device_train_microbatch_size"]
+        sizes = {*(request.microbatch_sizes or (1, 2, self.rows if request.shrink else 1))}
+        sizes |= set() if configured == "auto" else {int(configured)}
+        return sorted({min(size, self.rows) for size in sizes})
+
+    def add_to(self, report: CheckReport) -> None:
+        report.replaced = self.replaced
+        report.cut_dependent += self.cut_dependent
+        report.not_covered += self.not_covered
+
+    @contextmanager
+    def blaming_the_shrinking(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self.shrunk_type is None:
+                raise
+            raise shrinking.cannot_shrink(self.shrunk_type, error) from error
 
 
 def adapt(
-    config: dict[str, Any],
-    tokenizer: Any,
-    *,
-    on_gpu: bool,
-    shrink: bool,
-    world_size: int,
-    keeps_compile: bool,
+    config: dict[str, Any], tokenizer: Any, request: CheckRequest, *, on_gpu: bool
 ) -> Changes:
     """Change ``config`` in place."""
     changes = Changes()
+    shrink, world_size, keeps_compile = request.shrink, request.world_size, request.keeps_compile
     sampling = (config.get("algorithms") or {}).get("policy_optimization") or {}
     sampling.pop("completions_file", None)  # A replay's samples are not the run's.
     is_the_reference = _has_default_reference(config)
@@ -90,13 +109,17 @@ def adapt(
             )
     if len(vocabularies) == 2:
         where, frozen = list(models.items())[1]
-        their_tokenizer = load_tokenizer(frozen.get("pretrained_model_name_or_path"))
+        their_tokenizer = tokenizer_beside(frozen.get("pretrained_model_name_or_path"))
         compare_vocabularies(vocabularies, [tokenizer, their_tokenizer], where.rpartition(".")[2])
     changes.not_covered += ["the real model's size and weights"] if shrink else []
+    if shrink and not any("max_seq_len=" in override for override in request.overrides):
+        changes.replaced += _shorten(config, tokenizer)
+    changes.rows = _rows_per_rank(request, config, changes)
+    changes.not_covered += _left_to_the_real_run(request, config)
     return changes
 
 
-def shorten(config: dict[str, Any], tokenizer: Any) -> list[str]:
+def _shorten(config: dict[str, Any], tokenizer: Any) -> list[str]:
     """Cap the loader's width, as attention on a CPU grows with its square."""
     dataset = config[TRAIN_LOADER].get("dataset") or {}
     width = dataset.get("max_seq_len") or 0
@@ -116,7 +139,7 @@ def _has_default_reference(config: dict[str, Any]) -> bool:
 
 def _can_load(config: dict[str, Any], world_size: int) -> bool:
     # Only a local checkpoint is read, and a sharded one only under FSDP.
-    path = Path(partial_format(str(config.get("load_path") or ""), rank=0))
+    path = Path(str(config.get("load_path") or "").replace("{rank}", "0"))
     is_sharded = world_size > 1 and config.get("fsdp_config") is not None
     return bool(config.get("load_path")) and (path.is_file() or (is_sharded and path.is_dir()))
 
@@ -138,3 +161,27 @@ def _adapt_sharding(sharding: dict[str, Any], on_gpu: bool) -> list[str]:
         {key: needed[key] for key in needed if key in sharding or key == "mixed_precision"}
     )
     return changes
+
+
+def _rows_per_rank(request: CheckRequest, config: dict[str, Any], changes: Changes) -> int:
+    rows, ranks = config["global_train_batch_size"], request.world_size
+    if request.rows or (request.shrink and rows > SHRUNK_ROWS):
+        rows = request.rows or ranks * max(2, SHRUNK_ROWS // ranks)
+        changes.replaced.append(
+            f"global_train_batch_size: {config['global_train_batch_size']} -> {rows}"
+        )
+    if rows % ranks:
+        raise MaskingError(f"{rows} rows do not divide over {ranks} ranks", "set --rows")
+    return rows // ranks
+
+
+def _left_to_the_real_run(request: CheckRequest, config: dict[str, Any]) -> list[str]:
+    applies = {
+        "more than one rank, which --world-size adds": request.world_size == 1,
+        "the microbatch size that `auto` will find": config["device_train_microbatch_size"]
+        == "auto",
+        "callbacks, loggers and checkpoints": True,
+        "the metrics of evaluation": len(loaders_in(config)) > 1,
+        "the in-context tasks": bool(config.get("icl_tasks")),
+    }
+    return [what for what, is_left_out in applies.items() if is_left_out]

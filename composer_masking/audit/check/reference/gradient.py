@@ -6,23 +6,20 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from composer.utils import dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from composer_masking.batches import by_name
-from composer_masking.hosts.composer.check.reference.entries import Entry, Rows, classify_entries
-from composer_masking.hosts.composer.check.reference.model import (
+from composer_masking.audit.check.reference import world
+from composer_masking.audit.check.reference.entries import Entry, Rows, classify_entries
+from composer_masking.audit.check.reference.model import (
     ModelUnderTest,
     cross_entropies,
     logits_of,
     router_logits,
 )
-from composer_masking.hosts.composer.check.reference.picking import (
-    pick_rows,
-    without_trailing_padding,
-)
-from composer_masking.hosts.composer.check.reference.shares import ROWS, SEQUENCES, TARGETS, Shares
+from composer_masking.audit.check.reference.picking import pick_rows, without_trailing_padding
+from composer_masking.audit.check.reference.shares import ROWS, SEQUENCES, TARGETS, Shares
+from composer_masking.batches import by_name
 
 
 @dataclass
@@ -102,12 +99,11 @@ class GradientReference:
                 ]
                 if trained:
                     torch.stack(trained).sum().backward()
-        gradient = subject.state.device.tensor_to_device(take_gradient(subject.model))
-        dist.all_reduce(gradient)
-        ranks = dist.all_gather_object(dict(losses))
+        gradient = world.add_up(take_gradient(subject.model).to(subject.host.device))
+        ranks = world.gather(dict(losses))
         names = dict.fromkeys(["total", *(name for rank in ranks for name in rank)])
         totals = {name: sum(rank.get(name, 0.0) for rank in ranks) for name in names}
-        return Measurement(gradient.cpu(), totals)
+        return Measurement(gradient, totals)
 
     def _passes(self, rows: Rows, row: int) -> Iterator[list[_Part]]:
         """Yield the row's parts of the loss, a forward pass at a time."""
@@ -147,7 +143,7 @@ class GradientReference:
         for row in range(num_rows):
             shares, top_k = self._routed(pick_rows(self.shares.inputs, [row], num_rows))
             counts.append(shares.topk(top_k).indices.flatten().bincount(minlength=shares.shape[1]))
-        total = torch.stack(dist.all_gather_object(torch.stack(counts).sum(0).cpu())).sum(0)
+        total = torch.stack(world.gather(torch.stack(counts).sum(0).cpu())).sum(0)
         return total * top_k / total.sum(), int(total.sum()) // top_k
 
     def _router_part(self, inputs: Any, choices: tuple[Tensor, int]) -> _Part:

@@ -2,19 +2,26 @@
 
 import copy
 import re
+import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 from torch import Tensor
+from transformers.utils import cached_file
 
 from composer_masking.errors import MaskingError
 from composer_masking.models.facts import ModelFacts
 from composer_masking.models.misreading import refusing_missing_weights
+from composer_masking.models.records import text_config_of
 from composer_masking.plan.dataset_info import DatasetInfo
 
 #: The folders of an export.
 PARTS = ("model", "adapter")
+_PROCESSOR_FILES = [
+    f"{name}_config.json" for name in ("processor", "preprocessor", "video_preprocessor")
+]
 # An earlier export's weights may have been cut into other files than this one's.
 _WEIGHTS = re.compile(
     r"(adapter_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|adapter_config\.json"
@@ -25,17 +32,17 @@ def write_parts(
     model: Any, tokenizer: Any, dataset_info: DatasetInfo | None, dtype: torch.dtype, folder: Path
 ) -> None:
     """Save a copy of the trained model with its tokenizer, and any adapter beside it."""
-    from llmfoundry.utils.huggingface_hub_utils import edit_files_for_hf_compatibility
-
     end_token = dataset_info.end_token if dataset_info else None
     generation_config = copy.deepcopy(model.generation_config)
     if hasattr(model, "peft_config"):
         model.save_pretrained(folder / "adapter")
         model = _merged(model)
     model.generation_config = generation_config
-    for config in (model.config, generation_config):
-        config.use_cache = True  # llm-foundry turns it off for training.
+    for config in (model.config, text_config_of(model.config), generation_config):
+        config.use_cache = True  # A trainer turns it off.
         _stop_at(end_token, config)
+    if getattr(text_config_of(model.config), "output_router_logits", False):
+        text_config_of(model.config).output_router_logits = False  # `generate` may fail with it.
     generation_config._from_model_config = False
     model.to(dtype).save_pretrained(folder / "model")
     if tokenizer is not None:
@@ -47,8 +54,16 @@ def write_parts(
     for part in list(folder.iterdir()):
         for settings in filter(None, [generation_config, tokenizer]):
             settings.save_pretrained(part)
-    if model.config.model_type == "mpt":
-        edit_files_for_hf_compatibility(str(folder / "model"))
+    if text_config_of(model.config) is not model.config:
+        _copy_the_processor(model.config.name_or_path, folder / "model")
+
+
+def _copy_the_processor(source: str, folder: Path) -> None:
+    # Loading it would need the libraries for images, which a run on text does without.
+    has_template = (folder / "chat_template.jinja").exists()
+    for name in (*_PROCESSOR_FILES, *["chat_template.json"] * (not has_template)):
+        with suppress(OSError):
+            shutil.copyfile(cached_file(source, name), folder / name)
 
 
 def losses_of(logits: Tensor, batch: dict[str, Tensor]) -> Tensor:
@@ -65,10 +80,9 @@ def require_the_same_model(
     with refusing_missing_weights():
         # Flash attention needs a GPU. SDPA and eager attention differ where there is a soft-cap.
         attention = "sdpa" if trained.config._attn_implementation == "sdpa" else "eager"
-        model = cast(Any, trained.cls).from_pretrained(
-            folder, torch_dtype=torch.float32, attn_implementation=attention
-        )
-    error = float((losses_of(model.eval()(**probe).logits, probe) - losses).norm() / losses.norm())
+        model = cast(Any, trained.cls).from_pretrained(folder, attn_implementation=attention)
+    found = losses_of(model.float().eval()(**probe).logits, probe)
+    error = float((found - losses).norm() / losses.norm())
     if not error <= tolerance:
         raise MaskingError(
             f"the saved model's losses are {error:.1%} off the trained one's, so it has replaced "
@@ -103,6 +117,7 @@ def _merged(model: Any) -> Any:
 
 
 def _stop_at(end_token: int | None, config: Any) -> None:
-    stops = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+    stops = getattr(config, "eos_token_id", end_token)  # A multimodal config may leave it out.
+    stops = stops if isinstance(stops, list) else [stops]
     if end_token is not None and end_token not in stops:
         config.eos_token_id = [*(stop for stop in stops if stop is not None), end_token]

@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from composer.utils import dist
 from torch import Tensor
 
+from composer_masking.audit.check.reference import world
+from composer_masking.audit.check.reference.gradient import Measurement, take_gradient
+from composer_masking.audit.check.reference.model import ModelUnderTest, logits_of
+from composer_masking.audit.check.reference.shares import Shares
 from composer_masking.errors import MaskingError
-from composer_masking.hosts.composer.check.reference.gradient import Measurement, take_gradient
-from composer_masking.hosts.composer.check.reference.model import ModelUnderTest, logits_of
-from composer_masking.hosts.composer.check.reference.shares import Shares
 
 _PREFERENCES = ("dpo", "kto", "ipo", "simpo")
 
@@ -78,8 +78,8 @@ class TuningReference:
                     example.prompt, example.answer, example.weights
                 )
                 example.frozen = self._run_frozen(example.prompt, example.answer, example.weights)
-        ranks = dist.all_gather_object(mine)
-        mine = ranks[dist.get_global_rank()]
+        ranks = world.gather(mine)
+        mine = ranks[world.rank()]
         everything = [example for rank in ranks for example in rank]
         self.reference_logprob = sum(float(example.frozen.sum()) for example in everything)
         for example in everything:
@@ -94,21 +94,20 @@ class TuningReference:
         for example in mine:
             logprobs, values = self._run(example.prompt, example.answer, example.weights)
             (logprobs @ example.logprobs.grad + values @ example.values.grad).backward()
-        gradient = self.subject.state.device.tensor_to_device(take_gradient(self.subject.model))
-        dist.all_reduce(gradient)
+        gradient = world.add_up(take_gradient(self.subject.model).to(self.subject.host.device))
         magnitudes = dict.fromkeys(["policy", "total"], float(losses.pop("magnitude", 0)))
         logged = {name: float(loss) for name, loss in losses.items()}
-        return Measurement(gradient.cpu(), logged, magnitudes)
+        return Measurement(gradient, logged, magnitudes)
 
     def _examples(self) -> Iterator[_Answer]:
         batch, weights = self._batch, self.subject.rule.weights(self._batch).double()
-        rows = ((batch["num_samples"] > 0).cumsum(0) - 1) * dist.get_world_size()
+        rows = ((batch["num_samples"] > 0).cumsum(0) - 1) * world.size()
         for at in weights.any(1).nonzero()[:, 0].tolist():
             scored = weights[at].nonzero()[:, 0]
             span = slice(int(scored[0]) * self.shift, int(scored[-1]) + 1)
             tokens = batch["input_ids"][at][batch["attention_mask"][at].bool()]
             yield _Answer(
-                row=int(rows[at]) + dist.get_global_rank(),
+                row=int(rows[at]) + world.rank(),
                 prompt=(tokens[: span.start] if self.shift else tokens).tolist(),
                 answer=(tokens if self.shift else batch["labels"][at])[span].tolist(),
                 weights=weights[at, span],
@@ -229,7 +228,7 @@ class TuningReference:
                         if room
                         else []
                     )
-        everyones = [ratio for rank in dist.all_gather_object(ratios) for ratio in rank]
+        everyones = [ratio for rank in world.gather(ratios) for ratio in rank]
         return max(sum(everyones) / max(len(everyones), 1), 0.0)
 
     def _policy(self, examples: list[_Answer]) -> dict[str, Tensor]:

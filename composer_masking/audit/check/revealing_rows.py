@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from composer.utils import dist
 from torch import Tensor
 
+from composer_masking.audit.check.reference import world
 from composer_masking.batches import TargetKey, by_name, with_values
 from composer_masking.masks import MaskRule, has_row_labels, real_positions
 from composer_masking.plan.documents import has_packed_rows
@@ -38,13 +38,13 @@ def traits_of(batch: Any, rule: MaskRule, target_key: TargetKey) -> set[str]:
         traits["labels that are no targets"] = bool((labelled & (weights == 0))[:, 1:].any())
         traits["padding on the left"] = bool((real.any(1) & ~real[:, 0]).any())
         traits["several documents"] = not rule.has_decoder(named) and has_packed_rows(named)
-    return set().union(*dist.all_gather_object({name for name in traits if traits[name]}))
+    return set().union(*world.gather({name for name in traits if traits[name]}))
 
 
 def is_uneven(targets_per_row: Tensor, microbatch_size: int) -> bool:
     """Return whether microbatches of that size, on any rank, differ in their targets per row."""
     means = {float(counts.double().mean()) for counts in targets_per_row.split(microbatch_size)}
-    means = set().union(*dist.all_gather_object(means))
+    means = set().union(*world.gather(means))
     return max(means) > _UNEVEN_RATIO * min(means)
 
 
@@ -55,9 +55,7 @@ def search(
     remaining, num_rows = iter(batches), 0
     while num_rows < ROWS_SEARCHED:
         batch = next(remaining, None)
-        sizes = dist.all_gather_object(
-            0 if batch is None else len(by_name(batch, target_key)["labels"])
-        )
+        sizes = world.gather(0 if batch is None else len(by_name(batch, target_key)["labels"]))
         if not all(sizes):
             return
         num_rows += sum(sizes)
@@ -68,7 +66,7 @@ def search(
 
 def with_uneven_targets(batch: Any, rule: MaskRule, target_key: TargetKey) -> Any:
     """Return the batch with the later half of the first rank's first row's targets hidden."""
-    if dist.get_global_rank():
+    if world.rank():
         return batch
     named = by_name(batch, target_key)
     columns = rule.weights(named)[0].nonzero()[:, 0]

@@ -10,16 +10,13 @@ from typing import Any
 from unittest import mock
 
 import torch
-from composer import State
-from composer.core import get_precision_context
-from composer.models import HuggingFaceModel
-from composer.utils import dist
 from torch import Tensor, nn
 
+from composer_masking.audit.check.reference import world
+from composer_masking.audit.check.reference.picking import pick_rows
 from composer_masking.batches import by_name
 from composer_masking.config import IGNORE_INDEX, WeightingOptions
 from composer_masking.errors import MaskingError
-from composer_masking.hosts.composer.check.reference.picking import pick_rows
 from composer_masking.masks import MaskRule, get_labels
 
 _BALANCE = "load_balancing_loss_func"
@@ -36,23 +33,30 @@ class Declared(WeightingOptions):
 
 
 class ModelUnderTest:
-    """The model under check, and its mask rule. Every rank must build it, on its first batch."""
+    """A ComposerModel or a bare Hugging Face model, and its mask rule.
 
-    def __init__(self, model: Any, declared: Declared, state: State, batch: Any) -> None:
-        self.model, self.declared, self.state = model, declared, state
+    Every rank must build it, on its first batch. ``host`` gives the device and the precision.
+    """
+
+    def __init__(self, model: Any, declared: Declared, host: Any, batch: Any) -> None:
+        self.model, self.declared, self.host = model, declared, host
         self.transformer = _transformer_in(model)
         self.config: Any = getattr(self.transformer, "config", None)
-        owners = (getattr(getattr(model, name), "__module__", "") for name in ("forward", "loss"))
-        self.is_stock = all(owner.startswith(("composer.", "llmfoundry.")) for owner in owners)
-        self.is_stock &= isinstance(model, HuggingFaceModel)
+        self.is_stock = _is_bare(model) or (
+            _is_wrapped(model)
+            and all(
+                getattr(method, "__module__", "").startswith(("composer.", "llmfoundry."))
+                for method in (model.forward, model.loss)
+            )
+        )
         self.ignored_label = IGNORE_INDEX if self.is_stock else declared.ignore_index
         has_decoder = getattr(self.config, "is_encoder_decoder", False) and any(
             name.endswith("decoder") for name, _ in model.named_modules()
         )
         labels, shift = get_labels(by_name(batch, declared.target_key)), None
-        if isinstance(model, HuggingFaceModel) and labels.ndim == 2:
+        if (_is_bare(model) or _is_wrapped(model)) and labels.ndim == 2:
             row = pick_rows(batch, [0], len(labels))
-            shift = dist.all_gather_object(self._cross_entropy_shift(row, has_decoder))[0]
+            shift = world.gather(self._cross_entropy_shift(row, has_decoder))[0]
         #: Whether the whole loss is the cross-entropy of the logits, which is then computed here.
         self.is_plain = self.is_stock and shift is not None and not declared.terms
         #: What its load-balancing loss is multiplied by. It is 0 if a replay has silenced that.
@@ -80,8 +84,8 @@ class ModelUnderTest:
     @contextmanager
     def on_device(self, batch: Any) -> Iterator[Any]:
         """Yield a copy of the batch that the model may change, in the run's precision."""
-        with get_precision_context(self.state.precision, self.state.precision_config):
-            yield self.state.device.batch_to_device(copy.deepcopy(batch))
+        with self.host.autocast():
+            yield self.host.to_device(copy.deepcopy(batch))
 
     def decoder_inputs(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
         """Return the decoder's inputs from the unmasked labels, if the batch has none."""
@@ -107,8 +111,9 @@ class ModelUnderTest:
                 logits = logits_of(self.model, row).float()
                 # Each position's favourite token sets the two shifts as far apart as they can be.
                 row["labels"] = logits.argmax(-1)
-                outputs = self.model(dict(row))
-                loss = self.model.loss(outputs, row) if self.is_stock else outputs["loss"]
+                outputs = _run(self.model, dict(row))
+                is_the_wrappers = self.is_stock and not _is_bare(self.model)
+                loss = self.model.loss(outputs, row) if is_the_wrappers else outputs["loss"]
             value = float(loss)
         except Exception:
             return None  # It has no such loss. The replay shows any real error.
@@ -145,10 +150,17 @@ def router_logits(model: nn.Module) -> Iterator[list[tuple[Tensor, int]]]:
 
 
 def _router_coefficient(transformer: Any) -> float:
-    is_on = getattr(getattr(transformer, "config", None), "output_router_logits", False)
+    config = _text_config_of(transformer)
+    is_on = getattr(config, "output_router_logits", False)
     if not (is_on and hasattr(_home_of(transformer), _BALANCE)):
         return 0.0
-    return next(filter(None, (getattr(transformer, name, 0.0) for name in _COEFFICIENTS)), 0.0)
+    places = ((owner, name) for owner in (transformer, config) for name in _COEFFICIENTS)
+    return next((getattr(*place) for place in places if hasattr(*place)), 0.0)
+
+
+def _text_config_of(transformer: Any) -> Any:
+    config = getattr(transformer, "config", None)
+    return getattr(config, "text_config", None) or config
 
 
 def _home_of(transformer: Any) -> Any:
@@ -157,7 +169,7 @@ def _home_of(transformer: Any) -> Any:
 
 def silence_router_loss(model: nn.Module) -> bool:
     """Set a mixture of experts' load-balancing coefficient to 0, and return whether it has one."""
-    config = getattr(_transformer_in(model), "config", None)
+    config = _text_config_of(_transformer_in(model))
     # Switch Transformers adds it unless a call says otherwise.
     has_one = getattr(config, "model_type", None) == "switch_transformers"
     has_one |= bool(getattr(config, "output_router_logits", False))
@@ -165,22 +177,18 @@ def silence_router_loss(model: nn.Module) -> bool:
         if getattr(module, "mb_args", None) is not None:
             module.mb_args.moe_loss_weight, has_one = 0.0, True  # type: ignore[union-attr]
     for name in (*_COEFFICIENTS, "router_z_loss_coef") if has_one else ():
-        if hasattr(_transformer_in(model), name):
-            setattr(_transformer_in(model), name, 0.0)
+        for owner in (_transformer_in(model), config):
+            if hasattr(owner, name):
+                setattr(owner, name, 0.0)
     return has_one
 
 
 def logits_of(model: Any, batch: Any) -> Tensor:
     """Run a ComposerModel or a bare Hugging Face model, without labels where it needs none."""
-    if not isinstance(batch, Mapping):
-        outputs = model(batch)
-    elif hasattr(model, "eval_forward") or _transformer_in(model) is None:
-        needs_labels = not isinstance(model, HuggingFaceModel)
-        outputs = model({key: batch[key] for key in batch if needs_labels or key != "labels"})
-    else:
-        accepted = inspect.signature(_transformer_in(model).forward).parameters.keys() - {"labels"}
-        outputs = model(**{key: batch[key] for key in accepted & batch.keys()})
-    logits = logits_in(outputs)
+    if isinstance(batch, Mapping):
+        needs_labels = not (_is_bare(model) or _is_wrapped(model))
+        batch = {key: batch[key] for key in batch if needs_labels or key != "labels"}
+    logits = logits_in(_run(model, batch))
     if logits is None:
         raise MaskingError(
             f"{type(model).__name__} returns no logits", "return them under 'logits'"
@@ -199,6 +207,22 @@ def logits_in(outputs: Any) -> Tensor | None:
 
 def cross_entropies(logits: Tensor, labels: Tensor) -> Tensor:
     return -logits.float().log_softmax(-1)[range(len(labels)), labels.long()]
+
+
+def _run(model: Any, batch: Any) -> Any:
+    if not (_is_bare(model) and isinstance(batch, Mapping)):
+        return model(batch)
+    accepted = inspect.signature(_transformer_in(model).forward).parameters.keys()
+    return model(**{key: batch[key] for key in accepted & batch.keys()})
+
+
+def _is_bare(model: Any) -> bool:
+    return not hasattr(model, "eval_forward") and _transformer_in(model) is not None
+
+
+def _is_wrapped(model: Any) -> bool:
+    """Return whether it is Composer's wrapper of a Hugging Face model."""
+    return any(base.__module__ == "composer.models.huggingface" for base in type(model).__mro__)
 
 
 def _transformer_in(model: nn.Module) -> Any:
