@@ -13,7 +13,7 @@ export HF_UPDATE_DOWNLOAD_COUNTS := 0
 # Without cached bytecode, every process spends most of a minute importing the stack.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install data train test test-slow test-gpu lint pins
+.PHONY: install data train train-core test test-slow test-gpu lint pins
 
 install: .venv/installed
 
@@ -40,6 +40,18 @@ output/data/text/index.json: scripts/make_data.py | install
 train: install data
 	$(BIN)/composer-masking train $(CONFIG)
 
+# The same run on the Transformers Trainer, in an environment without Composer.
+train-core: .venv-core/installed
+	.venv-core/bin/python scripts/make_data.py output/data
+	.venv-core/bin/composer-masking train $(CONFIG) train_loader.name=masked_finetuning
+
+.venv-core/installed: core/pyproject.toml constraints-trl.txt
+	test -x .venv-core/bin/python || $(PYTHON) -m venv .venv-core
+	.venv-core/bin/python -m pip install --quiet uv
+	.venv-core/bin/uv pip install --quiet --python .venv-core/bin/python \
+		--constraint constraints-trl.txt --editable 'core[train]'
+	touch $@
+
 # Composer would pick a GPU, and half precision with it.
 test test-slow: export CUDA_VISIBLE_DEVICES :=
 
@@ -50,7 +62,7 @@ test: install .venv-trl/installed
 test-slow: install .venv-trl/installed
 	$(BIN)/pytest -q -m slow
 	$(TRL_BIN)/pytest -q -m slow tests
-	PYTHONPATH=.venv-trl/newest $(TRL_BIN)/pytest -q tests/hosts/transformers
+	PYTHONPATH=.venv-trl/newest $(TRL_BIN)/pytest -q tests/hosts/transformers/test_*.py
 
 test-gpu: export HF_HUB_OFFLINE := 1
 test-gpu: install

@@ -60,6 +60,10 @@ def example(hub, name, *overrides):
     return [str(ROOT / "yamls" / f"{name}.yaml"), *settings, *overrides]
 
 
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
 def command(*arguments, status=0):
     result = CliRunner().invoke(app, list(map(str, arguments)))
     assert result.exit_code == status, result.output

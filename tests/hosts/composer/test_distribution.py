@@ -157,3 +157,45 @@ def test_installing_the_core_beside_trl_changes_no_version(tmp_path, source):
     run("fresh/bin/python", "-c", BESIDE_TRL)
     missing = run("fresh/bin/python", "-c", "from composer_masking import Distillation", status=1)
     assert "install composer-masking in place of composer-masking-core" in missing
+
+
+TINY_QWEN = """
+import sys; sys.path.append("source")
+from tests.hosts.transformers.training.support import REWARD, saved
+from tests.support.commands import CHATS, PAIRS, Path, write_jsonl
+saved("qwen3_5")
+Path("rewards.py").write_text(REWARD)
+for name, rows in {"chats": CHATS, "pairs": PAIRS, "prompts": [{"prompt": "Hi."}] * 8}.items():
+    write_jsonl(Path(f"{name}.jsonl"), rows)
+"""
+LOGGERS = ["loggers.wandb.project=tests", "loggers.mlflow.tracking_uri=sqlite:///runs.db"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_train_extra_takes_qwen_through_qlora_dpo_and_grpo(tmp_path, monkeypatch, source):
+    for name, value in {"WANDB_MODE": "offline", "MLFLOW_DISABLE_TELEMETRY": "true"}.items():
+        monkeypatch.setenv(name, value)
+    run, location = runner_in(tmp_path), f"git+{ROOT.as_uri()}#subdirectory=core"
+    run("git", "clone", "--quiet", ROOT, "source")
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--outdir", ".", "source/core")
+        location = next(tmp_path.glob("*.whl")).as_uri()
+    run(ROOT / ".venv-trl/bin/python", "-c", TINY_QWEN)
+    run(sys.executable, "-m", "uv", "venv", "--python", sys.executable, "fresh")
+    install = [sys.executable, "-m", "uv", "pip", "install", "--python", "fresh/bin/python"]
+    run(*install, f"composer-masking-core[train] @ {location}")
+    program, model = tmp_path / "fresh/bin/composer-masking", "base"
+    for data, *options in [["chats"], ["pairs"], ["prompts", "--reward", "rewards:length"]]:
+        init = [program, "init", model, f"{data}.jsonl", "--qlora", *options]
+        (tmp_path / "train.yaml").write_bytes(subprocess.check_output(init, cwd=tmp_path))
+        summary = run(program, "train", "train.yaml", "max_duration=2ba")
+        model = re.search(r"The merged model is in (.*)/model", summary)[1]
+    assert "Example 1" in run(program, "inspect", "train.yaml")
+    assert "PASS" in run(program, "check", "train.yaml", "--steps", "1", "--rows", "2")
+    if source == "wheel":
+        run(*install, "wandb", "mlflow")
+        run(program, "train", "train.yaml", "max_duration=1ba", "run_name=logged", *LOGGERS)
+        (offline,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+        assert all(b"policy/kl" in path.read_bytes() for path in (offline, tmp_path / "runs.db"))

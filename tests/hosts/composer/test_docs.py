@@ -3,35 +3,28 @@
 import copy
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 import yaml
 from composer import Trainer
 from llmfoundry.data.dataloader import build_dataloader
 from llmfoundry.utils.builders import build_algorithm, build_callback, build_logger
-from transformers import AutoConfig, AutoModelForCausalLM
-from typer.testing import CliRunner
+from transformers import AutoModelForCausalLM
 
-from composer_masking.cli import app
 from tests.data.support import write_jsonl
 from tests.hosts.composer.support import models
 from tests.hosts.composer.support.foundry import train_yaml
 from tests.support import batches
-from tests.support.commands import ROOT, example
+from tests.support.commands import ROOT, blocks, example
 from tests.support.reference import language_model_reference
 from tests.support.templates import byte_tokenizer
 from tests.support.tiny import tiny_transformer
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# Each of these has a test of its own. Those of the last two are in tests/engine.
-TUTORIAL, POST_TRAINING, ENGINE, *_ = TESTED_APART = [
+# Each of these has a test of its own, here or in tests/commands and tests/engine.
+_, _, ENGINE, *_ = TESTED_APART = [
     ROOT / f"docs/{name}.md" for name in "tutorial post_training engine loops architecture".split()
 ]
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 def snippets(language):
@@ -40,7 +33,7 @@ def snippets(language):
         for page in PAGES
         if page not in TESTED_APART
         for code in blocks(page, language)
-        if not re.search(r"attach\(|_exact\(trainer", code)  # Those run beside TRL.
+        if not re.search(r"attach\(|_exact\(trainer|Engine\(", code)  # Those run beside TRL.
     ]
 
 
@@ -88,41 +81,6 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
-
-
-def run_in_a_shell(line):
-    line, _, saved = line.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "model").partition(">")
-    program, *arguments = line.split()
-    result = CliRunner().invoke(app, arguments)
-    assert (program, result.exit_code) == ("composer-masking", 0), result.output
-    if saved:
-        Path(saved.strip()).write_text(result.stdout)
-    return result.stdout
-
-
-def test_the_tutorial_and_then_post_training(tiny_hub, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    Path("chats.jsonl").write_text(*blocks(TUTORIAL, "jsonl"))
-    shutil.copytree(tiny_hub / "llama", "model")
-    AutoConfig.from_pretrained("model", max_position_embeddings=256).save_pretrained("model")
-    trained = sum(len(each) + 1 for each in ["At nine.", "Sorry, we close on Sundays.", "Yes."])
-    endings = ["peft_config", "Nothing was found", "PASS", f"3 steps, {3 * trained} targets"]
-    for line, ending in zip(blocks(TUTORIAL, "sh"), endings, strict=True):
-        assert ending in run_in_a_shell(line)
-    exec(*blocks(TUTORIAL, "python"), {})
-    assert "When do you open?" in capsys.readouterr().out
-
-    files = [*blocks(POST_TRAINING, "jsonl"), *blocks(POST_TRAINING, "python")]
-    for name, text in zip(["pairs.jsonl", "prompts.jsonl", "my_rewards.py"], files, strict=True):
-        Path(name).write_text(text)
-    dpo, grpo, *_ = blocks(POST_TRAINING, "sh")
-    _, summary = map(run_in_a_shell, dpo.splitlines())
-    assert re.search(r"loss/train/total +0.693", summary)
-    config = yaml.safe_load(Path("dpo.yaml").read_text())
-    Path("grpo.yaml").write_text(yaml.dump(config | yaml.safe_load(*blocks(POST_TRAINING, "yaml"))))
-    summary = run_in_a_shell(grpo)
-    assert "policy/reward/has_the_word" in summary and "output/grpo/model" in summary
-    assert len(Path("completions.jsonl").read_text().splitlines()) == 3 * 2 * 8
 
 
 def test_the_engines_loop_has_the_losses_of_make_train(tiny_hub, tmp_path, monkeypatch):

@@ -210,5 +210,7 @@ def test_the_examples(page):
         given.save_model()
         model = transformers.AutoModelForCausalLM.from_pretrained(folder)
         names = {"model": model, "args": given.args, "rows": trainers.rows("chats")}
+        names["batches"] = [next(iter(given.get_train_dataloader()))]
+        names["optimizer"] = torch.optim.SGD(model.parameters())
         exec(code, names)
     assert names["trainer"].state.log_history[0]["tokens/step/shared_positions"] > 0
