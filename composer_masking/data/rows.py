@@ -106,7 +106,8 @@ def read_row(record: Record, reading: Reading) -> Row:
         if not record.is_from_csv:
             raise
         # A row of another width is then taken for the header, or all cells for one.
-        raise MaskingError(f"{error}\nIf those are not its columns, {SAME_CELLS}") from None
+        cure = f"{error.cure}\nIf those are not its columns, {SAME_CELLS}"
+        raise type(error)(error.problem, cure) from None
     bodies: list[tuple[Body, bool | None]]
     used: set[str]
     if format_key is None:

@@ -96,8 +96,9 @@ def test_an_unknown_layouts_error_has_the_lines_that_read_it(load, row, trained)
     with pytest.raises(MaskingError) as raised:
         load([row])
     first, lines = str(raised.value).split("\n", 1)
-    assert all(repr(key) in first for key in row)
-    loaded = load([row], byte_tokenizer(END), **yaml.safe_load(lines))
+    mapping, function = lines.split("\nOr convert")
+    assert all(repr(key) in first and repr(key) in function for key in row)
+    loaded = load([row], byte_tokenizer(END), **yaml.safe_load(mapping))
     assert loaded.trained == [[(trained + END, 1)]]
 
 

@@ -203,7 +203,7 @@ def test_several_processes_keep_the_order(load, monkeypatch):
         ({**PLAIN, "label": "good"}, "label is 'good'; use true"),
         ({**PLAIN, "history": [["a", "b"]]}, "history, for which a prompt of plain text has no"),
         (chat("a", "b", history=["a"]), "history is ['a']; give a list of [question, answer]"),
-        (chat("a", "b", rejected_response="c"), "it has rejected_response, which would change"),
+        ({"text": "a", "rejected_response": "c"}, "it has rejected_response, which would change"),
         (chat("a", "b", chat_template_kwargs={"a": 1}), "it has chat_template_kwargs, which"),
         ({"input_ids": [1], "labels": [1], "completion_mask": [0]}, "it has completion_mask"),
         (chat("a", {"content": "b", "loss": "no"}), "messages[1].loss is 'no'; use true or false"),
