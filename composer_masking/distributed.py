@@ -55,6 +55,10 @@ class Ranks:
         """Return whether the flag is set on any rank."""
         return any(is_set for (is_set,) in self.gather([flag]))
 
+    def first(self, reason: str | None) -> str | None:
+        """Return the reason of the first rank that has one."""
+        return next(filter(None, self.gather_objects(reason))) if self.any(bool(reason)) else None
+
     def together(
         self,
         work: Callable[[], Result],

@@ -17,8 +17,9 @@ def assert_trainer_exact(trainer: Any, *, tolerance: float | None = None) -> Tra
     """Raise ``AssertionError`` unless a step of a Transformers Trainer has the exact gradient.
 
     It runs one step's batches through ``training_step``, attached or not, without dropout or mixed
-    precision. The reference is a float64 copy of the model, on one document at a time. The weights
-    and the random state are left as they were.
+    precision. The reference is a float64 copy of the model, on one document at a time. For
+    another loss than the cross-entropy, it is that loss above float64 bodies. The weights and the
+    random state are left as they were.
 
     Args:
         tolerance: The relative error allowed. By default it follows the weights' type and size.
@@ -27,8 +28,9 @@ def assert_trainer_exact(trainer: Any, *, tolerance: float | None = None) -> Tra
         require_positive("tolerance", tolerance)
     check = check_first_step(trainer, tolerance)
     if not check.passed:
+        what = "its own loss in float64" if check.is_own_loss else "the mean loss over its targets"
         raise AssertionError(
-            f"the trainer's step is not that of the mean loss over its targets: its gradient is "
+            f"the trainer's step is not that of {what}: its gradient is "
             f"{check.gradient_error:.1e} off, where {check.tolerance:.1e} is allowed, and its loss "
             f"is {check.loss:.5f} in place of {check.reference_loss:.5f}. The usual causes are "
             "labels on padding, packed documents that attend to each other, and a mean of means"

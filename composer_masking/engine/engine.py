@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.nn.utils import get_total_norm
 
 from composer_masking.batches import Batch
 from composer_masking.config import IGNORE_INDEX, DistillationOptions, SkipOptions, WeightingOptions
@@ -258,8 +257,6 @@ class Engine(Verbs):
         Return this rank's losses by name, and whether the model's own was no cross-entropy.
         """
         host, differences = self.host, [torch.tensor(False, device=self.host.device)]
-        # DDP waits for every gradient, also for those of the towers that text does not reach.
-        awaited = host.awaited_parameters(self.driver.facts.towers)
         sums: dict[str, Any] = defaultdict(float)
         checks_the_loss = step_loss is None and self.driver.has_a_foreign_loss
 
@@ -282,19 +279,17 @@ class Engine(Verbs):
             parts = add_up(terms, plan, outputs, scale=factor, live=run.live)
             for name, part in parts.items():
                 sums[name] = sums[name] + part.detach()
-            return sum((0 * parameter.flatten()[0] for parameter in awaited), start=parts[TOTAL])
+            return reach(parts[TOTAL])
 
         repeats_dropout = plan.scored_positions > 0 and has_dropout(host.module)
         if repeats_dropout:
             host.warn(*_WITHOUT_DROPOUT)
         with (
             without_dropout(host.module) if repeats_dropout else nullcontext(),
+            host.reaching(self.driver.facts.towers) as reach,
             planner.running(plan, 0, 1 if self.max_positions else self._num_mappings) as step,
         ):
             step.run(partial(loss_of, step), takes_gradients=True)
-        if awaited and not get_total_norm([parameter.grad for parameter in awaited]):
-            for parameter in awaited:
-                parameter.grad = None  # Or an optimizer would decay it.
         #: This rank's part of each router loss of the latest step.
         self._router_losses = step.router.losses if step.router else 0.0
         *losses, differs = torch.stack([*sums.values(), torch.stack(differences).any()]).tolist()

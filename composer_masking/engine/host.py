@@ -1,7 +1,8 @@
 """What the engine needs from a trainer, and how a plain loop under DDP or FSDP2 provides it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,12 +10,14 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import get_total_norm
 from torch.utils._pytree import tree_map_only
 
 from composer_masking.config import Stage
 from composer_masking.distributed import Ranks
 from composer_masking.errors import MaskingError, WarnOnce
 from composer_masking.models.driver import ModelDriver
+from composer_masking.patching import patched
 
 
 class Host:
@@ -155,12 +158,31 @@ class PyTorchHost(Host):
     def after_inference(self) -> None:
         self.reshard()
 
-    def awaited_parameters(self, modules: list[nn.Module]) -> list[Any]:
-        """Return the parameters of these modules whose gradient DDP waits for, used or not."""
-        waits = self._ddp is not None and not self._ddp.find_unused_parameters
-        return [
-            each for part in modules for each in part.parameters() if waits and each.requires_grad
-        ]
+    @contextmanager
+    def reaching(
+        self, idle: Sequence[nn.Module], trained_apart: Sequence[nn.Module] = ()
+    ) -> Iterator[Callable[[Tensor], Tensor]]:
+        """Yield what makes a loss reach these modules too, as DDP waits for every gradient."""
+        ddp = self._ddp
+
+        def awaited(modules: Sequence[nn.Module]) -> list[Any]:
+            parts = modules if ddp is not None and not ddp.find_unused_parameters else ()
+            return [each for part in parts for each in part.parameters() if each.requires_grad]
+
+        unused, others = awaited(idle), awaited(trained_apart)
+        yield lambda loss: sum((0 * each.flatten()[0] for each in unused + others), start=loss)
+        if unused and not get_total_norm([parameter.grad for parameter in unused]):
+            for parameter in unused:
+                parameter.grad = None  # Or an optimizer would decay it.
+
+    def call_inside_wrappers(self, function: Callable[..., Any], *args: Any, **named: Any) -> Any:
+        """Call a function in place of the model's ``forward``, so that DDP and FSDP2 see it."""
+        with patched(self.module, forward=partial(function)):
+            return self.model(*args, **named)
+
+    def ready_to_sync(self, loss: Tensor) -> Tensor:
+        """Have DDP average in this loss's backward pass, after forward passes under ``no_sync``."""
+        return loss if self._ddp is None else self.call_inside_wrappers(torch.clone, loss)
 
     def reshard(self) -> None:
         """Free the weights that FSDP2 keeps gathered after a forward pass. They would go stale."""

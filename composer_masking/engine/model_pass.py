@@ -28,6 +28,7 @@ from composer_masking.heads.base import (
 from composer_masking.loss import ROUTER, Term
 from composer_masking.models.driver import HuggingFaceDriver, ModelDriver
 from composer_masking.models.positionwise import on_distinct_positions
+from composer_masking.models.switches import seeded
 from composer_masking.plan.layout import Microbatch
 
 
@@ -61,6 +62,8 @@ class ModelPass:
         self._mixing: list[TreeAttention | TreeMixers] = []
         #: What computes the model's router loss, unless it does so itself.
         self.balance: Balance | None = None
+        #: What its random draws start from, if not from the process's own state.
+        self.seed: int | None = None
         tree, facts = microbatch.tree, driver.facts
         if tree is not None and facts is not None:
             self._mixing = [TreeAttention(tree, facts, cache, kernel)]
@@ -96,6 +99,8 @@ class ModelPass:
         with self._attending() as stack, self.head.running(self.microbatch, self.device):
             if self._is_second_pass:
                 stack.enter_context(self._cache.replaying(self.microbatch))
+            if self.seed is not None:
+                stack.enter_context(seeded(self.seed, self.device))
             if self.balance is not None and self.driver.facts is not None:
                 stack.enter_context(balancing_with(self.driver.facts, self.balance))
             yield

@@ -48,6 +48,7 @@ class Step:
         self.router = RouterLoss(host, plan) if plan.router_groups else None
         #: The teacher's logits for each kept microbatch, by its depth, until that is trained on.
         self._teacher_logits: dict[int, ScoredLogits] = {}
+        self._seeds: dict[Any, int] = {}
 
     def run(
         self, forward: Callable[[ModelPass, Any], Result], *, takes_gradients: bool
@@ -73,6 +74,10 @@ class Step:
                     result = result.detach()
             results.append(result)
         return results
+
+    def fix_draws(self, seed: int) -> None:
+        """Give each microbatch the same dropout in every run of the plan with this seed."""
+        self._seeds = {each.lay_out: hash((seed, at)) for at, each in enumerate(self.plan.outlines)}
 
     def start(self, index: int, microbatch: Microbatch) -> ModelPass:
         """Return a microbatch's training pass, after computing the kept keys that it reads."""
@@ -133,7 +138,9 @@ class Step:
         router.finish_counting()
 
     def _pass(self, microbatch: Microbatch) -> ModelPass:
-        return self._models[0](microbatch, self._caches[0])
+        run = self._models[0](microbatch, self._caches[0])
+        run.seed = self._seeds.get(microbatch.lay_out)
+        return run
 
     def _run_teacher(self, batch: Any, microbatch: Microbatch) -> ScoredLogits:
         with torch.no_grad(), self._host.autocast():

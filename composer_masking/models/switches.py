@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
 from composer_masking.distributed import local_part
@@ -163,3 +164,15 @@ def adapters_are_idle(model: nn.Module) -> bool:
         kind in _OTHER_FACTORS or (kind in _ZERO_AT_FIRST and not local_part(parameter).any())
         for kind, parameter in parameters
     )
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Draw from this seed, and leave the random state as it was."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index or torch.cuda.current_device()].manual_seed(
+                seed
+            )
+        yield

@@ -12,7 +12,7 @@ from composer_masking.masks import MaskRule, document_starts, has_row_labels, re
 from composer_masking.plan.columns import is_per_position, map_columns, take_rows
 
 DOCUMENT_KEYS = ("sequence_id", "position_ids")
-_KERNEL_KEYS = ("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+KERNEL_KEYS = ("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 def marks_documents(named: Batch) -> bool:
@@ -44,7 +44,7 @@ def without_restated_documents(batch: Batch) -> dict[str, Any]:
     Those keys count through all rows, so the rows then become one, as the kernels would run them.
     """
     positions = batch.get("position_ids")
-    keys = (key for key in _KERNEL_KEYS if batch.get(key) is not None)
+    keys = (key for key in KERNEL_KEYS if batch.get(key) is not None)
     stated = {key: torch.as_tensor(batch[key]) for key in keys}
     if not (stated and isinstance(positions, Tensor) and positions.ndim == 2):
         return dict(batch)
@@ -60,7 +60,7 @@ def without_restated_documents(batch: Batch) -> dict[str, Any]:
     stated |= {key: value.unique_consecutive() for key, value in stated.items() if value.ndim == 1}
     if any(value.tolist() != restated[key] for key, value in stated.items()):
         return dict(batch)
-    rows = {key: value for key, value in batch.items() if key not in _KERNEL_KEYS}
+    rows = {key: value for key, value in batch.items() if key not in KERNEL_KEYS}
     if len(positions) == 1:
         return rows
     is_alike = all(getattr(value, "shape", None) == positions.shape for value in rows.values())

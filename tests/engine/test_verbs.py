@@ -14,6 +14,7 @@ from composer_masking import Engine, MaskingError, collate_completions
 from composer_masking.engine.distillation import distillation_loss
 from tests.support import tiny
 from tests.support.engine import bare, gradient_of, parallel
+from tests.support.ranks import is_last_rank
 from tests.support.reference import relative_error
 from tests.support.runs import TOLERANCE
 
@@ -223,7 +224,7 @@ BAD_LOSSES = {
 
 
 def error_on_the_last_rank(message):
-    is_last = not dist.is_initialized() or dist.get_rank() == 1
+    is_last = is_last_rank()
     with parallel(model := bare("llama"), "ddp" if dist.is_initialized() else None) as whole:
         engine = Engine(whole, max_positions=20)
         with pytest.raises((MaskingError, KeyError)) as raised:

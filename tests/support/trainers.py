@@ -1,6 +1,7 @@
-"""Train through the real Transformers Trainer or TRL's SFTTrainer, with or without `attach`."""
+"""Train through the real Transformers Trainer or one of TRL's, with or without `attach`."""
 
 import contextlib
+import copy
 import importlib.util
 import io
 import os
@@ -18,6 +19,7 @@ import torch
 import transformers
 
 from composer_masking import attach
+from composer_masking.hosts.transformers.losses import POST_TRAINERS
 from tests.support import tiny
 from tests.support.reference import relative_error
 from tests.support.runs import TOLERANCE, flatten
@@ -63,12 +65,16 @@ def rows(layout, count=14, common=8):
     def row(prompt, answer):
         question, reply = (" ".join(f"w{n}" for n in each) for each in (prompt, answer))
         turns = [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
+        turned = reply.split()[::-2] + ["w7"] * (len(prompt) % 4)
         return {
             "tokens": {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer},
             "all_labelled": {"input_ids": prompt + answer, "labels": prompt + answer},
             "seq2seq": {"input_ids": prompt, "labels": answer},
             "text": {"text": f"{question} {reply}"},
             "completions": {"prompt": f"{question} ", "completion": reply},
+            "dpo": {"prompt": f"{question} ", "chosen": reply, "rejected": " ".join(turned)},
+            "kto": {"prompt": f"{question} ", "completion": reply, "label": len(answer) % 3 > 0},
+            "prompts": {"prompt": question},
             "chats": {"messages": turns * (1 + len(answer) % 2)},
         }[layout]
 
@@ -87,12 +93,43 @@ class Events(transformers.TrainerCallback):
         )
 
 
+def variety(completion_ids, **columns):
+    return [sum(tokens) % 7 / 7 for tokens in completion_ids]
+
+
+def teacher_for(model):
+    """A model of the same kind with other weights."""
+    teacher, noise = copy.deepcopy(model), torch.Generator().manual_seed(1)
+    for weight in teacher.parameters():
+        weight.data += 0.05 * torch.randn(weight.shape, generator=noise)
+    return teacher.requires_grad_(False)
+
+
+def post_training(kind, model):
+    """The layout, the settings and the other arguments of one of TRL's post-trainers."""
+    is_adapted = hasattr(model, "peft_config")
+    if kind in ("DPO", "KTO"):
+        return kind.lower(), {}, {} if is_adapted else {"ref_model": teacher_for(model)}
+    settings = {"max_completion_length": 9}
+    if kind == "Distillation":
+        teacher = tiny.build_model("llama") if is_adapted else model
+        return "prompts", settings, {"teacher_model": teacher_for(teacher)}
+    settings |= {"num_generations": 3, "num_generations_eval": 2}
+    return "prompts", settings, {"reward_funcs": variety}
+
+
 def make_trainer(kind, folder, model="llama", layout=None, trainer_options=None, **arguments):
     """Its 14 rows make batches of 2 and steps of 3, so that an epoch ends with a short step."""
     model = str(model) if isinstance(model, os.PathLike) else tiny.build_model(model)
-    words = tokenizer()
+    words, options = tokenizer(), {}
+    if kind in POST_TRAINERS:
+        layout, settings, options = post_training(kind, model)
+        arguments = {**settings, "max_steps": 3, "gradient_checkpointing": False, **arguments}
+        if arguments.get("beta") and layout == "prompts":  # TRL loads the reference by its name.
+            model.save_pretrained(start := f"{folder}/start")
+            model.config._name_or_path = start
     data = rows(layout or ("completions" if kind == "sft" else "tokens"))
-    options = {"train_dataset": data, "eval_dataset": data, "processing_class": words}
+    options |= {"train_dataset": data, "eval_dataset": data, "processing_class": words}
     arguments = {
         "per_device_train_batch_size": 2,
         "gradient_accumulation_steps": 3,
@@ -108,8 +145,10 @@ def make_trainer(kind, folder, model="llama", layout=None, trainer_options=None,
         **arguments,
     }
     os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # Transformers 4 leaves the last one there.
-    if kind == "sft":
-        build, arguments = trl.SFTTrainer, trl.SFTConfig(folder, **arguments)
+    if kind != "plain":
+        name = {"sft": "SFT"}.get(kind, kind)
+        build = getattr(trl, f"{name}Trainer")
+        arguments = getattr(trl, f"{name}Config")(folder, **arguments)
     else:
         build, arguments = transformers.Trainer, transformers.TrainingArguments(folder, **arguments)
         options["data_collator"] = transformers.DataCollatorForSeq2Seq(words)
@@ -150,7 +189,7 @@ def fit(kind, attached=None, *, folder=None, resume=None, prepare=None, **option
     return TrainerRun(update, trainer.state.log_history, events.seen, printed.getvalue(), messages)
 
 
-def fit_sharded(attached, **options):
+def fit_sharded(attached, kind="sft", **options):
     """Under Accelerate's own FSDP2 wrapping, which it chooses only on a GPU."""
 
     @contextlib.contextmanager
@@ -165,10 +204,12 @@ def fit_sharded(attached, **options):
         with mock.patch.dict(accelerate.state.AcceleratorState._shared_state, shared):
             yield
 
-    return fit("sft", attached, prepare=as_on_a_gpu, **options)
+    return fit(kind, attached, prepare=as_on_a_gpu, **options)
 
 
 def assert_same_run(ours, stock, tolerance=TOLERANCE):
+    # A reward and GRPO's loss are differences, and may be next to 0.
+    least = tolerance if any("reward" in key for key in stock.logs[0]) else 0
     assert stock.update.norm() > 0.01 and ours.total("body_positions") > 0
     assert relative_error(ours.update, stock.update) <= tolerance
     assert ours.events == stock.events
@@ -178,4 +219,4 @@ def assert_same_run(ours, stock, tolerance=TOLERANCE):
         for key in (key for key in keys if not key.endswith(("runtime", "second", "_time"))):
             # In half precision, rounding changes which logit is the highest.
             if tolerance == TOLERANCE or "accuracy" not in key:
-                assert mine[key] == pytest.approx(theirs[key], rel=tolerance), key
+                assert mine[key] == pytest.approx(theirs[key], rel=tolerance, abs=least), key

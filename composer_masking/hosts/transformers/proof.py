@@ -10,19 +10,30 @@ from itertools import islice
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from composer_masking.audit.inspect.spans import Span, spans_of
 from composer_masking.batches import Batch
 from composer_masking.config import WeightingOptions
 from composer_masking.errors import MaskingError
 from composer_masking.hosts.transformers.attachment import attachment_of
+from composer_masking.hosts.transformers.losses import (
+    POST_TRAINERS,
+    has_own_loss,
+    is_trls,
+    what_its_loss_reads,
+)
+from composer_masking.hosts.transformers.own_loss.rows import labelled
 from composer_masking.hosts.transformers.router import RouterWeight
 from composer_masking.hosts.transformers.switches import (
-    metrics_set_aside,
+    frozen_models,
     own_forwards,
+    pass_over,
+    state_set_aside,
     with_its_router_loss,
-    without_loss_scale,
+    with_prepared_inputs,
     without_mixed_precision,
 )
 from composer_masking.hosts.transformers.trainer_engine import shifts_labels
@@ -47,10 +58,16 @@ class TrainerCheck:
     reference_loss: float
     gradient_error: float
     tolerance: float
+    #: Whether the reference is the trainer's own loss, in place of the mean cross-entropy.
+    is_own_loss: bool = False
 
     @property
     def passed(self) -> bool:
-        is_close = math.isclose(self.loss, self.reference_loss, rel_tol=self.tolerance)
+        # GRPO's loss is a sum of terms that cancel.
+        least = self.tolerance * self.is_own_loss
+        is_close = math.isclose(
+            self.loss, self.reference_loss, rel_tol=self.tolerance, abs_tol=least
+        )
         return is_close and self.gradient_error <= self.tolerance
 
 
@@ -62,16 +79,27 @@ def check_first_step(trainer: Any, tolerance: float | None) -> TrainerCheck:
         )
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     with _as_a_trial(trainer):
-        loader = iter(trainer.get_train_dataloader())
         steps, device = trainer.args.gradient_accumulation_steps, trainer.args.device
-        batches, num_items = trainer.get_batch_samples(loader, steps, device)
+        attachment, own_step = attachment_of(trainer), partial(type(trainer).training_step, trainer)
+        # Unattached, a loss that the user wrote is held to the cross-entropy that it should be.
+        is_vouched_for = attachment or what_its_loss_reads(trainer) != "positions"
+        is_own_loss = is_trls(trainer, *POST_TRAINERS) or bool(
+            is_vouched_for and has_own_loss(trainer)
+        )
+        first = [*islice(_batches_of(trainer), steps)]
 
-        def train(batches: list[Batch], own_step: Any = trainer.training_step) -> float:
+        def loaded() -> list[Batch]:
+            return trainer.get_batch_samples(iter(first), steps, device)[0]
+
+        batches, num_items = trainer.get_batch_samples(iter(first), steps, device)
+
+        def train(batches: list[Batch], step: Any = trainer.training_step) -> float:
             model.zero_grad(set_to_none=True)
             losses = []
             for batch in batches:
                 trainer.accelerator.sync_gradients = batch is batches[-1]
-                losses.append(float(own_step(model, batch, num_items)))
+                with with_prepared_inputs(trainer):
+                    losses.append(float(step(model, batch, num_items)))
             return sum(losses)
 
         def check(loss: float) -> TrainerCheck:
@@ -80,31 +108,57 @@ def check_first_step(trainer: Any, tolerance: float | None) -> TrainerCheck:
             )
             gap = sum((exact - grad).square().sum() for exact, grad in pairs)
             error = float(gap / sum(exact.square().sum() for exact in right)) ** 0.5
-            return TrainerCheck(loss, reference_loss, error, tolerance or _tolerance(model))
+            return TrainerCheck(
+                loss, reference_loss, error, tolerance or _tolerance(model), is_own_loss
+            )
 
-        router_weight, attachment = 0.0, attachment_of(trainer)
-        with patched(trainer, current_gradient_accumulation_steps=len(batches)):
+        def reference() -> tuple[float, list[Tensor]]:
+            if is_own_loss:
+                with ExitStack() as stack:
+                    for each in (model, *frozen_models(trainer)):
+                        stack.enter_context(_with_a_float64_body(each))
+                    loss = train([{**batch} for batch in batches], own_step)
+                return loss, _gradient_of(trained)
+            router_weight = 0.0
             if facts.has_router_loss:
-                own_step = partial(type(trainer).training_step, trainer)
                 run = partial(train, [{**batches[0]}], own_step)
                 router_weight = RouterWeight.measure(trainer, run).in_a_step_of(trainer)
-            reference_loss, right = _reference(model, batches, _rule(facts), router_weight)
+            return _reference(model, batches, _rule(facts), router_weight)
+
+        with patched(trainer, current_gradient_accumulation_steps=len(batches)):
+            reference_loss, right = reference()
+            if not any(each.any() for each in right):
+                raise MaskingError(
+                    "the first step has no gradient, so it shows nothing",
+                    "give it rows that differ, such as samples with unequal rewards",
+                )
+            longest = max(map(_longest_document, batches))
             whole = check(train(batches))
-            if not (whole.passed and attachment and "keep_keys" in attachment.stages):
+            if not (whole.passed and attachment and "keep_keys" in attachment.tally.stages):
                 return whole
             # A real run may meet a longer prefix or example than these, and cut inside it.
-            longest = max(map(_longest_document, batches))
             options = replace(attachment.options, max_positions=math.ceil(longest / _PIECES))
             with patched(attachment, options=options):
                 attachment.reset()
-                cut = check(train(trainer.get_batch_samples(iter(batches), steps, device)[0]))
+                cut = check(train(loaded()))
     return whole if cut.passed else cut
+
+
+def _batches_of(trainer: Any) -> Iterator[Batch]:
+    """Yield the batches as its loss gets them. GRPO samples them from the loader's prompts."""
+    for batch in trainer.get_train_dataloader():
+        yield (prepared := trainer._prepare_inputs(batch))
+        if "prompt_ids" in prepared:
+            step = partial(type(trainer).training_step, trainer)
+            with patched(trainer, current_gradient_accumulation_steps=1):
+                pass_over(trainer, step, trainer.model, prepared)
 
 
 def _longest_document(batch: Batch) -> int:
     if batch.get("position_ids") is not None:
         return int(batch["position_ids"].max()) + 1
-    return int(real_positions(batch, "attention_mask", batch["labels"]).sum(1).max())
+    rows = next(iter(labelled(batch)), batch)
+    return int(rows.get("attention_mask", torch.ones_like(rows["labels"])).sum(1).max())
 
 
 def first_examples(trainer: Any, count: int) -> list[list[Span]]:
@@ -113,13 +167,15 @@ def first_examples(trainer: Any, count: int) -> list[list[Span]]:
         raise MaskingError("the trainer has no tokenizer", "give it one as processing_class")
 
     def examples() -> Iterator[list[Span]]:
-        for batch in trainer.get_train_dataloader():
+        for batch in _batches_of(trainer):
             rows = {key: value.cpu() for key, value in batch.items() if torch.is_tensor(value)}
-            source = read_examples(rows, rule, WeightingOptions())
+            source = read_examples(
+                rows if "labels" in rows else labelled(rows)[0], rule, WeightingOptions()
+            )
             for example in source.examples:
                 yield list(spans_of(source, example.row, tokenizer.decode))
 
-    with torch.random.fork_rng([]):
+    with _as_a_trial(trainer):
         return list(islice(examples(), count))
 
 
@@ -129,7 +185,7 @@ def _facts_of(trainer: Any) -> ModelFacts:
     if facts is None or facts.module.get_output_embeddings() is None:
         raise MaskingError(
             f"this is a {type(trainer).__name__} without a Hugging Face language model",
-            "give a transformers.Trainer or a trl.SFTTrainer that has one",
+            "give a transformers.Trainer or one of TRL's that has one",
         )
     return facts
 
@@ -141,14 +197,13 @@ def _rule(facts: ModelFacts) -> MaskRule:
 @contextmanager
 def _as_a_trial(trainer: Any) -> Iterator[None]:
     """Turn dropout and mixed precision off, and afterwards leave the trainer as it was."""
-    model, device = trainer.model, trainer.args.device
+    model = trainer.model
     with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        stack.enter_context(state_set_aside(trainer))
         stack.enter_context(in_mode(model, training=True))
         stack.enter_context(without_dropout(model))
-        stack.enter_context(metrics_set_aside(trainer))
-        stack.enter_context(without_mixed_precision(trainer, model))
-        stack.enter_context(without_loss_scale(trainer))
+        for each in (model, *frozen_models(trainer)):
+            stack.enter_context(without_mixed_precision(trainer, each))
         stack.enter_context(without_tf32())
         stack.enter_context(with_its_router_loss(trainer))
         for parameter in model.parameters():
@@ -202,8 +257,44 @@ def _reference(
             loss = -logits.log_softmax(1).gather(1, labels[columns, None]).sum() / num_targets
             loss.backward()
             total += loss.item()
-    trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
-    return total, [torch.zeros_like(each) if each.grad is None else each.grad for each in trained]
+    return total, _gradient_of([each for each in model.parameters() if each.requires_grad])
+
+
+def _gradient_of(trained: list[nn.Parameter]) -> list[Tensor]:
+    return [
+        (torch.zeros_like(each) if each.grad is None else each.grad).double() for each in trained
+    ]
+
+
+@contextmanager
+def _with_a_float64_body(model: nn.Module) -> Iterator[None]:
+    """Have the model's own body compute in float64. Its gradient still reaches the weights."""
+    facts = ModelFacts.inside(model)
+    assert facts is not None
+    body, softmax = facts.module.base_model, F.softmax
+    own, dtype = body.forward, facts.module.get_input_embeddings().weight.dtype
+
+    def cast(values: Any, dtype: torch.dtype) -> Any:
+        return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, values)
+
+    def forward(*args: Any, **named: Any) -> Any:
+        weights = dict([*body.named_parameters(), *body.named_buffers()])
+        # In float32, the scores of a row's left padding would all be -inf.
+        wide_softmax = lambda scores, dim=None, **_: softmax(scores, dim)  # noqa: E731
+        with patched(body, forward=own), patched(F, softmax=wide_softmax):
+            given = cast((weights, args, named), torch.float64)
+            return cast(torch.func.functional_call(body, *given), dtype)
+
+    with ExitStack() as stack:
+        stack.enter_context(patched(body, forward=forward))
+        plain = dict.fromkeys(
+            ["_attn_implementation_internal", "_experts_implementation_internal"], "eager"
+        )
+        stack.enter_context(patched(facts.config, **plain))
+        for module in body.modules():  # A layer that ran again would find its own weights back.
+            if getattr(module, "gradient_checkpointing", False):
+                stack.enter_context(patched(module, gradient_checkpointing=False))
+        yield
 
 
 def _causal_logits(model: nn.Module, row: Batch, wanted: Tensor) -> Tensor:

@@ -5,28 +5,25 @@ from typing import Any
 
 from composer_masking.engine.engine import require_language_model
 from composer_masking.errors import MaskingError
+from composer_masking.hosts.transformers.losses import POST_TRAINERS, is_known_code, is_trls
 from composer_masking.models.facts import ModelFacts
-from composer_masking.patching import home_of, inherits
+from composer_masking.patching import inherits
 
-_OWN_CODE = ("transformers.trainer", "trl.trainer.sft_trainer", "composer_masking.")
-# The engine takes the place of these, so an override would never run.
-_REPLACED = ("training_step", "compute_loss", "_prepare_inputs", "_prepare_input")
-_SEAMS = ("train", "log", "get_batch_samples", "compute_loss_context_manager", *_REPLACED)
+_SEAMS = """
+    train log get_batch_samples training_step prediction_step compute_loss compute_loss_func
+    compute_loss_context_manager label_smoother _prepare_inputs _prepare_input
+    """.split()
 _SFT_SEAMS = ("_metrics", "_total_train_tokens")
-
-
-def is_sft(trainer: Any) -> bool:
-    return inherits(trainer, "trl.trainer.sft_trainer.SFTTrainer")
 
 
 def require_reproducible(trainer: Any) -> None:
     if not inherits(trainer, "transformers.trainer.Trainer"):
         raise MaskingError(
             f"attach got a {type(trainer).__name__}",
-            "give it a transformers.Trainer or a trl.SFTTrainer. Composer takes algorithms, and a "
+            "give it a transformers.Trainer or one of TRL's. Composer takes algorithms, and a "
             "loop of your own takes Engine",
         )
-    for name in (*_SEAMS, *_SFT_SEAMS * is_sft(trainer)):
+    for name in (*_SEAMS, *_SFT_SEAMS * is_trls(trainer, "SFT")):
         if not hasattr(trainer, name):
             raise moved_seam(f"the trainer has no {name}")
     for reasons in (_of_the_loss, _of_the_ranks, _of_the_model):
@@ -43,21 +40,12 @@ def moved_seam(what: str) -> MaskingError:
 
 def _of_the_loss(trainer: Any) -> Iterator[str]:
     args, name = trainer.args, type(trainer).__name__
-    is_trls = any(base.__module__.startswith("trl.") for base in type(trainer).__mro__)
-    if is_trls and not is_sft(trainer):
-        yield (
-            f"{name} does not train on the cross-entropy; of TRL's trainers it takes SFTTrainer. "
-            "Under Composer, preference_tuning and policy_optimization have DPO, KTO and GRPO"
-        )
-    for method in _REPLACED:
-        if not home_of(getattr(trainer, method)).startswith(_OWN_CODE):
-            yield f"this {name} has a {method} of its own; take that out, or train without attach"
-    if (loss_type := getattr(args, "loss_type", "nll")) not in ("nll", "chunked_nll"):
-        yield f"loss_type is {loss_type!r}; use 'nll'"
-    if trainer.compute_loss_func is not None:
-        yield "the trainer has a compute_loss_func; take that out, or train without attach"
-    if args.label_smoothing_factor:
-        yield "it smooths its labels; set label_smoothing_factor=0"
+    is_from_trl = any(base.__module__.startswith("trl.") for base in type(trainer).__mro__)
+    if is_from_trl and not is_trls(trainer, "SFT", *POST_TRAINERS):
+        yield f"it does not know {name}; of TRL's trainers it takes SFT, {', '.join(POST_TRAINERS)}"
+    # All of a step's batches run with its last one, so an override would see no loss or gradient.
+    if not is_known_code(trainer.training_step):
+        yield f"this {name} has a training_step of its own; take that out, or train without attach"
     if (optimizer := args.optim.value).endswith(("lomo", "layerwise")):
         yield f"the optimizer {optimizer} steps in every backward pass; use another optim"
     if trainer.accelerator.gradient_accumulation_steps != 1:

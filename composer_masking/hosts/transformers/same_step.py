@@ -1,33 +1,20 @@
 """Before the first step, require the trainer's own gradient, loss and metrics on a few rows."""
 
-import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from composer_masking.batches import Batch
 from composer_masking.config import IGNORE_INDEX, WeightingOptions
-from composer_masking.engine.comparison import (
-    Comparer,
-    RunFailed,
-    folded_gradient,
-    with_fewer_gradients,
-)
+from composer_masking.engine.comparison import Comparer, RunFailed, folded_gradient
 from composer_masking.engine.inputs import mappings_in
 from composer_masking.engine.stages import KNOWN_INPUTS
 from composer_masking.errors import MaskingError, warn
 from composer_masking.hosts.transformers.refusals import moved_seam
 from composer_masking.hosts.transformers.router import RouterWeight
-from composer_masking.hosts.transformers.switches import (
-    metrics_set_aside,
-    without_loss_scale,
-    without_mixed_precision,
-)
+from composer_masking.hosts.transformers.switches import as_a_trial, autocast_type
 from composer_masking.hosts.transformers.trainer_engine import TrainerEngine, shifts_labels
 from composer_masking.masks import MaskRule
 from composer_masking.models.probe import excerpt_of, probe_rows
@@ -35,8 +22,6 @@ from composer_masking.plan.columns import collate_completions, take_rows
 from composer_masking.plan.documents import unpack
 from composer_masking.plan.examples import read_examples
 from composer_masking.precision import FLOAT32_TOLERANCE, rounding_tolerance
-
-_AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class SameStep:
@@ -49,11 +34,10 @@ class SameStep:
         tiny = map(trainer._prepare_inputs, _two_batches(step, batches))
         self._batches, self._num_items = methods["get_batch_samples"](tiny, 2, trainer.args.device)
         self._training_step = methods["training_step"]
-        precision = "bf16" if trainer.args.bf16 else trainer.accelerator.mixed_precision
         self._comparison = Comparer(
             step.model,
             step.ranks,
-            _AUTOCAST_TYPES.get(precision),
+            autocast_type(trainer),
             partial(self._gradient, "trainer", self._run_the_trainer),
         )
         #: The loss and the metrics of the trainer's first run, and of the engine's latest.
@@ -85,28 +69,16 @@ class SameStep:
         raise refusals[0]
 
     def _run_the_trainer(self, num_batches: int = 2) -> float:
-        with warnings.catch_warnings(action="ignore"):
-            run = partial(self._training_step, self._step.model)
-            return sum(
-                float(run({**batch}, self._num_items)) for batch in self._batches[:num_batches]
-            )
+        run = partial(self._training_step, self._step.model)
+        return sum(float(run({**batch}, self._num_items)) for batch in self._batches[:num_batches])
 
     def _run_the_engine(self) -> float:
         return self._step.run(self._batches, self._num_items).loss
 
     def _gradient(self, name: str, run: Callable[[], float]) -> Tensor:
         trainer, model, device = self._trainer, self._step.model, self._trainer.args.device
-        with ExitStack() as stack:
-            stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(with_fewer_gradients(model))
-            stack.enter_context(without_loss_scale(trainer))
-            if self._comparison.is_in_float32:
-                stack.enter_context(without_mixed_precision(trainer, model))
-            for module in model.modules():
-                if isinstance(module, DistributedDataParallel):
-                    stack.enter_context(module.no_sync())  # It would wait for frozen weights.
-            metrics = stack.enter_context(metrics_set_aside(trainer))
+        with as_a_trial(trainer, model, in_float32=self._comparison.is_in_float32) as by_mode:
+            metrics = by_mode.get("train", {})
             logs = {"loss": run(), **{key: sum(values) for key, values in metrics.items()}}
             if name == "engine" or name not in self._logs:
                 self._logs[name] = logs

@@ -1,13 +1,19 @@
-"""Set parts of a Trainer aside for a while: its forwards, its mixed precision or its metrics."""
+"""Set parts of a Trainer aside for a while: its forwards, its mixed precision or its state."""
 
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import copy
+import warnings
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.parallel import DistributedDataParallel
 
-from composer_masking.hosts.transformers.refusals import is_sft
+from composer_masking.batches import Batch
+from composer_masking.engine.comparison import with_fewer_gradients
 from composer_masking.models.facts import ModelFacts
 from composer_masking.patching import home_of, patched
 
@@ -70,18 +76,95 @@ def without_loss_scale(trainer: Any) -> Iterator[None]:
         yield
 
 
+def autocast_type(trainer: Any) -> torch.dtype | None:
+    precision = "bf16" if trainer.args.bf16 else trainer.accelerator.mixed_precision
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
+
+
+def frozen_models(trainer: Any) -> dict[nn.Module, str]:
+    """Return its reference and its teachers, each with its role."""
+    teachers = [
+        getattr(trainer, "teacher_model", None),
+        *getattr(trainer, "teacher_models", {}).values(),
+    ]
+    roles = {getattr(trainer, "ref_model", None): "reference"} | dict.fromkeys(teachers, "teacher")
+    return {
+        model: role
+        for model, role in roles.items()
+        if isinstance(model, nn.Module) and model is not trainer.model and ModelFacts.inside(model)
+    }
+
+
+def start_a_step(trainer: Any, model: nn.Module) -> None:
+    """Do what the trainer's own step does before it reads its batch."""
+    model.train()
+    if isinstance(model, FSDPModule):
+        # The trainer turns that off for all but a step's last batch. The checks need it.
+        model.set_requires_gradient_sync(True)
+    if callable(getattr(trainer.optimizer, "train", None)):
+        trainer.optimizer.train()  # A schedule-free one swaps its weights back.
+
+
+def with_prepared_inputs(trainer: Any) -> AbstractContextManager[None]:
+    """Have the trainer take its batches as they are. GRPO would take them for prompts."""
+    return patched(trainer, _prepare_inputs=lambda batch: batch)
+
+
+def pass_over(trainer: Any, step: Callable[..., Any], model: nn.Module, batch: Batch) -> None:
+    """Run the trainer's ``step`` without a loss. GRPO then moves on to its next samples."""
+    nothing = torch.zeros((), device=trainer.args.device, requires_grad=True)
+    with with_prepared_inputs(trainer), patched(trainer, compute_loss=lambda *_, **__: nothing):
+        step(model, batch, None)
+
+
+def copy_of_state(trainer: Any) -> dict[str, Any]:
+    """Return the trainer's attributes, with copies of the lists in which it collects its logs."""
+
+    def copied(value: Any) -> Any:
+        if type(value) in (list, deque):
+            return copy.copy(value)
+        if type(value) not in (dict, defaultdict):
+            return value
+        result = copy.copy(value)
+        result.update({key: copied(inner) for key, inner in value.items()})
+        return result
+
+    return {key: copied(value) for key, value in vars(trainer).items() if "dataset" not in key}
+
+
 @contextmanager
-def metrics_set_aside(trainer: Any) -> Iterator[dict[str, list[float]]]:
-    """Yield TRL's training metrics, which start empty and are thrown away."""
-    if not is_sft(trainer):
-        yield {}
-        return
-    saved = trainer._metrics, trainer._total_train_tokens
-    trainer._metrics = {mode: defaultdict(list) for mode in trainer._metrics}
-    try:
-        yield trainer._metrics["train"]
-    finally:
-        trainer._metrics, trainer._total_train_tokens = saved
+def state_set_aside(trainer: Any) -> Iterator[dict[str, dict[str, list[float]]]]:
+    """Let the trainer run and forget it. Yield TRL's metrics by mode, which start empty."""
+    saved, accelerator, device = {**vars(trainer)}, trainer.accelerator, trainer.args.device
+    vars(trainer).update(copy_of_state(trainer), log=lambda *_, **__: None)
+    metrics = getattr(trainer, "_metrics", {})
+    for of_a_mode in metrics.values():
+        of_a_mode.clear()
+    with ExitStack() as stack:
+        stack.callback(vars(trainer).update, saved)
+        stack.callback(vars(trainer).clear)
+        stack.callback(setattr, accelerator, "sync_gradients", accelerator.sync_gradients)
+        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        stack.enter_context(without_loss_scale(trainer))
+        yield metrics
+
+
+@contextmanager
+def as_a_trial(
+    trainer: Any, model: nn.Module, *, in_float32: bool = False
+) -> Iterator[dict[str, dict[str, list[float]]]]:
+    """The same for a tiny step whose gradient is only compared. Under DDP it stays on its rank."""
+    with ExitStack() as stack:
+        metrics = stack.enter_context(state_set_aside(trainer))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(with_fewer_gradients(model))
+        if in_float32:
+            stack.enter_context(without_mixed_precision(trainer, model))
+        for module in model.modules():
+            if isinstance(module, DistributedDataParallel):
+                stack.enter_context(module.no_sync())  # It would wait for frozen weights.
+        yield metrics
 
 
 def _inner_forward(module: nn.Module) -> Any:

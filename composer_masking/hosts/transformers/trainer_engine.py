@@ -17,7 +17,7 @@ from composer_masking.engine.planner import Planner
 from composer_masking.engine.router import ROUTER_GROUP
 from composer_masking.engine.stages import KNOWN_INPUTS
 from composer_masking.errors import MaskingError
-from composer_masking.hosts.transformers.refusals import is_sft
+from composer_masking.hosts.transformers.losses import is_trls
 from composer_masking.hosts.transformers.router import RouterWeight
 from composer_masking.hosts.transformers.switches import (
     has_a_fused_loss,
@@ -106,14 +106,14 @@ class TrainerEngine(Engine):
                 # The trainer's ranks average, and the engine multiplies every term by the scale.
                 weight = self.router_weight.in_a_step_of(trainer)
                 self._router_coefficient = weight / (self.ranks.size * scale)
-            result = self.forward_backward(rows, scale=scale, with_metrics=is_sft(trainer))
+            result = self.forward_backward(rows, scale=scale, with_metrics=is_trls(trainer, "SFT"))
         if (num_targets := result.counts["loss_generating"]) != num_labels:
             raise MaskingError(
                 f"the trainer would train on {num_labels:,} labels, but only {num_targets:,} are "
                 "targets, as the others are on padding or right after it",
                 "pad on the right, and set the labels of padding to -100",
             )
-        if is_sft(trainer):
+        if is_trls(trainer, "SFT"):
             metrics = trainer._metrics["train"]
             trainer._total_train_tokens += result.counts["total"]
             for name, key in {"entropy": "entropy", "mean_token_accuracy": "accuracy"}.items():
@@ -134,8 +134,8 @@ class TrainerEngine(Engine):
             has_labels = any(count_labels(batch, self.facts) for batch in batches)
             return None if has_labels else "a step with a router loss has no label"
         has_experts = getattr(self.facts.config, "num_local_experts", None) != 0
-        is_trls = has_experts and getattr(self.trainer, "aux_loss_enabled", False)
-        if is_trls or self.driver.has_router_loss:
+        is_turned_on = has_experts and getattr(self.trainer, "aux_loss_enabled", False)
+        if is_turned_on or self.driver.has_router_loss:
             return "its router loss is of a kind that depends on which tokens share a microbatch"
         return None
 

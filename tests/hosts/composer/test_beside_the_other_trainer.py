@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import subprocess
 
 import pytest
@@ -53,7 +54,8 @@ def runs(tiny_hub, tmp_path_factory):
         (folder / "runs.json").write_text(json.dumps(named("theirs")))
         script = f"import sys, runpy; sys.path.append({str(ROOT)!r}); "
         script += "runpy.run_module('tests.support.commands', run_name='__main__')"
-        with subprocess.Popen([OTHER_PYTHON, "-c", script, "runs.json"]) as other:
+        environment = {key: value for key, value in os.environ.items() if key != "LOCAL_RANK"}
+        with subprocess.Popen([OTHER_PYTHON, "-c", script, "runs.json"], env=environment) as other:
             ours = {name: logs_of(*arguments) for name, arguments in named("ours").items()}
         assert other.returncode == 0
     return ours, json.loads((folder / "runs.json").read_text())

@@ -27,10 +27,7 @@ def prompt_tuned():
 
 
 AS_BUILT = {
-    "has a compute_loss of its own": lambda: overriding("compute_loss"),
     "has a training_step of its own": lambda: overriding("training_step"),
-    "compute_loss_func": lambda: {"trainer_options": {"compute_loss_func": lambda *_: 0}},
-    "label_smoothing_factor=0": lambda: {"label_smoothing_factor": 0.1},
     "virtual tokens": lambda: {"model": prompt_tuned()},
     "has no LM head": lambda: {
         "model": tiny.tiny_transformer(
@@ -78,17 +75,10 @@ def test_context_parallelism(tmp_path):
 
 
 @needs_trl
-def test_trls_other_loss(tmp_path):
-    with pytest.raises(MaskingError, match="loss_type is 'dft'"):
-        attach(make_trainer("sft", str(tmp_path), loss_type="dft"))
-
-
-@needs_trl
-@pytest.mark.parametrize("name", ["DPOTrainer", "KTOTrainer", "GRPOTrainer"])
-def test_trls_other_trainers(tmp_path, name):
+def test_trls_other_trainers(tmp_path):
     trainer = make_trainer("sft", str(tmp_path))
-    trainer.__class__ = getattr(trainers.trl, name)
-    with pytest.raises(MaskingError, match=f"{name} does not train on the cross-entropy"):
+    trainer.__class__ = trainers.trl.RewardTrainer
+    with pytest.raises(MaskingError, match="it does not know RewardTrainer"):
         attach(trainer)
 
 
@@ -140,9 +130,7 @@ def halved(own):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_release_that_scales_its_loss_otherwise(tmp_path, kind):
     trainer = make_trainer(kind, str(tmp_path))
-    with mock.patch(
-        "composer_masking.hosts.transformers.refusals.home_of", lambda _: "transformers.trainer"
-    ):
+    with mock.patch("composer_masking.hosts.transformers.refusals.is_known_code", lambda _: True):
         trainer.training_step = halved(trainer.training_step)
         assert "on a tiny step the trainer's loss is" in refusal_in_training(trainer)
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from composer_masking import MaskingError
-from composer_masking.hosts.composer import saving
+from composer_masking.train import saving
 from tests.hosts.composer.support.foundry import train_yaml
 from tests.hosts.composer.support.shims import fsdp_on_cpu
 from tests.support.commands import example

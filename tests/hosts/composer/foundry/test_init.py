@@ -155,7 +155,7 @@ def test_a_large_file_is_sampled(tiny_hub, monkeypatch):
         (["llama", "."], "is not a file"),
         (["llama", "chats.jsonl", "./chats.jsonl"], "is named twice"),
         (["llama", "chats.jsonl", "pairs.jsonl"], "one loader trains one objective"),
-        (["llama", "prompts.jsonl"], "need a reward of yours"),
+        (["llama", "prompts.jsonl"], "by giving --reward module:function"),
         (["llama", "empty.jsonl"], "is empty"),
         (["llama", "chats.jsonl", "--set", "val_set_size=0.1"], "'validation_fraction'?"),
         (["t5", "chats.jsonl", "--lora"], "leave --lora out"),

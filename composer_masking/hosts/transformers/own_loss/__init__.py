@@ -1,0 +1,1 @@
+"""Beneath a loss that the trainer computes itself: only the bodies of its models are ours."""
