@@ -15,10 +15,11 @@ from typing import Any
 
 import report
 import workloads
-from contenders import Foundry, Trl, race, random_model, save_reference_gradient
+from contenders import Foundry, Trl, random_model, save_reference_gradient
 from llmfoundry.utils.builders import build_tokenizer
 from planning import Planning
 from report import OURS
+from stopwatch import race
 from transformers import AutoConfig
 
 STOCK = "llm-foundry, defaults"

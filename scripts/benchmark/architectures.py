@@ -5,14 +5,15 @@
 
 import argparse
 import json
-import statistics
 import sys
 import tempfile
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import transformers
+from stopwatch import print_gains, race
 from trl_worker import Worker
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M"
@@ -53,20 +54,18 @@ def read_rows(path: Path, tokenizer: Any, preamble: int) -> list[dict[str, list[
     ]
 
 
-def race(worker: Worker, rows: list[Any], args: argparse.Namespace) -> dict[str, list[Any]]:
+def race_trainers(
+    worker: Worker, rows: list[Any], args: argparse.Namespace
+) -> dict[str, list[Any]]:
     contenders: dict[str, dict[str, Any]] = {
         "attached": {"size": args.microbatch_size, "attached": {}},
         "alone, one row at a time": {"size": 1},
     }
     if args.microbatch_size > 1:
         contenders["alone, the same batches"] = {"size": args.microbatch_size}
-    steps: dict[str, list[Any]] = {name: [] for name in contenders}
     worker.step([{key: row[key][-32:] for key in row} for row in rows[:1]], 1, "sequential", None)
-    for turn in range(args.rounds):
-        batch = rows[turn * args.rows :][: args.rows]
-        for name, options in contenders.items():
-            steps[name].append(worker.step(batch, sampling="sequential", reference=None, **options))
-    return steps
+    steps = {name: partial(worker.in_order, **options) for name, options in contenders.items()}
+    return race(steps, [rows[turn * args.rows :][: args.rows] for turn in range(args.rounds)], None)
 
 
 def main() -> None:
@@ -86,15 +85,9 @@ def main() -> None:
         model = transformers.AutoModelForCausalLM.from_config(CONFIGS[args.architecture])
         model.save_pretrained(folder)
         worker = Worker(folder, "fp32")
-        steps = race(worker, read_rows(args.file, worker.tokenizer, args.preamble), args)
+        steps = race_trainers(worker, read_rows(args.file, worker.tokenizer, args.preamble), args)
     print(f"{args.architecture}: {model.num_parameters() / 1e6:.0f}M weights")
-    for name, taken in steps.items():
-        seconds = [step.seconds for step in taken]
-        ratios = [a / b.seconds for a, b in zip(seconds, steps["attached"], strict=True)]
-        print(
-            f"{name}: {statistics.mean(seconds):.1f} s, {min(ratios):.2f}-{max(ratios):.2f} times "
-            f"the attached step, {max(step.peak_bytes for step in taken) / 2**30:.1f} GiB"
-        )
+    print_gains(steps)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -101,18 +100,6 @@ class Trl(subprocess.Popen):
         if not (answer := self.stdout.readline()):
             raise SystemExit("TRL's process has ended; its error is above")
         return Step(**json.loads(answer))
-
-
-def race(
-    contenders: dict[str, Any], batches: list[Any], reference: str | None
-) -> dict[str, list[Step]]:
-    """Alternate the contenders, in reverse every other round, so that drift favours none."""
-    steps: dict[str, list[Step]] = {name: [] for name in contenders}
-    for turn, batch in enumerate(batches):
-        for name in list(contenders)[:: -1 if turn % 2 else 1]:
-            steps[name].append(contenders[name](batch, None if turn else reference))
-            print(f"round {turn + 1}, {name}: {steps[name][-1]}", file=sys.stderr, flush=True)
-    return steps
 
 
 def save_reference_gradient(model_name: str, batch: Any, path: str) -> None:

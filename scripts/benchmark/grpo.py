@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import Path
 
 import report
-from contenders import Trl, race
-from stopwatch import Step
+from contenders import Trl
+from stopwatch import Step, race
 from tuning import Tuning
 
 from composer_masking import PolicyOptimization, SkipMaskedTokens, build_masked_finetuning_loader

@@ -1,11 +1,16 @@
-"""Measure one optimizer step. It needs only PyTorch, so that TRL's environment can run it too."""
+"""Measure optimizer steps. It needs only PyTorch, so that TRL's environment can run it too."""
 
 import ctypes
 import gc
 import re
+import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
+from typing import Any
 
 import torch
 
@@ -37,18 +42,46 @@ class Stopwatch:
         peak = torch.cuda.max_memory_allocated() if on_gpu else peak_resident_size()
         self.step.peak_bytes = max(self.step.peak_bytes, peak)
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self.stop()
+        yield
+        self.start()
+
     def save_gradient(self) -> None:
         if self.reference is not None:
-            self.stop()
-            parameters = self.model.named_parameters()
-            torch.save({name: each.grad.cpu() for name, each in parameters}, self.reference)
-            self.start()
+            with self.paused():
+                parameters = self.model.named_parameters()
+                torch.save({name: each.grad.cpu() for name, each in parameters}, self.reference)
 
     def compare_gradient(self) -> None:
         if self.reference is not None:
-            self.stop()
-            self.step.gradient_error = _relative_error(self.model, torch.load(self.reference))
-            self.start()
+            with self.paused():
+                self.step.gradient_error = _relative_error(self.model, torch.load(self.reference))
+
+
+def race(
+    contenders: dict[str, Any], batches: list[Any], reference: str | None
+) -> dict[str, list[Step]]:
+    """Alternate the contenders, in reverse every other round, so that drift favours none."""
+    steps: dict[str, list[Step]] = {name: [] for name in contenders}
+    for turn, batch in enumerate(batches):
+        for name in list(contenders)[:: -1 if turn % 2 else 1]:
+            steps[name].append(contenders[name](batch, None if turn else reference))
+            print(f"round {turn + 1}, {name}: {steps[name][-1]}", file=sys.stderr, flush=True)
+    return steps
+
+
+def print_gains(steps: dict[str, list[Step]]) -> None:
+    """Print each contender's steps beside those of the first."""
+    first = next(iter(steps.values()))
+    for name, taken in steps.items():
+        ratios = [step.seconds / other.seconds for step, other in zip(taken, first, strict=True)]
+        print(
+            f"{name}: {fmean(step.seconds for step in taken):.1f} s, "
+            f"{min(ratios):.2f}-{max(ratios):.2f} times the first, "
+            f"{max(step.peak_bytes for step in taken) / 2**30:.1f} GiB"
+        )
 
 
 def restart_peak_resident_size() -> None:

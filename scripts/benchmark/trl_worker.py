@@ -4,9 +4,11 @@ import copy
 import json
 import sys
 import tempfile
-from contextlib import redirect_stdout
+import time
+from contextlib import ExitStack, redirect_stdout
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import datasets
 import torch
@@ -15,6 +17,8 @@ import trl
 from stopwatch import Step, Stopwatch
 
 import composer_masking
+from composer_masking.hosts.transformers.cross_entropy import CrossEntropySteps
+from composer_masking.hosts.transformers.own_loss.steps import OwnLossSteps
 
 
 def as_tensors(row: dict[str, list[int]]) -> dict[str, torch.Tensor]:
@@ -35,17 +39,15 @@ class Timer(transformers.TrainerCallback):
         self.watch.stop()
 
 
-def leave_out_the_start_up_check(trainer: Any, watch: Stopwatch) -> None:
-    """Start the watch again after the checks, which a run makes only in its first step."""
-    attachment = trainer.training_step.__self__
-    compare = attachment.compare
-
-    def compare_and_restart_the_watch(*args: Any) -> None:
-        compare(*args)
-        watch.step = Step()
-        watch.start()
-
-    attachment.compare = compare_and_restart_the_watch
+def train(trainer: Any, watch: Stopwatch, attached: dict[str, Any] | None) -> Step:
+    """Run a trainer's one step, without the checks that `attach` makes only in a run's first."""
+    if attached is not None:
+        composer_masking.attach(trainer, **attached)
+    with ExitStack() as stack:
+        for owner, name in (CrossEntropySteps, "_hands_back"), (OwnLossSteps, "_require_the_same"):
+            stack.enter_context(patch.object(owner, name, watch.paused()(getattr(owner, name))))
+        trainer.train()
+    return watch.step
 
 
 class TokenizedDPO(trl.DPOTrainer):
@@ -104,13 +106,30 @@ class Worker:
                 optimizers=(self.optimizer, None),
                 callbacks=[Timer(watch)],
             )
-            if attached is not None:
-                composer_masking.attach(trainer, **attached)
-                leave_out_the_start_up_check(trainer, watch)
-            trainer.train()
-        return watch.step
+            return train(trainer, watch, attached)
 
-    def grpo_step(self, prompts: list[str], samples: int, new_tokens: int, size: int) -> Step:
+    def in_order(self, rows: list[Any], reference: str | None, **options: Any) -> Step:
+        return self.step(rows, sampling="sequential", reference=reference, **options)
+
+    def grpo_step(
+        self,
+        prompts: list[str],
+        samples: int,
+        new_tokens: int,
+        size: int,
+        attached: dict[str, Any] | None = None,
+        drawn: list[Any] | None = None,
+    ) -> Step:
+        """With ``drawn``, sampling is not timed. It holds the samples and their time, once drawn."""
+
+        def replay(*args: Any, **kwargs: Any) -> Any:
+            assert drawn is not None
+            with watch.paused():
+                if not drawn:
+                    start = time.perf_counter()
+                    drawn.extend([sample(*args, **kwargs), time.perf_counter() - start])
+            return drawn[0]
+
         def length(completions: list[str], **columns: Any) -> list[float]:
             return list(map(len, completions))
 
@@ -134,7 +153,7 @@ class Worker:
                 report_to=[],
                 disable_tqdm=True,
             )
-            trl.GRPOTrainer(
+            trainer = trl.GRPOTrainer(
                 self.model,
                 length,
                 arguments,
@@ -142,8 +161,10 @@ class Worker:
                 processing_class=self.tokenizer,
                 optimizers=(self.optimizer, None),
                 callbacks=[Timer(watch)],
-            ).train()
-        return watch.step
+            )
+            if drawn is not None:
+                sample, trainer._generate_single_turn = trainer._generate_single_turn, replay
+            return train(trainer, watch, attached)
 
     def engine_step(self, rows: list[Any], reference: str | None, max_positions: int) -> Step:
         """The engine without a trainer, on this environment's PyTorch."""

@@ -13,9 +13,9 @@ from typing import Any
 
 import report
 import workloads
-from contenders import Foundry, Trl, race
+from contenders import Foundry, Trl
 from llmfoundry.utils.builders import build_tokenizer
-from stopwatch import Step
+from stopwatch import Step, race
 
 from composer_masking import PreferenceTuning, SkipMaskedTokens, build_masked_finetuning_loader
 from composer_masking.plan.dataset_info import FixedBatches, dataset_info_of

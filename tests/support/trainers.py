@@ -113,9 +113,20 @@ def post_training(kind, model):
     settings = {"max_completion_length": 9}
     if kind == "Distillation":
         teacher = tiny.build_model("llama") if is_adapted else model
-        return "prompts", settings, {"teacher_model": teacher_for(teacher)}
+        return (
+            "prompts",
+            settings | {"learning_rate": 1 if is_adapted else 0.3},
+            {"teacher_model": teacher_for(teacher)},
+        )
     settings |= {"num_generations": 3, "num_generations_eval": 2}
     return "prompts", settings, {"reward_funcs": variety}
+
+
+def name_after_a_copy(model, folder):
+    """TRL loads a reference by the model's name. `save_pretrained` writes on one rank only."""
+    model.config.architectures, model.config._name_or_path = [type(model).__name__], folder
+    model.config.save_pretrained(folder)
+    torch.save(model.state_dict(), f"{folder}/pytorch_model.bin")
 
 
 def make_trainer(kind, folder, model="llama", layout=None, trainer_options=None, **arguments):
@@ -125,9 +136,8 @@ def make_trainer(kind, folder, model="llama", layout=None, trainer_options=None,
     if kind in POST_TRAINERS:
         layout, settings, options = post_training(kind, model)
         arguments = {**settings, "max_steps": 3, "gradient_checkpointing": False, **arguments}
-        if arguments.get("beta") and layout == "prompts":  # TRL loads the reference by its name.
-            model.save_pretrained(start := f"{folder}/start")
-            model.config._name_or_path = start
+        if "reward_funcs" in options:
+            name_after_a_copy(model, f"{folder}/start")
     data = rows(layout or ("completions" if kind == "sft" else "tokens"))
     options |= {"train_dataset": data, "eval_dataset": data, "processing_class": words}
     arguments = {
@@ -218,5 +228,5 @@ def assert_same_run(ours, stock, tolerance=TOLERANCE):
         assert {key for key in mine if not key.startswith("tokens/")} == keys
         for key in (key for key in keys if not key.endswith(("runtime", "second", "_time"))):
             # In half precision, rounding changes which logit is the highest.
-            if tolerance == TOLERANCE or "accuracy" not in key:
+            if mine[key] != theirs[key] and (tolerance == TOLERANCE or "accuracy" not in key):
                 assert mine[key] == pytest.approx(theirs[key], rel=tolerance, abs=least), key

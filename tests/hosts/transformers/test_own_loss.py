@@ -88,7 +88,7 @@ def test_on_two_ranks(two_ranks):
         (with_loss(partial(with_a_z_loss, mask=1)), "reads positions that are padding", 3),
         (with_loss(reading_padding_later), "reads positions that are padding", 2),
         (
-            {"model": "t5", "layout": "seq2seq", "label_smoothing_factor": 0.1, "max_steps": 3},
+            {"model": "t5", "layout": "seq2seq", **with_loss(lambda _, f, rows: f(**rows).loss)},
             "is no causal decoder",
             3,
         ),

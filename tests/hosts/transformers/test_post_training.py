@@ -11,7 +11,7 @@ import torch
 from composer_masking import MaskingError, attach
 from composer_masking.hosts.transformers.losses import POST_TRAINERS
 from composer_masking.testing import assert_trainer_exact, show_trained_tokens
-from tests.support import tiny, trainers
+from tests.support import sweep, tiny, trainers
 from tests.support.runs import flatten
 from tests.support.trainers import assert_same_run, fit, fit_sharded, make_trainer, needs_trl
 
@@ -25,7 +25,7 @@ BOUNDS = [{}, {"max_positions": 7}]
 def assert_ours_and_the_same(ours, stock, **tolerance):
     assert "own code" not in ours.printed, ours.printed
     assert_same_run(ours, stock, **tolerance)
-    assert ours.total("body_positions") < 0.8 * (ours.total("total") + ours.total("padding"))
+    assert ours.total("body_positions") < ours.total("total")
 
 
 def compare(kind, bounds=BOUNDS, run=fit, **options):
@@ -92,7 +92,7 @@ DPO_LOSSES = """
     """.split()
 GRPO_LOSSES = "grpo dr_grpo bnpo cispo sapo vespo".split()
 SETTINGS = [
-    ("DPO", {"loss_type": DPO_LOSSES, "label_smoothing": 0.1, "learning_rate": 1e-3}),
+    ("DPO", {"loss_type": DPO_LOSSES, "label_smoothing": 0.1, "learning_rate": 0.03}),
     ("DPO", {"use_weighting": True, "ld_alpha": 0.5, "learning_rate": 3e3}),
     ("DPO", {"precompute_ref_log_probs": True, "gradient_checkpointing": True}),
     ("GRPO", {"entropy_coef": 0.1, "use_adaptive_entropy": True, "top_entropy_quantile": 0.5}),
@@ -113,9 +113,12 @@ def test_each_loss_and_setting(kind, settings):
 
 
 def adapted(**options):
+    model = tiny.build_model("llama")
     torch.manual_seed(0)
-    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, **options)
-    return peft.get_peft_model(tiny.build_model("llama"), config)
+    config = peft.LoraConfig(
+        r=2, lora_alpha=1, target_modules="all-linear", init_lora_weights=False, **options
+    )
+    return peft.get_peft_model(model, config)
 
 
 @pytest.mark.parametrize("kind", ["DPO", "GRPO", slow("KTO"), slow("RLOO"), slow("Distillation")])
@@ -160,13 +163,20 @@ def test_both_passes_of_a_step_have_the_same_dropout():
     assert all(any(each.equal(other) for other in first) for each in second)
 
 
+def as_released(model_type):
+    model = sweep.tiny_decoder(model_type)
+    if hasattr(config := model.config.get_text_config(), "output_router_logits"):
+        config.output_router_logits = False  # With it on, the model cannot sample.
+    return model
+
+
 MODELS = ["qwen3_5", "mixtral", *map(slow, ["gemma3", "nemotron_h", "lfm2", "gpt2", "qwen3_5_moe"])]
 
 
 @pytest.mark.parametrize("kind", ["DPO", slow("GRPO"), slow("Distillation")])
 @pytest.mark.parametrize("model", MODELS)
 def test_hybrids_multimodal_classes_and_experts(kind, model):
-    compare(kind, model=model, max_steps=2)
+    compare(kind, model=as_released(model), max_steps=2)
 
 
 @pytest.mark.parametrize("kind", ["DPO", slow("GRPO")])
@@ -184,13 +194,25 @@ def test_a_checkpoint_resumes_with_or_without_it(kind, tmp_path):
         ("DPO", EVALUATED),
         slow("GRPO", {"beta": 0.1, "num_iterations": 2, **EVALUATED}),
         slow("KTO", {"ddp_find_unused_parameters": False}),
-        slow("DPO", {"model": "qwen3_5", "ddp_find_unused_parameters": True}),
         slow("Distillation", {"gradient_checkpointing": True}),
     ],
     ids=lambda each: str(each)[:30],
 )
 def test_ddp(two_ranks, kind, settings):
     two_ranks.run(compare, kind, **settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("finds_unused", [False, True])
+def test_ddp_does_not_wait_for_a_vision_tower(two_ranks, finds_unused):
+    two_ranks.run(compare_with_a_tower, finds_unused)
+
+
+def compare_with_a_tower(finds_unused):
+    run = partial(fit, "DPO", model=as_released("qwen3_5"))
+    stock = run(ddp_find_unused_parameters=True)  # It would wait otherwise.
+    for bound in BOUNDS:
+        assert_ours_and_the_same(run(bound, ddp_find_unused_parameters=finds_unused), stock)
 
 
 @pytest.mark.slow
@@ -223,7 +245,8 @@ def test_both_proofs_leave_the_run_as_it_was(kind, tmp_path, capsys):
         attach(trainer)
         before, (spans,) = flatten(trainer.model), show_trained_tokens(trainer, samples=1)
         assert assert_trainer_exact(trainer).is_own_loss and flatten(trainer.model).equal(before)
-        assert spans[0].text.startswith("w9 w10") and not spans[0].weight and spans[1].weight
+        prompt, answer, *_ = (span for span in spans if span.kind != "padding")
+        assert prompt.text.startswith("w9 w10") and not prompt.weight and answer.weight
         yield
 
     assert fit(kind, {}, prepare=proving).update.equal(fit(kind, {}).update)

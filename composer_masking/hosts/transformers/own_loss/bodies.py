@@ -77,7 +77,10 @@ class BodyEngine(Engine):
         #: Whether the trainer's loss calls the trained body under autocast. Some leave that out.
         self.autocasts = True
         # Before training the model has no wrapper yet, and evaluation needs none.
-        with self._bare(model), warnings.catch_warnings(action="ignore", category=MaskingWarning):
+        with (
+            self._own_forwards(model),
+            warnings.catch_warnings(action="ignore", category=MaskingWarning),
+        ):
             super().__init__(model, **asdict(options))
             self._drivers = [self.driver, *map(LoopDriver, self.frozen)]
         self.host.name, self.host.ranks = "attach", Ranks.world(trainer.args.device)
@@ -87,14 +90,14 @@ class BodyEngine(Engine):
     def in_use(self, *, is_trained: bool) -> Iterator[Planner]:
         """Hold this around the methods below. All ranks must call."""
         with ExitStack() as stack:
-            with self._planning():
+            with self._bare_models():
                 self._planner = stack.enter_context(self._lent(is_trained=is_trained))
             yield self._planner
 
     def why_not(self, batch: Batch) -> str | None:
         """Return why the bodies cannot run apart from the trainer's own call on this batch."""
         stages, runners = self._planner.stages, self._planner.runners
-        with self._planning():
+        with self._bare_models():
             for runner, body in zip(runners, self.bodies, strict=True):
                 driver = runner.driver
                 assert driver.facts is not None
@@ -119,13 +122,13 @@ class BodyEngine(Engine):
 
     @property
     def has_a_plain_loss(self) -> bool:
-        with self._planning():
+        with self._bare_models():
             return self.driver.is_cross_entropy
 
     def plan_rows(self, mappings: Sequence[Batch], largest: int) -> Plan:
         """Plan as few microbatches as fit, where by default they have ``largest`` positions."""
         self._largest = largest
-        with self._planning():
+        with self._bare_models():
             return self._plan(self._planner, mappings, may_move=False, reads_logprobs=True)
 
     def fill(self, states: States, plan: Plan, number: int) -> None:
@@ -169,7 +172,7 @@ class BodyEngine(Engine):
             with host.gradient_sync(is_last=False):
                 run_loss()
         with (
-            nullcontext() if is_one_pass else self._autocast(),
+            nullcontext() if is_one_pass else self._bare_models(),
             host.reaching(facts.towers, heads) as reach,
             self._planner.running(plan) as step,
         ):
@@ -212,16 +215,16 @@ class BodyEngine(Engine):
         return self._trainer.accelerator.autocast() if self.autocasts else nullcontext()
 
     @contextmanager
-    def _bare(self, model: nn.Module) -> Iterator[None]:
+    def _own_forwards(self, model: nn.Module) -> Iterator[None]:
         with ExitStack() as stack:
             for each in (model, *self.frozen):
                 stack.enter_context(own_forwards(each))
             yield
 
     @contextmanager
-    def _planning(self) -> Iterator[None]:
+    def _bare_models(self) -> Iterator[None]:
         """Show the engine the models as Transformers made them, without a router loss."""
-        with self._bare(self.model), self._autocast(), ExitStack() as stack:
+        with self._own_forwards(self.model), self._autocast(), ExitStack() as stack:
             for config in (driver.facts.config for driver in self._drivers):
                 if getattr(config, "output_router_logits", False):
                     stack.enter_context(patched(config, output_router_logits=False))

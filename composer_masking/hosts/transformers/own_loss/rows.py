@@ -187,6 +187,10 @@ def _cut(batch: dict[str, Any], num_targets: int) -> dict[str, Any]:
         for key, blank in blanks.items() if "attention_mask" in rows and width > 3 else ():
             if prefix + key in batch:
                 batch[prefix + key][-1, -2:] = blank
+    if "position_ids" in batch and "attention_mask" not in batch:  # Such a batch is one long row.
+        shape = batch["input_ids"].shape
+        tables = {key: each for key, each in batch.items() if getattr(each, "shape", ()) == shape}
+        batch |= {key: each.reshape(1, -1) for key, each in tables.items()}
     return batch
 
 

@@ -71,7 +71,7 @@ class Span:
         return results
 
     def _run(self, loss: Callable[[Batch], Any], at: int) -> Any:
-        self._calls, self._has_lent = Counter[int](), False
+        self._calls, self._has_lent = Counter[Any](), False
         with ExitStack() as stack:
             for number, body in enumerate(self._engine.bodies):
                 stand_in = partial(self._stand_in, at, number, body.forward)
@@ -91,8 +91,9 @@ class Span:
         wants_routers, states = bool(options.get("output_router_logits")), None
         if found and not torch.is_grad_enabled():
             # The same call comes for each batch, such as the reference's after the policy's.
-            self._calls[number] += 1
-            key = (number, self._calls[number], found[0], wants_routers, _mode_of(body))
+            # A loss may also go through one batch a few rows at a time.
+            self._calls[call := (number, found[0], found[1].numpy().tobytes())] += 1
+            key = (number, self._calls[call], found[0], wants_routers, _mode_of(body))
             if (states := self._untrained.get(key)) is None:
                 count = self._offsets[found[0]][-1]
                 states = self._untrained[key] = States(count, has_routers=wants_routers)

@@ -1,5 +1,6 @@
 """Training steps, evaluation and GRPO's scoring, with the trainer's loss above the engine."""
 
+import inspect
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -41,7 +42,11 @@ from composer_masking.patching import patched
 
 # GRPO and RLOO score their samples with this, under the old policy and under the reference.
 _SCORING = "_get_per_token_logps_and_entropies"
-_HALVES = ("prompt_ids", "completion_ids"), ("prompt_mask", "completion_mask")
+_HALVES = {
+    "input_ids": ("prompt_ids", "completion_ids"),
+    "attention_mask": ("prompt_mask", "completion_mask"),
+}
+_SCORED = {"model", "logits_to_keep", *_HALVES}
 
 
 class HandBack(Exception):
@@ -124,7 +129,11 @@ class OwnLossSteps:
 
     def _why_not_trained(self, model: nn.Module, batch: Batch, num_items: Any) -> str | None:
         def own(batches: Sequence[Batch]) -> list[Any]:
-            return [self._own_step(model, num_items, each) for each in batches]
+            losses = []
+            for each in batches:
+                self._trainer.accelerator.sync_gradients = each is batches[-1]
+                losses.append(self._own_step(model, num_items, each))
+            return losses
 
         def ours(batches: Sequence[Batch]) -> list[Any]:
             for each in batches:
@@ -212,19 +221,21 @@ class OwnLossSteps:
     def _scoring_on_the_engine(self) -> Iterator[None]:
         own = getattr(self._trainer, _SCORING, None)
 
-        def score(model: nn.Module, *args: Any, **columns: Any) -> Any:
+        def score(*args: Any, **named: Any) -> Any:
             assert own is not None
-            if self._is_in_a_loss or torch.is_grad_enabled() or len(args) != 3:
-                return own(model, *args, **columns)
+            given = dict(inspect.signature(own).bind(*args, **named).arguments)
+            if self._is_in_a_loss or torch.is_grad_enabled() or _SCORED - given.keys():
+                return own(*args, **named)
+            model, batch = given.pop("model"), {**given}
 
             def on(batch: Batch) -> Any:
-                rows = (torch.cat([batch[key] for key in keys], 1) for keys in _HALVES)
-                given = {key: batch[key] for key in columns if key in batch}
-                return own(model, *rows, batch["completion_ids"].shape[1], **given)
+                rows = {key: torch.cat([batch[x] for x in _HALVES[key]], 1) for key in _HALVES}
+                rows["logits_to_keep"] = batch["completion_ids"].shape[1]
+                return own(model, **rows, **{key: batch[key] for key in given.keys() - _SCORED})
 
-            batch, width = {**columns}, args[2]
-            for keys, value in zip(_HALVES, args, strict=False):
-                batch.update(zip(keys, value.tensor_split([-width], 1), strict=True))
+            width = batch.pop("logits_to_keep")
+            for key, halves in _HALVES.items():
+                batch.update(zip(halves, batch.pop(key).tensor_split([-width], 1), strict=True))
             return self._without_gradients("scoring", on, batch)
 
         is_sampled = own is not None and is_trls(self._trainer, "GRPO", "RLOO")

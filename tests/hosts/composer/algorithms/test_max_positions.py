@@ -14,6 +14,7 @@ from tests.hosts.composer.test_parallelism import SETUPS, train_under
 from tests.models.test_families import TREE, expected
 from tests.support import batches, tiny
 from tests.support.marks import quick_only
+from tests.support.ranks import is_last_rank
 from tests.support.reference import count_prefixes, list_targets
 from tests.support.runs import TOLERANCE, assert_exact, assert_refused
 
@@ -113,7 +114,7 @@ class FailsWithKeysKept(RunsOutOfMemory):
             raise RuntimeError("CUDA out of memory")
 
     def fails_here(self):
-        return not torch.distributed.is_initialized() or torch.distributed.get_rank() == 1
+        return is_last_rank()
 
 
 def train_until_it_fits():

@@ -63,7 +63,7 @@ def test_a_name_that_the_terminal_lacks_is_spelt_out():
     summary, terminal = RunSummary(), io.TextIOWrapper(io.BytesIO(), "ascii")
     summary.log_metrics({"metrics/eval/LossPerSource/[b]café": 2.0})
     with contextlib.redirect_stdout(terminal):
-        summary.close(None, None)
+        summary.report(1, None, [])
     assert rb"LossPerSource/[b]caf\xe9  2.000" in terminal.buffer.getvalue()
 
 
