@@ -8,7 +8,7 @@ Tensors are (positions, heads, size), and the keys may have fewer heads than the
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -25,6 +25,8 @@ class Kernel(ABC):
 
     scale: float
     window: int | None = None
+    #: Whether a causal block may have more keys than queries.
+    takes_paths: ClassVar[bool] = False
 
     @staticmethod
     @abstractmethod
@@ -41,6 +43,8 @@ class Kernel(ABC):
 
 class CudaKernel(Kernel):
     """One launch for all blocks, without the flash-attn package."""
+
+    takes_paths = True
 
     @staticmethod
     def takes(dtype: torch.dtype, head_size: int, window: int | None) -> bool:
@@ -156,12 +160,17 @@ class MergedAttention(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         sinks, *inputs, output, logsumexp = context.saved_tensors
-        totals = [tensor.new_zeros(tensor.shape, dtype=widest_float(tensor)) for tensor in inputs]
+        totals: list[Any] = [None] * len(inputs)
         for call in context.calls:
             upstream, *results = (take(t, call.queries) for t in (gradient, output, logsumexp))
             parts = context.kernel.backward(call, upstream, *_gathered(call, *inputs), *results)
-            for total, index, part in zip(totals, _indices(call), parts, strict=True):
-                _add(total, index, part)
+            for at, (whole, index) in enumerate(zip(inputs, _indices(call), strict=True)):
+                if len(context.calls) == 1 and _is_all(index, whole):
+                    totals[at] = parts[at]
+                    continue
+                if totals[at] is None:
+                    totals[at] = whole.new_zeros(whole.shape, dtype=widest_float(whole))
+                _add(totals[at], index, parts[at])
         of_sinks = None
         if sinks is not None:
             along_output = (gradient * output).sum(-1, dtype=logsumexp.dtype)
@@ -171,6 +180,10 @@ class MergedAttention(torch.autograd.Function):
 
 def _indices(call: Call) -> tuple[Tensor | slice, ...]:
     return call.queries, call.keys, call.keys
+
+
+def _is_all(index: Tensor | slice, tensor: Tensor) -> bool:
+    return isinstance(index, slice) and index == slice(0, len(tensor))
 
 
 def _gathered(call: Call, *inputs: Tensor) -> Iterator[Tensor]:

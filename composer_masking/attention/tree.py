@@ -59,9 +59,15 @@ class Paths:
         self._by_shared_keys = cache(partial(by_shared_keys, tree, device))
         self._by_paths = cache(partial(by_paths, tree, device))
 
-    def with_kernel(self, kernel: Kernel, *inputs: Tensor, sinks: Tensor | None = None) -> Tensor:
+    def with_kernel(
+        self, kernel: Kernel, *inputs: Tensor, sinks: Tensor | None = None, merges: bool = False
+    ) -> Tensor:
+        """Attend by whole paths, or by shared keys if ``merges`` or if paths would be too large."""
+        # Copying a few keys takes far fewer launches than merging does.
+        merges = merges or not kernel.takes_paths or len(self._by_paths(kernel.window)) > 1
         # A window is a distance, which the queries of a shared block do not have in common.
-        calls = self._by_paths(kernel.window) if kernel.window else self._by_shared_keys()
+        shares = merges and not kernel.window
+        calls = self._by_shared_keys() if shares else self._by_paths(kernel.window)
         return MergedAttention.apply(kernel, calls, sinks, *inputs)
 
     def with_copies(

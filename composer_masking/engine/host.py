@@ -30,6 +30,8 @@ class Host:
     is_sharded = False
     #: Whether the trainer has cut each batch into microbatches that must stay as they are.
     cuts_batches = False
+    #: Whether a microbatch's logits may still be read once the optimizer has run.
+    reads_logits_late = False
     #: What the number of positions in a microbatch must be a multiple of.
     positions_multiple = 1
     #: What this host's users give the switches of skipping to.

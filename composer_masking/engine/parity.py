@@ -311,8 +311,9 @@ def kernel_error(
     for rule in (Rule(size**-0.5, window=window) for window in (None, WINDOW)):
         if kernel.takes(dtype, size, rule.window):
             with torch.autocast(device.type, enabled=False), without_tf32():
-                fast = results(partial(paths.with_kernel, kernel(rule.scale, rule.window)), dtype)
                 sdpa = partial(paths.with_copies, partial(Sdpa(), rule), rule.window)
-                right = results(sdpa, torch.float32)
-            errors += [(a - b).norm() / b.norm() for a, b in zip(fast, right, strict=True)]
+                right, chosen = results(sdpa, torch.float32), kernel(rule.scale, rule.window)
+                for merges in {False, rule.window is None}:
+                    fast = results(partial(paths.with_kernel, chosen, merges=merges), dtype)
+                    errors += [(a - b).norm() / b.norm() for a, b in zip(fast, right, strict=True)]
     return float(torch.stack(errors).max())

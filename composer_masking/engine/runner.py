@@ -96,7 +96,12 @@ class ModelRunner:
     def head(self, kind: type[Head]) -> Head:
         """Return this model's head of a kind. It is made once, and keeps its hooks if compiled."""
         if kind not in self._heads:
-            self._heads[kind] = kind(self.driver, self.is_sharded, keep_hooks=self.is_compiled)
+            self._heads[kind] = kind(
+                self.driver,
+                self.is_sharded,
+                keep_hooks=self.is_compiled,
+                is_read_late=self._host.reads_logits_late,
+            )
         return self._heads[kind]
 
     def rescan(self) -> None:

@@ -61,6 +61,12 @@ class Stages:
         #: The stages that the latest choice has on.
         self.in_use: tuple[str, ...] = ()
 
+    @property
+    def costs(self) -> Costs:
+        host, facts = self._host, self._driver.facts
+        config, is_on_cpu = facts and facts.layer_config, host.device.type == "cpu"
+        return Costs.of(config, is_sharded=host.is_sharded, is_on_cpu=is_on_cpu)
+
     def choose(self, sources: Sequence[ExampleBatch], budget: Budget, *, may_skip: bool) -> Choice:
         """Choose for all the pieces of a batch."""
         host, wanted, source = self._host, self.wanted, sources[0]
@@ -222,12 +228,11 @@ class Stages:
         self, sources: Sequence[ExampleBatch], budget: Budget, gathers: bool
     ) -> Layout:
         """Return the cheapest layout for models that may all be trimmed."""
-        host, facts, kind = self._host, self._driver.facts, self._driver.layout_without_padding
+        host, kind = self._host, self._driver.layout_without_padding
         drivers = [runner.driver for runner in self._runners]
         is_compiled = any(runner.is_compiled for runner in self._runners)
         rounding = Rounding(host.positions_multiple, is_compiled, budget.positions)
-        config, is_on_cpu = facts and facts.layer_config, host.device.type == "cpu"
-        costs = Costs.of(config, is_sharded=host.is_sharded, is_on_cpu=is_on_cpu)
+        costs = self.costs
         if sources[0].needs_every_token:  # One more microbatch may take a pass to count experts.
             costs = replace(costs, enough=math.inf)
         trimmed = Trimmed(

@@ -185,9 +185,15 @@ class Head(ABC):
     passes_labels = True
 
     def __init__(
-        self, driver: Any = None, is_sharded: bool = False, *, keep_hooks: bool = False
+        self,
+        driver: Any = None,
+        is_sharded: bool = False,
+        *,
+        keep_hooks: bool = False,
+        is_read_late: bool = True,
     ) -> None:
         self._driver, self._is_sharded, self._keep_hooks = driver, is_sharded, keep_hooks
+        self._is_read_late = is_read_late
         #: Copies of its layers' weights, which hold for one step.
         self.weight_copies: dict[nn.Module, Tensor] = {}
         self._handles: list[RemovableHandle] = []

@@ -110,7 +110,7 @@ class ChunkedHead(Head):
         (weight, bias), dtype = weights_of(layer), nothing.dtype
         if layer not in self.weight_copies or self.weight_copies[layer].dtype != dtype:
             # FSDP frees the weight, and the optimizer may change it before the logits are read.
-            is_fleeting = self._is_sharded or weight.requires_grad
+            is_fleeting = self._is_sharded or (weight.requires_grad and self._is_read_late)
             self.weight_copies[layer] = weight.detach().to(dtype, copy=is_fleeting)
         inputs, factor = self._inputs.pop(layer).flatten(0, -2), self._parts[layer]
         if factor != 1:

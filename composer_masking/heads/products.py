@@ -1,7 +1,9 @@
 """The LM head's matrix product, its losses and their gradient, a chunk of targets at a time."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +15,13 @@ from composer_masking.models.records import LogitTransform
 from composer_masking.plan.layout import Targets
 from composer_masking.reductions import widest_float
 
-# The most that a chunk's logits take, in float32 or wider. A cross-entropy holds two such tensors.
+# What a chunk's logits take, in float32 or wider. A cross-entropy holds two such tensors.
 CHUNK_BYTES = 2**27
 # glibc maps each block above 32 MiB afresh, and its page faults cost more than a few more chunks.
 # Fewer targets than these would slow the products down.
 _CPU_CHUNK_BYTES, _CPU_CHUNK_TARGETS = 2**24, 128
+# On a GPU each chunk reads the whole weight, and with fewer targets than these that takes longest.
+_GPU_CHUNK_TARGETS = 512
 # A half-precision sum stops growing after a few hundred additions, so it is emptied this often.
 _HALF_ADDITIONS = 16
 
@@ -80,7 +84,11 @@ def chunks(pending: PendingLogits, count: int, copies: int = 1) -> list[slice]:
     size = max(CHUNK_BYTES // (target_bytes * copies), 1)
     if weight.device.type == "cpu":
         size = min(size, max(_CPU_CHUNK_BYTES // target_bytes, _CPU_CHUNK_TARGETS))
-    return [slice(start, start + size) for start in range(0, count, size)]
+    else:  # Its tensors then take about as much as the weight.
+        size = max(size, min(weight.shape[1] // (4 * copies), _GPU_CHUNK_TARGETS))
+    num_chunks = math.ceil(count / size)
+    bounds = (count * at // (num_chunks or 1) for at in range(num_chunks + 1))
+    return [slice(*ends) for ends in pairwise(bounds)]
 
 
 def score_in_chunks(pending: PendingLogits, targets: Targets, spec: LossSpec) -> ChunkResults:
@@ -106,12 +114,16 @@ def score_in_chunks(pending: PendingLogits, targets: Targets, spec: LossSpec) ->
         values[:, span] = torch.stack([-log_softmax.gather(1, labels[span])[:, 0], *compared])
         hits[span] = logits.max(1).indices == labels[span, 0]
         if spec.wants_entropies:
-            entropies[span] = -log_softmax.exp().mul_(log_softmax).sum(1)
+            grad = log_softmax.exp()
+            entropies[span] = -log_softmax.mul_(grad).sum(1)
+        else:
+            grad = log_softmax.exp_() if trains else log_softmax
+        del log_softmax
         if trains:
-            grad = log_softmax.exp_().scatter_add_(
-                1, labels[span], -torch.ones_like(grad_scales)[:, None]
-            )
-            grads = [grad.mul_(own_coefficient * grad_scales[:, None]).to(logits.dtype)]
+            grad.scatter_add_(1, labels[span], -torch.ones_like(grad_scales)[:, None])
+            factors = own_coefficient * grad_scales[:, None]
+            is_wide = logits.dtype == grad.dtype
+            grads = [torch.mul(grad, factors, out=grad if is_wide else torch.empty_like(logits))]
             grads += [spec.teacher_coefficient * grad_scales for _ in compared]
             (grad,) = torch.autograd.grad([logits, *compared], raw, grads)
             for gradient in gradients:
@@ -184,11 +196,10 @@ class _KnownGradients(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return (
-            None,
-            None,
-            *(gradient * (upstream / context.unit) for gradient in context.saved_tensors),
-        )
+        # A copy of the weight's gradient would come at the peak of a step's memory.
+        is_needed_again = torch._C._autograd._get_current_graph_task_keep_graph()
+        times, factor = torch.mul if is_needed_again else Tensor.mul_, upstream / context.unit
+        return None, None, *(times(gradient, factor) for gradient in context.saved_tensors)
 
 
 def logprobs_in_chunks(pending: PendingLogits, targets: Targets, spec: LossSpec) -> ChunkResults:

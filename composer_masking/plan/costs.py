@@ -7,10 +7,14 @@ from typing import Any
 from composer_masking.errors import require_number
 from composer_masking.plan.examples import ExampleBatch
 
-# Each microbatch adds up every gradient again. Under FSDP it also gathers every layer again, which
-# on current GPUs takes about as long as running a few thousand positions through it.
-MICROBATCH_PRICE = 16
-SHARDED_MICROBATCH_PRICE = 2048
+# What a pass costs beside its positions, in positions. It reads every weight and adds up every
+# gradient again: on a CPU as measured, on a GPU by an H100's rates. A toy's weights stay in cache.
+_TOY_PRICE, _CPU_PRICE, _GPU_PRICE = 16, 64, 400
+_TOY_LAYER = 2**20
+# A GPU multiplies so many weights by a position in the time that it takes to launch one layer.
+_WEIGHTS_PER_LAUNCHED_LAYER, _HIGHEST_PRICE = 1e11, 4096
+# Under FSDP a pass also gathers every layer again.
+_GATHERING_PRICE = 2048
 # Positions past which a microbatch is no faster: measured on a CPU, and a guess for a GPU.
 ENOUGH_ON_A_CPU, ENOUGH_ON_A_GPU = 1024, 16384
 
@@ -55,27 +59,34 @@ class Budget:
 class Costs:
     """The prices by which a cut is judged, in units of one position's work in the body."""
 
-    microbatch: int = MICROBATCH_PRICE
+    microbatch: int = _TOY_PRICE
     #: One position attending to one other.
     attention: float = 0.0
     #: The size past which a larger microbatch is no faster.
     enough: float = math.inf
+    #: The longest prefix that may cost less in each microbatch than in two passes of its own.
+    cheap_prefix: int = 0
 
     @classmethod
     def of(cls, config: Any, *, is_sharded: bool, is_on_cpu: bool = False) -> "Costs":
         """Estimate the costs from a Hugging Face config or None. No gradient depends on them."""
-        price = SHARDED_MICROBATCH_PRICE if is_sharded else MICROBATCH_PRICE
         enough = math.inf if is_sharded else ENOUGH_ON_A_CPU if is_on_cpu else ENOUGH_ON_A_GPU
 
         def size(*names: str) -> int | None:
             values = (getattr(config, name, None) for name in names)
             return next((value for value in values if isinstance(value, int) and value > 0), None)
 
-        if (hidden := size("hidden_size", "d_model")) is None:
-            return cls(price, enough=enough)
+        hidden = size("hidden_size", "d_model") or 0
         inner = size("intermediate_size", "d_ff") or 4 * hidden
         # In a layer, a position takes 4h² + 3hi products, and a pair of positions takes 2h.
-        return cls(price, 2 / (4 * hidden + 3 * inner), enough)
+        weights = hidden * (4 * hidden + 3 * inner)
+        attention = 2 * hidden / (weights or 1)
+        if weights < _TOY_LAYER:
+            return cls(_GATHERING_PRICE if is_sharded else _TOY_PRICE, attention, enough)
+        launching = min(round(_WEIGHTS_PER_LAUNCHED_LAYER / weights), _HIGHEST_PRICE)
+        price = _CPU_PRICE if is_on_cpu else max(_GPU_PRICE, launching)
+        price += _GATHERING_PRICE * is_sharded
+        return cls(price, attention, enough, cheap_prefix=2 * price)
 
     def of_sequence(self, length: int) -> float:
         return length + self.attention * length * (length + 1) / 2

@@ -20,6 +20,8 @@ from composer_masking.plan.costs import Costs
 
 # A prefix of up to this part of a microbatch runs again in each one. Keeping it would cost more.
 _NOT_WORTH_KEEPING = 0.01
+# So may one of up to these parts, where passes are dear.
+_PERHAPS_NOT_WORTH_KEEPING = (0.1, 0.5)
 
 
 class Segment(NamedTuple):
@@ -75,7 +77,12 @@ class StepTree:
         Only what cannot be kept makes one larger than ``limit``. To get by with ``most`` pieces, a
         prefix that is not kept runs more often than would be cheapest.
         """
-        return _Cutter(self, limit).cut(most)
+        cuts = [_Cutter(self, limit).cut(most)]
+        for share in _PERHAPS_NOT_WORTH_KEEPING:
+            rerun = min(int(share * limit), self.costs.cheap_prefix)
+            if rerun > _NOT_WORTH_KEEPING * limit and any(each.num_readers for each in cuts[-1]):
+                cuts.append(_Cutter(self, limit, rerun).cut(most))
+        return min(cuts, key=lambda cut: self.cost(cut) + len(cut) * self.costs.microbatch)
 
     def spread(self, limit: int, pieces: list[Piece], num_pieces: int) -> list[Piece]:
         """Deal a cut without kept positions into ``num_pieces`` even pieces, the largest first."""
@@ -83,15 +90,16 @@ class StepTree:
 
     def cost(self, pieces: Sequence[Piece]) -> float:
         """Return a cut's work in positions. A kept one runs forward twice, which adds a third."""
-        kept = [piece.size for piece in pieces if piece.num_readers]
-        return (
-            sum(piece.size for piece in pieces) + sum(kept) / 3 + len(kept) * self.costs.microbatch
-        )
+        kept = [piece.size + self.costs.microbatch for piece in pieces if piece.num_readers]
+        return sum(piece.size for piece in pieces) + sum(kept) / 3
 
 
 class _Cutter:
-    def __init__(self, tree: StepTree, limit: int) -> None:
+    """Makes one cut. A prefix of up to ``rerun`` positions is not kept."""
+
+    def __init__(self, tree: StepTree, limit: int, rerun: int = 0) -> None:
         self._tree, self._limit = tree, limit
+        self._rerun = max(rerun, int(_NOT_WORTH_KEEPING * limit))
         self._shared = np.array(tree.shared)
         # The memory that each path saves by following the one before it.
         self._saved = np.minimum(self._shared, tree.first_targets if tree.holds_logits else 2**62)
@@ -145,7 +153,7 @@ class _Cutter:
 
     def _hang(self, paths: range, trunk: _Trunk) -> None:
         """Sort what lies below the trunk's end into the subtrees that stay whole, and the rest."""
-        pending, free = [paths], trunk.stop + int(_NOT_WORTH_KEEPING * self._limit)
+        pending, free = [paths], trunk.stop + self._rerun
         while pending:
             paths = pending.pop()
             common = self._common(paths)

@@ -120,7 +120,7 @@ class Worker:
         attached: dict[str, Any] | None = None,
         drawn: list[Any] | None = None,
     ) -> Step:
-        """With ``drawn``, sampling is not timed. It holds the samples and their time, once drawn."""
+        """With ``drawn``, sampling is not timed. That list keeps the samples and their time."""
 
         def replay(*args: Any, **kwargs: Any) -> Any:
             assert drawn is not None

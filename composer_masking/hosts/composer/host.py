@@ -58,6 +58,7 @@ class ComposerHost(Host):
     """
 
     name, sampling_option = "skip_masked_tokens", "sampling_batch_size"
+    reads_logits_late = True
 
     def __init__(
         self,

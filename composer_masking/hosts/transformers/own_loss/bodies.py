@@ -23,7 +23,7 @@ from composer_masking.errors import MaskingWarning
 from composer_masking.hosts.transformers.own_loss.rows import ROW_KEYS
 from composer_masking.hosts.transformers.switches import frozen_models, own_forwards
 from composer_masking.patching import patched
-from composer_masking.plan.costs import Budget
+from composer_masking.plan.costs import Budget, Costs
 from composer_masking.plan.plan import Plan
 
 
@@ -115,6 +115,10 @@ class BodyEngine(Engine):
             if not stages.may_trim(shifts=True):
                 return stages.reasons.get("trim_padding", "trim_padding is switched off")
         return None
+
+    @property
+    def costs(self) -> Costs:
+        return self._planner.stages.costs
 
     @property
     def ruled_out(self) -> Any:

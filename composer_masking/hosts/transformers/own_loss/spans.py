@@ -16,7 +16,6 @@ from composer_masking.engine.slots import SLOT
 from composer_masking.hosts.transformers.own_loss.bodies import BodyEngine, States
 from composer_masking.hosts.transformers.own_loss.rows import ROW_KEYS, Reading, keys_of
 from composer_masking.patching import patched
-from composer_masking.plan.costs import MICROBATCH_PRICE, SHARDED_MICROBATCH_PRICE
 from composer_masking.plan.plan import Plan
 
 # A body is handed these, and its last hidden states do not depend on them.
@@ -158,8 +157,8 @@ def cost_of(engine: BodyEngine, frozen_passes: int, spans: Sequence[Span]) -> fl
 
 def work_of(engine: BodyEngine, positions: int, microbatches: int, other_passes: int) -> float:
     """Return the work of training on microbatches that also run so many times without gradients."""
-    price = SHARDED_MICROBATCH_PRICE if engine.host.is_sharded else MICROBATCH_PRICE
-    return (positions + price * microbatches * engine.host.ranks.size) * (3 + other_passes)
+    price = engine.costs.microbatch * engine.host.ranks.size
+    return (positions + price * microbatches) * (3 + other_passes)
 
 
 def _mode_of(body: nn.Module) -> str:
