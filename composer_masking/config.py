@@ -61,6 +61,7 @@ class CustomMask:
 
 
 MeanOver = Unit | CustomMask
+MaxPositions = int | Literal["auto"] | None
 NAMED_UNITS = tuple(unit.value for unit in (Unit.TARGETS, Unit.TOKENS, Unit.SEQUENCES))
 
 
@@ -83,6 +84,12 @@ def _require_integer(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, int):
         raise MaskingError(f"{name} is {value!r}", "use an integer, as in -100")
     return value
+
+
+def _require_bound(name: str, value: Any) -> Any:
+    if isinstance(value, str) and value != "auto":
+        raise MaskingError(f"{name} is {value!r}", "use auto, or a whole number without quotes")
+    return value if value == "auto" else require_count(name, value)
 
 
 def _require_model(name: str, value: Any) -> Any:
@@ -249,6 +256,7 @@ class SkipOptions(Options):
         keep_keys: Let a flat microbatch attend to the keys of another, so that a prefix is shared
             by a whole step and an example may be longer than a microbatch.
         max_positions: The most positions in one microbatch, in place of the trainer's size.
+            ``auto`` chooses it from the memory that is free.
     """
 
     _: KW_ONLY
@@ -259,7 +267,12 @@ class SkipOptions(Options):
     chunk_logits: Switch = True
     balance_ranks: Switch = True
     keep_keys: Switch = True
-    max_positions: Annotated[int | None, require_count] = None
+    max_positions: Annotated[MaxPositions, _require_bound] = None
+
+    @property
+    def fixed_positions(self) -> int | None:
+        """``max_positions``, if it is a number."""
+        return None if self.max_positions == "auto" else self.max_positions
 
     @property
     def skips(self) -> bool:

@@ -195,5 +195,10 @@ def _findings(recipe: "Recipe", paths: Sequence[str]) -> Iterator[str]:
         f"about {counted(recipe.steps * recipe.epochs, 'step')}, and "
         f"{counted(round(held_out), 'row')} held out."
     )
+    if recipe.groups:
+        yield (
+            "Many rows share a long prefix, so group_by_prefix is on. A step then runs about "
+            f"{recipe.saving:.1f} times fewer positions."
+        )
     for warning in (*recipe.summary.warnings(), *warnings, *recipe.warnings):
         yield f"Warning: {warning}"

@@ -70,7 +70,7 @@ def build_loader(
     if settings.packing_ratio is None:
         ratio = settings.reading.max_seq_len * summary.rows / summary.tokens
         batch_size = max(math.floor(device_batch_size * ratio), device_batch_size)
-        rows.batch_size = batch_size  # `streaming` reads it at the start of each epoch.
+    rows.batch_size = batch_size  # The order of each epoch depends on it.
     if drop_last and len(sampler or rows) < batch_size:
         raise MaskingError(
             f"each rank has {counted(len(sampler or rows), 'row')}, fewer than its batch of "

@@ -9,6 +9,7 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from threading import Thread
@@ -16,6 +17,7 @@ from typing import Any
 
 import datasets
 import pyarrow as pa
+import pyarrow.compute as pc
 from datasets.fingerprint import Hasher
 from filelock import FileLock
 from torch.utils.data import Dataset, DistributedSampler
@@ -27,6 +29,7 @@ from composer_masking.data.summary import Summary
 from composer_masking.data.tokenizing import RowTokenizer
 from composer_masking.distributed import from_every_rank
 from composer_masking.patching import patched
+from composer_masking.plan.ordering import Prefixes, dealt
 
 # Written last, with the size of every other file of the cache.
 _MANIFEST = "sizes.json"
@@ -63,7 +66,16 @@ class Mixture(Dataset[Any]):
             elif len(rows):
                 parts += _resample(rows, tokenize.source, settings.shuffle_seed or 0)
         self.summary = Summary.of(self.summaries)
-        self._rows = datasets.concatenate_datasets(parts) if parts else []
+        self._rows: Any = datasets.concatenate_datasets(parts) if parts else []
+        self.groups_by_prefix = settings.group_by_prefix
+        #: The rows in one rank's batch.
+        self.batch_size = 1
+
+    @cached_property
+    def prefixes(self) -> Prefixes:
+        tables = self._rows.with_format("arrow", ["examples"]).iter(_ROWS_PER_WRITE)
+        firsts = (pc.list_element(table["examples"], 0) for table in tables)
+        return Prefixes(row for x in firsts for row in pc.struct_field(x, "input_ids").to_numpy())
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -77,14 +89,19 @@ class OnceEach(DistributedSampler[Any]):
 
     def __init__(self, rows: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(rows, *args, **kwargs)
-        self._rows = range(len(rows))
+        self._mixture, self._rows = rows, range(len(rows))
         # Composer's evaluation drops as many rows as the sampler has more than this.
         self.dataset = range(self.total_size)  # type: ignore[assignment]
 
     def __iter__(self) -> Iterator[Any]:
+        places = range(self.rank, self.total_size, self.num_replicas)
+        if self._mixture.groups_by_prefix:
+            step_rows = self._mixture.batch_size * self.num_replicas
+            shuffled = self._mixture.prefixes.shuffled(step_rows, self.seed + self.epoch)
+            order = dealt(shuffled, step_rows, self.num_replicas)
+            return (int(order[place]) if place in self._rows else None for place in places)
         with patched(self, dataset=self._rows):
             indices = super().__iter__()
-        places = range(self.rank, self.total_size, self.num_replicas)
         pairs = zip(places, indices, strict=True)
         return (index if place in self._rows else None for place, index in pairs)
 

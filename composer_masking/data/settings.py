@@ -146,6 +146,7 @@ class Settings:
     reading: Reading
     streaming: Mapping[str, Any]
     shuffle: Switch = True
+    group_by_prefix: Switch = False
     shuffle_seed: Annotated[int | None, partial(require_count, low=0)] = None
     packing_ratio: Annotated[float | None, _require_ratio] = 1  # None is `auto`.
     pad_to_multiple_of: Count = 1
@@ -194,6 +195,9 @@ def read_settings(dataset: Any, where: str = "dataset", *, holdout: bool = False
             f"holdout is true, but {where} has no validation_fraction, so no row is held out",
             "give it the dataset of the train loader, with a validation_fraction such as 0.1",
         )
+    if settings.group_by_prefix and (settings.is_streamed or not settings.shuffle):
+        why = "streaming shuffles MDS shards itself" if settings.is_streamed else "shuffle is false"
+        raise MaskingError(f"{where}.group_by_prefix shuffles the rows, but {why}", "leave it out")
     if settings.is_streamed and settings.reading.validation_fraction:
         raise MaskingError(
             f"{where}.validation_fraction cannot hold out rows of MDS shards",

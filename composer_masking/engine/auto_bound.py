@@ -71,7 +71,9 @@ class AutoBound(Bound):
         logits = 0 if logit_rows or stages.chunks() else footprint.logits
 
         def per_position(checkpoints: bool) -> float:
-            return logits + footprint.of_a_position(width * (not cuts_rows), checkpoints=checkpoints)
+            return logits + footprint.of_a_position(
+                width * (not cuts_rows), checkpoints=checkpoints
+            )
 
         def fitting(checkpoints: bool) -> int:
             positions = (self._room - self._set_aside) / per_position(checkpoints)

@@ -13,8 +13,15 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from composer_masking.batches import Batch
-from composer_masking.config import IGNORE_INDEX, DistillationOptions, SkipOptions, WeightingOptions
+from composer_masking.config import (
+    IGNORE_INDEX,
+    DistillationOptions,
+    MaxPositions,
+    SkipOptions,
+    WeightingOptions,
+)
 from composer_masking.counting import Counts
+from composer_masking.engine.auto_bound import AutoBound, RepeatStep
 from composer_masking.engine.distillation import Distiller
 from composer_masking.engine.finiteness import conclude
 from composer_masking.engine.host import PyTorchHost
@@ -39,7 +46,7 @@ from composer_masking.loss import TOTAL, add_up, equals_cross_entropy
 from composer_masking.models.driver import ModelDriver
 from composer_masking.models.facts import ModelFacts
 from composer_masking.models.switches import freeze_beside, has_dropout, without_dropout
-from composer_masking.plan.columns import collate_completions
+from composer_masking.plan.columns import collate_completions, width_of
 from composer_masking.plan.costs import Budget
 from composer_masking.plan.examples import ExampleBatch, with_padding
 from composer_masking.plan.plan import Plan
@@ -82,7 +89,9 @@ class Engine(Verbs):
         model: A Hugging Face causal or seq2seq model, on its device. It may have LoRA adapters and
             gradient checkpointing, and be under DDP or FSDP2.
         max_positions: The most positions in one microbatch, which may be fewer than a row has. By
-            default it is the size of the largest mapping on any rank, padding included.
+            default it is the size of the largest mapping on any rank, padding included. ``"auto"``
+            chooses it from the memory that is free.
+        optimizer: For ``"auto"``, which leaves room for its state, or else for that of AdamW.
         scaler: A ``GradScaler``. The gradient is then scaled, as after ``scaler.scale(loss)``.
         teacher: A model to distil from, on the same device. It is frozen.
         options: Those of ``SkipMaskedTokens``, those of ``LossTokenWeighting`` apart from ``terms``
@@ -104,13 +113,14 @@ class Engine(Verbs):
         self,
         model: nn.Module,
         *,
-        max_positions: int | None = None,
+        max_positions: MaxPositions = None,
+        optimizer: torch.optim.Optimizer | None = None,
         scaler: torch.amp.GradScaler | None = None,
         teacher: nn.Module | None = None,
         **options: Any,
     ) -> None:
         distilling = [] if teacher is None else DistillationOptions.names()
-        known = {"scaler", "teacher", *SkipOptions.names(), *_WEIGHTING, *distilling}
+        known = {"optimizer", "scaler", "teacher", *SkipOptions.names(), *_WEIGHTING, *distilling}
         require_known("Engine", options, known)
 
         def among(names: Collection[str]) -> dict[str, Any]:
@@ -124,8 +134,12 @@ class Engine(Verbs):
         self._skipping = SkipOptions(max_positions=max_positions, **among(SkipOptions.names()))
         self._weighting = WeightingOptions(**among(_WEIGHTING))
         require_language_model(model)
-        self.model, self.max_positions = model, max_positions
+        self.model, self.max_positions = model, self._skipping.fixed_positions
         self.host, self._samplers = PyTorchHost(model, scaler), {}
+        self.host.optimizers = [] if optimizer is None else [optimizer]
+        self._auto: AutoBound | None = None
+        if max_positions == "auto":
+            self._auto = self.host.bound = AutoBound(self.host, self.driver)
         #: One for each precision, with and without gradients. Each makes a start-up check.
         self._planners: dict[tuple[bool, torch.dtype | None], Planner] = {}
         self._num_steps = 0
@@ -150,8 +164,29 @@ class Engine(Verbs):
         shaped like their labels. It returns one loss for each label, or one for each group. A group
         is one example, unless a ``group`` column gives one integer to several of a mapping.
         """
-        host, spec = self.host, self._spec_of(loss, temperature)
-        had_gradient = any(parameter.grad is not None for parameter in self.model.parameters())
+        spec = self._spec_of(loss, temperature)
+        while True:
+            had_gradient = any(each.grad is not None for each in self.model.parameters())
+            try:
+                with self.host.bound.recovering():
+                    result = self._train(batch, loss, spec, scale, with_metrics, had_gradient)
+            except RepeatStep:
+                self._discard_gradient(self.host.ranks.any(had_gradient), "memory ran out")
+                continue
+            if result is not None:
+                return result
+
+    def _train(
+        self,
+        batch: Batch | Sequence[Batch],
+        loss: LossFunction | Loss | None,
+        spec: LossSpec,
+        scale: float,
+        with_metrics: bool,
+        had_gradient: bool,
+    ) -> StepResult | None:
+        """Run a step. Return None if its passes have shown that it has to run again."""
+        host = self.host
         with self._lent(is_trained=True) as planner, torch.enable_grad():
             make_plan, step_loss = partial(self._plan, planner, with_metrics=with_metrics), None
             if loss is None:
@@ -159,7 +194,7 @@ class Engine(Verbs):
             else:
                 step_loss = StepLoss(loss, batch, spec, planner)
                 plan = step_loss.plan(partial(make_plan, reads_logprobs=True))
-            totals = None
+            plan, totals = host.bound.watch(plan, can_meet=True), None
             if with_metrics:
                 totals = torch.zeros(self._num_mappings, 3, device=host.device)
             ruled_out = planner.stages.ruled_out
@@ -179,10 +214,8 @@ class Engine(Verbs):
                 self.model.zero_grad(set_to_none=True)
             raise _not_cross_entropy(self.driver)
         if is_void:
-            self._discard_gradient(had_gradient)
-            return self.forward_backward(
-                batch, loss=loss, temperature=temperature, scale=scale, with_metrics=with_metrics
-            )
+            self._discard_gradient(had_gradient, "the model's results changed")
+            return None
         self._num_steps += 1
         with self._clearing_the_gradient_on_error():
             outcome.require_finite(self._num_steps, planner)
@@ -281,13 +314,15 @@ class Engine(Verbs):
                 sums[name] = sums[name] + part.detach()
             return reach(parts[TOTAL])
 
+        stock_microbatches = 1 if self._skipping.max_positions else self._num_mappings
         repeats_dropout = plan.scored_positions > 0 and has_dropout(host.module)
         if repeats_dropout:
             host.warn(*_WITHOUT_DROPOUT)
         with (
             without_dropout(host.module) if repeats_dropout else nullcontext(),
             host.reaching(self.driver.facts.towers) as reach,
-            planner.running(plan, 0, 1 if self.max_positions else self._num_mappings) as step,
+            host.bound.checkpointing(),
+            planner.running(plan, 0, stock_microbatches) as step,
         ):
             step.run(partial(loss_of, step), takes_gradients=True)
         #: This rank's part of each router loss of the latest step.
@@ -374,11 +409,14 @@ class Engine(Verbs):
             return read_step(batch, planner, numbers_mappings=with_metrics, joins=joins)
 
         def describe(rows: StepRows) -> list[float]:
-            return [max(part.tokens + part.padding for part in rows.counts), len(rows.counts)]
+            largest = max(part.tokens + part.padding for part in rows.counts)
+            width = max(map(width_of, rows.pieces))
+            return [largest, len(rows.counts), width, Counts.total(rows.counts).tokens]
 
-        loaded, numbers = self.host.ranks.together(read_mappings, describe, 2)
+        loaded, numbers = self.host.ranks.together(read_mappings, describe, 4)
         #: The most mappings that any rank has in the latest batch.
-        largest, self._num_mappings = (int(max(column)) for column in zip(*numbers, strict=True))
+        largest, self._num_mappings, *sizes = (int(max(x)) for x in zip(*numbers, strict=True))
+        self._choose_the_bound(planner, *sizes)
 
         def read(rows: Any) -> list[ExampleBatch]:
             if rows is not loaded:  # They have come from other ranks, which count them.
@@ -390,16 +428,22 @@ class Engine(Verbs):
 
         return planner.plan(loaded, self._budget(largest), read, may_move=may_move)
 
+    def _choose_the_bound(self, planner: Planner, width: int, tokens: int) -> None:
+        if self._auto is not None and any(each.requires_grad for each in self.model.parameters()):
+            self._auto.choose(planner.stages, width, tokens)
+
     def _budget(self, largest: int) -> Budget:
         """Return what bounds a microbatch, if the largest mapping has so many positions."""
+        if self._auto is not None:
+            return self._auto.budget
         return Budget(None, self.max_positions or largest, self.max_positions is not None)
 
-    def _discard_gradient(self, had_gradient: bool) -> None:
+    def _discard_gradient(self, had_gradient: bool, cause: str) -> None:
         if had_gradient:
             raise MaskingError(
-                "the model's results changed in mid-step, so this step's gradient is wrong, and it "
-                "has been added to an earlier one",
-                "call zero_grad() and repeat those steps, which will now skip less",
+                f"{cause} in mid-step, so this step's gradient is wrong, and it has been added to "
+                "an earlier one",
+                "call zero_grad() and repeat those steps, which will now allow for that",
             )
         self.model.zero_grad(set_to_none=True)
 

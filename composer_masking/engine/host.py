@@ -18,6 +18,26 @@ from composer_masking.distributed import Ranks
 from composer_masking.errors import MaskingError, WarnOnce
 from composer_masking.models.driver import ModelDriver
 from composer_masking.patching import patched
+from composer_masking.plan.plan import Plan
+
+
+class Bound:
+    """Keeps a step within memory. This class is for a fixed bound, which needs nothing done."""
+
+    def recovering(self) -> AbstractContextManager[None]:
+        """Hold this around a step. It raises RepeatStep if a watched pass has run out of memory."""
+        return nullcontext()
+
+    def watch(self, plan: Plan, *, can_meet: bool) -> Plan:
+        """Return the plan to run. With ``can_meet``, each collective in it follows :meth:`meet`."""
+        return plan
+
+    def checkpointing(self) -> AbstractContextManager[None]:
+        """Hold this around the plan's passes."""
+        return nullcontext()
+
+    def meet(self, *, is_last: bool = False) -> None:
+        """Leave the step if another rank has. After the last call, none can."""
 
 
 class Host:
@@ -42,7 +62,9 @@ class Host:
     def __init__(self, model: nn.Module, ranks: Ranks) -> None:
         #: The model with its wrappers, such as DDP.
         self.model = model
-        self.ranks, self.warn = ranks, WarnOnce()
+        self.ranks, self.warn, self.bound = ranks, WarnOnce(), Bound()
+        #: Those that will step the model, where they are known.
+        self.optimizers: Sequence[Any] = ()
         #: The results of start-up checks, which serve each precision that a model runs in.
         self.parity_results: dict[Any, dict[Any, str | None]] = {}
 
@@ -103,6 +125,10 @@ class Host:
 
     def before_collective(self) -> None:
         """Do what the trainer needs between a forward pass and a collective of ours."""
+        self.bound.meet()
+
+    def before_watched_passes(self) -> None:
+        """Get over with any collective that a step's first forward pass would make."""
 
     def after_inference(self) -> None:
         """Do what the trainer needs once passes without gradients are over."""
@@ -157,6 +183,10 @@ class PyTorchHost(Host):
         # DDP averages once, and FSDP2 after each microbatch.
         return nullcontext() if is_last or self._ddp is None else self._ddp.no_sync()
 
+    def before_watched_passes(self) -> None:
+        with self.gradient_sync(is_last=False):
+            self._through_ddp(torch.zeros(0))
+
     def after_inference(self) -> None:
         self.reshard()
 
@@ -184,7 +214,14 @@ class PyTorchHost(Host):
 
     def ready_to_sync(self, loss: Tensor) -> Tensor:
         """Have DDP average in this loss's backward pass, after forward passes under ``no_sync``."""
-        return loss if self._ddp is None else self.call_inside_wrappers(torch.clone, loss)
+        return self._through_ddp(loss)
+
+    def _through_ddp(self, value: Tensor) -> Tensor:
+        """Have DDP do all that it does around a forward pass. The model's hooks see nothing."""
+        if self._ddp is None:
+            return value
+        with patched(self._ddp.module, _call_impl=torch.clone, _compiled_call_impl=None):
+            return self._ddp(value)
 
     def reshard(self) -> None:
         """Free the weights that FSDP2 keeps gathered after a forward pass. They would go stale."""

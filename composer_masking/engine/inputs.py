@@ -81,7 +81,16 @@ def mappings_in(batch: Any) -> list[dict[str, Any]]:
                 f"{key} requires a gradient, which the engine gives only to the model",
                 "detach it, or compute it inside the model",
             )
-    return [tree_map_only(Tensor, Tensor.cpu, dict(mapping)) for mapping in mappings]
+    return on_the_cpu(list(map(dict, mappings)))
+
+
+def on_the_cpu(batch: Any) -> Any:
+    """Return a batch with its tensors on the CPU. That waits only once for a GPU."""
+    gpus = {tensor.device for tensor in tensors_in(batch) if tensor.is_cuda}
+    batch = tree_map_only(Tensor, lambda each: each.to("cpu", non_blocking=each.is_cuda), batch)
+    for gpu in gpus:
+        torch.cuda.synchronize(gpu)
+    return batch
 
 
 @dataclass(frozen=True)

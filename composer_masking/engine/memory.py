@@ -31,7 +31,7 @@ _LOGIT_BYTES, _CHUNK_TARGETS = 14, 512
 _USABLE_ON_A_GPU, _USABLE_ON_A_CPU = 0.9, 0.5
 # An optimizer's state for each byte of weights, by a part of its name. Any other is Adam's.
 _STATES = {"8bit": 0.5, "adafactor": 0.1, "sgd": 1, "lion": 1, "muon": 1}
-_CGROUPS = Path("/sys/fs/cgroup")
+_CGROUPS, _MEMBERSHIPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 @dataclass(frozen=True)
@@ -127,8 +127,7 @@ def _free_in_cgroups() -> Iterator[int]:
         ("", "memory.max", "memory.current", "inactive_file"),
         ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
     ]
-    memberships = Path("/proc/self/cgroup")
-    for line in memberships.read_text().splitlines() if memberships.exists() else ():
+    for line in _MEMBERSHIPS.read_text().splitlines() if _MEMBERSHIPS.exists() else ():
         _, controller, path = line.split(":", 2)
         for _, limit, used, droppable in (each for each in versions if each[0] == controller):
             for group in (Path(path), *Path(path).parents):

@@ -36,8 +36,7 @@ from composer_masking.masks import MaskRule
 from composer_masking.models.driver import ModelDriver
 from composer_masking.models.positionwise import find_positionwise
 from composer_masking.models.probe import WIDTH, WINDOW, probe_batch, probe_rows
-from composer_masking.models.switches import in_mode, with_narrow_windows
-from composer_masking.patching import patched
+from composer_masking.models.switches import in_mode, with_narrow_windows, without_checkpointing
 from composer_masking.plan.costs import Budget, Rounding
 from composer_masking.plan.deduplicated import Deduplicated
 from composer_masking.plan.examples import read_examples
@@ -190,10 +189,8 @@ class ParityCheck:
                 stack.enter_context(with_narrow_windows(model, WINDOW))
             if is_training:
                 stack.enter_context(with_fewer_gradients(model))
-            for module in () if is_training else model.modules():
-                if vars(module).get("gradient_checkpointing"):
-                    # PEFT would leave hooks for a backward pass that never comes.
-                    stack.enter_context(patched(module, gradient_checkpointing=False))
+            else:  # PEFT would leave hooks for a backward pass that never comes.
+                stack.enter_context(without_checkpointing(model))
             yield
 
     @property

@@ -56,7 +56,7 @@ class Planner:
         self.host, self.driver, self.weighting = host, driver, weighting
         self.stages = Stages(host, driver, weighting, skipping, runners)
         self._frozen = [runner.driver for runner in runners[1:]]
-        self.runners, self._max_positions = runners, skipping.max_positions
+        self.runners, self._max_positions = runners, skipping.fixed_positions
         self._distiller, self._trains = distiller, trains
         self._has_collective_passes = any(runner.is_sharded for runner in runners)
 

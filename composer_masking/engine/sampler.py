@@ -46,7 +46,10 @@ class Sampler:
         self._vocabulary = spec.vocabulary or (
             tokenizer and max(tokenizer.get_vocab().values()) + 1
         )
-        self._batch_size, self._positions = batch_size, skipping.max_positions or _PROMPT_POSITIONS
+        self._batch_size, self._positions = (
+            batch_size,
+            skipping.fixed_positions or _PROMPT_POSITIONS,
+        )
         self._is_right: dict[type[Decoder], bool] = {}
 
     def __call__(self, prompts: list[list[int]], draws: Tensor, stops: set[int]) -> list[list[int]]:

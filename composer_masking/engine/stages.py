@@ -148,6 +148,18 @@ class Stages:
             and self._allows("chunk_logits", self._runners[0].hooks.hooks_on_the_logits())
         )
 
+    def cuts_rows(self) -> bool:
+        """Return whether the models and the host allow a cut inside an example."""
+        is_wanted = self.wanted.remove_padding and self.wanted.keep_keys
+        return (
+            is_wanted
+            and self._driver.layout_without_padding is Flat
+            and self.may_trim(shifts=True)
+            and self.gathers()
+            and self._run_allows("remove_padding")
+            and self._run_allows("keep_keys")
+        )
+
     def unpacks(self) -> bool:
         """Return whether documents that the model keeps apart may run flat, each as an example."""
         if self._driver.layout_without_padding is not Flat:

@@ -65,6 +65,8 @@ class Step:
             fillers = plan.microbatches[len(plan.cut) :] if host.is_sharded else ()
             microbatches = chain(plan.in_forward_order, fillers)
         for index, microbatch in enumerate(microbatches):
+            if takes_gradients and index == plan.num_microbatches - 1:
+                host.bound.meet(is_last=True)
             run = self.start(index, microbatch) if takes_gradients else self._pass(microbatch)
             with host.gradient_sync(is_last=index == plan.num_microbatches - 1):
                 result: Any = forward(run, host.to_device(microbatch.batch))

@@ -19,7 +19,7 @@ from composer_masking.models.facts import (
     measure_loss,
     vocabulary_of,
 )
-from composer_masking.models.modifications import Modification, is_stock
+from composer_masking.models.modifications import Fingerprint, Modification, is_stock
 from composer_masking.models.records import FLAT, Family, LogitTransform, masks_follow_positions
 from composer_masking.patching import inherits
 from composer_masking.plan.deduplicated import Deduplicated
@@ -48,6 +48,7 @@ class ModelDriver:
         self.measured: MeasuredLoss | None = None
         #: The modules that the start-up check has found to treat each position alone.
         self.positionwise: Collection[nn.Module] = ()
+        self._fingerprint, self._has_own_loss_function = Fingerprint(), False
 
     # Which labels are targets.
 
@@ -188,7 +189,12 @@ class ModelDriver:
         return list(self.facts.modifications()) if self.facts else []
 
     def rescan(self) -> None:
-        vars(self).pop("modifications", None)
+        if (facts := self.facts) is None:
+            return
+        has_changed = self._fingerprint.has_changed(list(facts.module.modules()), facts.config)
+        if has_changed or self._has_own_loss_function != facts.has_own_loss_function:
+            self._has_own_loss_function = facts.has_own_loss_function
+            self.modifications = list(facts.modifications())
 
     def structure(self) -> list[Any]:
         """Return what a start-up check holds for: the modules, and all settings but rates."""

@@ -7,8 +7,9 @@ neighbouring positions a few steps later.
 import inspect
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache, partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
@@ -110,6 +111,30 @@ def find_modifications(
     registered = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
     if attention in registered and not is_stock(registered[attention]):
         yield Modification(f"the attention function {attention!r} has been patched", True)
+
+
+class Fingerprint:
+    """Tells, in a tenth of the time of :func:`find_modifications`, that it would find the same."""
+
+    def __init__(self) -> None:
+        self._ids: list[int] = []
+        self._held: list[Any] = []
+
+    def has_changed(self, modules: Sequence[nn.Module], config: Any) -> bool:
+        classes = {
+            base: None for kind in dict.fromkeys(map(type, modules)) for base in kind.__mro__
+        }
+        homes = [*(cls.__module__ for cls in classes if ".models." in cls.__module__)]
+        homes = [*dict.fromkeys(homes), *_SHARED_MODULES, F.__name__]
+        owners = [*modules, *classes, *filter(None, map(sys.modules.get, homes))]
+        registered = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
+        values = [*modules, *map(type, modules), registered.get(config._attn_implementation)]
+        values += chain.from_iterable(vars(owner).values() for owner in owners)
+        if (ids := list(map(id, values))) == self._ids:
+            return False
+        # While a function is held, no other can get its id.
+        self._ids, self._held = ids, list(filter(callable, values))
+        return True
 
 
 def has_patched_cross_entropy() -> bool:

@@ -1,6 +1,7 @@
-"""Switch parts of a model off: its dropout, its training mode, or PEFT's adapters."""
+"""Switch parts of a model off: its dropout, training mode or checkpointing, or PEFT's adapters."""
 
 import copy
+import operator
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -83,6 +84,26 @@ def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
         for module, mode in modes:
             if module.training != mode:
                 module.train(mode)
+
+
+def has_checkpointing(model: nn.Module) -> bool:
+    return any(map(_checkpointing_switch, model.modules()))
+
+
+@contextmanager
+def without_checkpointing(model: nn.Module) -> Iterator[None]:
+    """Turn activation checkpointing off: Transformers' own, and PyTorch's wrappers."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            if switch := _checkpointing_switch(module):
+                stack.enter_context(patched(module, **switch))
+        yield
+
+
+def _checkpointing_switch(module: nn.Module) -> dict[str, Any]:
+    if vars(module).get("gradient_checkpointing"):
+        return {"gradient_checkpointing": False}
+    return {"checkpoint_fn": operator.call} if "checkpoint_fn" in vars(module) else {}
 
 
 @contextmanager

@@ -207,6 +207,11 @@ def pad_examples(
     }
 
 
+def width_of(batch: Any) -> int:
+    """Return the most columns that any of a batch's tensors has."""
+    return max((each.shape[1] for each in tensors_in(batch) if each.ndim > 1), default=1)
+
+
 def tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from composer_masking.config import MaxPositions
 from composer_masking.errors import require_number
 from composer_masking.plan.examples import ExampleBatch
 
@@ -17,6 +18,8 @@ _WEIGHTS_PER_LAUNCHED_LAYER, _HIGHEST_PRICE = 1e11, 4096
 _GATHERING_PRICE = 2048
 # Positions past which a microbatch is no faster: measured on a CPU, and a guess for a GPU.
 ENOUGH_ON_A_CPU, ENOUGH_ON_A_GPU = 1024, 16384
+#: What ``max_positions: auto`` stands for outside training, where a position takes little memory.
+UNMEASURED_POSITIONS = 2048
 
 
 @dataclass(frozen=True)
@@ -31,11 +34,13 @@ class Budget:
 
     @classmethod
     def of(
-        cls, size: float | None, max_positions: int | None, *, is_found: bool = False
+        cls, size: float | None, max_positions: MaxPositions, *, is_found: bool = False
     ) -> "Budget":
         """Return a trainer's budget. A size that it has found by trial bounds the rows too."""
         if max_positions is None:
             return cls(size)
+        if max_positions == "auto":
+            return cls(size if is_found else None, UNMEASURED_POSITIONS)
         return cls(size if is_found else None, max_positions, is_strict=True)
 
     def rows_of(self, source: ExampleBatch) -> int:

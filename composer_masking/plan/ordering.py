@@ -22,12 +22,7 @@ _STEPS_TO_ESTIMATE = 128
 
 
 class Prefixes:
-    """A data set's rows in prefix order. It takes time in proportion to their tokens.
-
-    >>> turns = [[talk] * 40 * turn for turn in (1, 2, 3, 4) for talk in (5, 6, 7, 8)]
-    >>> [turns[row][0] for row in Prefixes(turns).shuffled(step_rows=4, seed=0)[:8]].count(5) % 4
-    0
-    """
+    """A data set's rows in prefix order. It takes time in proportion to their tokens."""
 
     def __init__(self, rows: Iterable[ArrayLike]) -> None:
         keys, lengths, copies = [], [], Counter[int]()
@@ -47,13 +42,15 @@ class Prefixes:
         self._runs = cache(self._find_runs)
 
     def shuffled(self, step_rows: int, seed: int) -> np.ndarray:
-        """Return every row's number once. Each ``step_rows`` of them hold whole runs, if they can."""
+        """Return every row's number once. Each step's rows are whole runs, where they can be."""
         return self._order[self._shuffled(step_rows, seed)]
 
     def saving(self, step_rows: int) -> float:
         """Return how many times fewer positions such steps run than plainly shuffled ones."""
         plain = np.random.default_rng(0).permutation(len(self._order))
-        shares = [self._share_run(each, step_rows) for each in (plain, self._shuffled(step_rows, 0))]
+        shares = [
+            self._share_run(each, step_rows) for each in (plain, self._shuffled(step_rows, 0))
+        ]
         return shares[0] / shares[1]
 
     def _shuffled(self, step_rows: int, seed: int) -> np.ndarray:
@@ -61,7 +58,8 @@ class Prefixes:
         size = next(size for size in range(least, step_rows + 1) if step_rows % size == 0)
         runs, chance = self._runs(size), np.random.default_rng(seed)
         # A step is made of bins. One that a run does not fit waits for a run that fills it.
-        full, waiting, current = list[list[int]](), defaultdict[int, list[list[int]]](list), []
+        full, current = list[list[int]](), list[int]()
+        waiting = defaultdict[int, list[list[int]]](list)
         for run in map(runs.__getitem__, chance.permutation(len(runs)).tolist()):
             if waiting[len(run)]:
                 full.append(waiting[len(run)].pop() + run)

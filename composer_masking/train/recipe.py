@@ -14,7 +14,9 @@ from composer_masking.audit.yamls.reading import the_trainer
 from composer_masking.data.settings import MAX_LOST
 from composer_masking.data.summary import Summary
 from composer_masking.errors import MaskingError, counted
+from composer_masking.plan.costs import UNMEASURED_POSITIONS
 from composer_masking.plan.dataset_info import RowKind
+from composer_masking.plan.ordering import WORTH_GROUPING, Prefixes
 from composer_masking.train.folder import CHECKPOINTS, OUTPUT, numbered
 from composer_masking.train.method import Method
 from composer_masking.train.survey import File, Machine, Model
@@ -32,8 +34,6 @@ _NEW_TOKENS = 256
 _PLACES = ("data_files", "hf_name", "hf_kwargs", "split", "sources")
 # A step moves a token's logit by about its rate times the model's width.
 _TOKEN_RATE_TIMES_WIDTH = 3
-# In float32, a position's activations take about this many bytes for each layer and unit of width.
-_BYTES_PER_UNIT = 128
 
 
 class Plain(str):
@@ -74,6 +74,10 @@ class Recipe:
         self.fraction = self.dataset.get("validation_fraction", self._choose_fraction())
         self.evaluates = bool(self.fraction or self.evaluation)
         self.batch_size = _ROWS_PER_DEVICE * max(self.machine.gpus, 1)
+        tokens = (row for file in self.files for row in file.tokens)
+        self.saving = Prefixes(tokens).saving(self.batch_size)
+        is_left_to_it = "group_by_prefix" not in self.dataset and self.dataset.get("shuffle", True)
+        self.groups = bool(is_left_to_it) and self.model.runs_flat and self.saving > WORTH_GROUPING
         examples = math.ceil(sum(file.summary.rows / file.share_read for file in self.files))
         self.steps = math.ceil(examples * (1 - self.fraction) / self.batch_size)
         self.epochs = 1 if self.steps >= 10 else 3
@@ -184,7 +188,9 @@ class Recipe:
         values |= {"data_files": Plain("${variables.data}")} if "data_files" in values else {}
         values |= {"validation_fraction": self.fraction} if self.fraction else {}
         values.setdefault("max_lost", MAX_LOST)
+        values |= {"group_by_prefix": True} if self.groups else {}
         reasons = {
+            "group_by_prefix": "Rows that share a long prefix share a step, where it runs once.",
             "too_long": {
                 "split": "A longer chat or text becomes several examples.",
                 "truncate": "A longer input or answer is cut.",
@@ -229,7 +235,7 @@ class Recipe:
             yield "    beta: 0.1  # A larger one stays nearer to the starting model."
             yield from self._kto_weights()
         yield "  skip_masked_tokens:  # The same gradient, computing only what it needs."
-        yield _line("    max_positions", self._max_positions, "It sets the memory of a step.")
+        yield "    max_positions: auto  # The fastest cut that fits the memory. A number bounds it."
         yield "  gradient_clipping: {clipping_type: norm, clipping_threshold: 1.0}"
 
     def _distillation(self) -> Iterator[str]:
@@ -275,14 +281,12 @@ class Recipe:
         yield _line("max_duration", Plain(f"{self.epochs}ep"), why)
         why = f"Rows in a step, {_ROWS_PER_DEVICE} for each device."
         yield _line("global_train_batch_size", self.batch_size, why)
-        rows = max(1, min(self._positions // self.max_seq_len, _ROWS_PER_DEVICE))
+        rows = max(1, min(UNMEASURED_POSITIONS // self.max_seq_len, _ROWS_PER_DEVICE))
+        yield _line("device_train_microbatch_size", rows, "max_positions takes its place.")
         if not self.machine.gpus:
-            why = "max_positions takes its place."
-            yield _line("device_train_microbatch_size", rows, why)
             yield "precision: fp32  # There is no GPU here."
         else:
-            yield "device_train_microbatch_size: auto  # The most that fits the GPU."
-            yield _line("device_eval_batch_size", rows)
+            yield _line("device_eval_batch_size", _ROWS_PER_DEVICE)
             if self.machine.has_bfloat16:
                 yield "precision: amp_bf16  # The GPU is faster in it."
             else:
@@ -318,22 +322,6 @@ class Recipe:
         return (
             dict.fromkeys(self.model.embeddings, [token]) if is_needed and token is not None else {}
         )
-
-    @property
-    def _max_positions(self) -> int:
-        """The positions that fit, or as many as a row needs that cannot be cut."""
-        if all(model.runs_flat for model in filter(None, [self.model, self.teacher])):
-            return self._positions
-        parts = (1 + self.model.is_seq2seq) * (1 + (self.objective in ("dpo", "kto")))
-        return max(self._positions, parts * self.max_seq_len)
-
-    @property
-    def _positions(self) -> int:
-        """How many positions a microbatch may hold, in half the memory that the weights leave."""
-        room = max(self.machine.memory - self.weight_bytes, 0) / 2
-        fitting = room / (_BYTES_PER_UNIT * self.model.layers * self.model.width)
-        sizes = [*[16384, 8192, 4096] * bool(self.machine.gpus), 2048, 1024, 512]
-        return next((size for size in sizes if size <= fitting), 256)
 
 
 def _line(key: str, value: Any, why: str | None = None) -> str:

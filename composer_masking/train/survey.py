@@ -8,6 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 import transformers
@@ -58,7 +59,6 @@ class Model:
     is_seq2seq: bool
     parameters: int
     context: int
-    layers: int
     width: int
     vocabulary: int
     runs_flat: bool
@@ -107,7 +107,6 @@ class Model:
             is_seq2seq,
             parameters=empty.num_parameters(),
             context=next(filter(None, limits), min(tokenizer.model_max_length, _USUAL_LENGTH)),
-            layers=getattr(text, "num_hidden_layers", 32),
             width=getattr(text, "hidden_size", 4096),
             vocabulary=text.vocab_size,
             runs_flat=family_of(config).trimming == FLAT,
@@ -142,6 +141,8 @@ class File:
     summary: Summary = field(default_factory=Summary)
     #: For each row that has targets, the least ``validation_fraction`` that holds it out.
     draws: list[float] = field(default_factory=list)
+    #: The tokens of each of those that a loader would deal out.
+    tokens: list[np.ndarray] = field(default_factory=list)
 
 
 def needs_a_template(model: Model, dataset: Mapping[str, Any]) -> bool:
@@ -187,4 +188,7 @@ def _survey(source: Source, settings: Settings, tokenizer: Any) -> File:
             fitted = tokenize.fitted(row, whole)
             file.summary.add(fitted)
             file.draws += [tokenize.draw(record, row)] if fitted.targets else []
+            file.tokens += (
+                np.array(each.examples[0].input_ids, np.int32) for each in fitted.pieces()
+            )
     return file

@@ -1,9 +1,13 @@
 import itertools
 import math
+from types import SimpleNamespace
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from composer_masking.plan.costs import Costs
+from composer_masking.plan.cutting import StepTree
 from composer_masking.plan.trimmed import cheapest_cut
 
 
@@ -45,3 +49,34 @@ def test_work_grows_no_faster_than_n_log_n():
         return widths.reads / (rows * math.log(rows))
 
     assert reads(1600) <= reads(160)
+
+
+def costs_of(hidden, inner, **where):
+    config = SimpleNamespace(hidden_size=hidden, intermediate_size=inner)
+    return Costs.of(config, **{"is_sharded": False, **where})
+
+
+def test_a_pass_is_dearer_on_a_gpu_for_a_smaller_model_and_under_fsdp():
+    on_a_cpu, large, small, sharded = (
+        costs_of(2048, 8192, is_on_cpu=True),
+        costs_of(4096, 14336),
+        costs_of(2048, 8192),
+        costs_of(2048, 8192, is_sharded=True),
+    )
+    assert on_a_cpu.microbatch < 100 < large.microbatch < small.microbatch < sharded.microbatch
+
+
+@pytest.mark.parametrize(
+    ("prefix", "limit", "is_on_cpu", "is_kept"),
+    [
+        (24, 1000, False, False),
+        (24, 1000, True, False),
+        (450, 1000, True, True),
+        (1200, 1400, False, True),
+    ],
+)
+def test_a_prefix_is_kept_only_where_that_pays(prefix, limit, is_on_cpu, is_kept):
+    lengths, costs = [prefix + 150] * 16, costs_of(2048, 8192, is_on_cpu=is_on_cpu)
+    pieces = StepTree(lengths, [0] + [prefix] * 15, [prefix] * 16, lengths, costs).cut(limit, 16)
+    assert any(piece.num_readers for piece in pieces) == is_kept
+    assert max(piece.size for piece in pieces) <= limit

@@ -34,6 +34,7 @@ from composer_masking.config import (
     WeightingOptions,
 )
 from composer_masking.data.loader import build_loader, require_few_lost
+from composer_masking.data.prepared import Mixture
 from composer_masking.data.settings import Settings, read_settings
 from composer_masking.data.usage import require_usable
 from composer_masking.errors import MaskingError, MaskingWarning
@@ -42,6 +43,7 @@ from composer_masking.models.driver import ModelDriver
 from composer_masking.objectives.on_policy import OnPolicy
 from composer_masking.plan.dataset_info import DatasetInfo, dataset_info_of, max_seq_len_of
 from composer_masking.plan.examples import read_examples
+from composer_masking.plan.ordering import advice
 
 Progress = Callable[[int, int | None], None]  # Batches done, and how many there are if known.
 
@@ -157,6 +159,11 @@ class Inspection:
         objective = self._options.objective
         sampled = objective.options.max_new_tokens if isinstance(objective, OnPolicy) else 0
         notes = scan.scan(loader, sampled) + (self._notes(epoch, estimate) if is_train else [])
+        if is_train and is_complete and isinstance(dataset, Mixture) and built.sampler.shuffle:
+            saving = (
+                1 if dataset.groups_by_prefix else dataset.prefixes.saving(rows * self.world_size)
+            )
+            notes += filter(None, [advice(saving, f"{where}.dataset.group_by_prefix: true")])
         self._prompts = scan.prompts if is_train else self._prompts
         histograms, lengths = epoch.per_example, scan.lengths
         spread = {"min": 0, "median": 0.5, "p90": 0.9, "max": 1}

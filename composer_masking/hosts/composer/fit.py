@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from composer_masking.config import StepOptions, Unit
+from composer_masking.engine.auto_bound import AutoBound
 from composer_masking.engine.distillation import Distiller
 from composer_masking.engine.losses import StepLoss
 from composer_masking.engine.planner import Planner
@@ -25,7 +26,7 @@ from composer_masking.hosts.composer.inference import LossInference
 from composer_masking.hosts.composer.link import TrainerLink
 from composer_masking.hosts.composer.memory import MemoryWatch
 from composer_masking.hosts.composer.tuning import ComposerVerbs, log_completions
-from composer_masking.plan.columns import take_rows
+from composer_masking.plan.columns import take_rows, tensors_in, width_of
 from composer_masking.plan.costs import Budget
 from composer_masking.plan.examples import ExampleBatch
 from composer_masking.plan.plan import Plan
@@ -42,6 +43,9 @@ class Fit:
         self._max_positions, skipping = options.skipping.max_positions, options.skipping
         readers = partial(readers_of_training, state, self.driver)
         self.host = ComposerHost(state, self.data_spec, readers)
+        self._auto: AutoBound | None = None
+        if self._max_positions == "auto":
+            self._auto = self.host.bound = AutoBound(self.host, self.driver)
         self.inference = LossInference(self.weighting)
         has_terms = bool(options.distillation or options.objective)
         self.memory = MemoryWatch(state, link, has_terms=has_terms)
@@ -80,9 +84,14 @@ class Fit:
 
     def plan(self, batch: Any) -> tuple[Plan, StepLoss | None]:
         """Plan the device batch with the other ranks. Return the plan, and any objective's loss."""
-        planner, (budget, may_skip), step_loss = self.planner, self._limits(), None
+        planner, step_loss = self.planner, None
         planner.stages.rescan()
         planner.measure(lambda: self._pieces(batch)[0], self.data_spec.microbatch_transforms)
+        if self._auto is not None:
+            sizes = [width_of(batch), max(map(Tensor.numel, tensors_in(batch)), default=0)]
+            columns = zip(*self.host.ranks.gather(sizes), strict=True)
+            self._auto.choose(planner.stages, *(int(max(column)) for column in columns))
+        budget, may_skip = self._limits()
 
         def make_plan(mappings: Sequence[Any], may_move: bool) -> Plan:
             (rows,) = mappings
@@ -101,7 +110,10 @@ class Fit:
                 "them different shapes",
                 "set trim_padding: false in skip_masked_tokens",
             )
-        return self.memory.guard(plan), step_loss
+        if self.state.auto_microbatching:  # Composer then repeats a step that runs out of memory.
+            return self.memory.guard(plan), step_loss
+        can_meet = self.link.averages_only_once and self.state.tp_config is None
+        return self.host.bound.watch(plan, can_meet=can_meet), step_loss
 
     def stock_microbatches(self, plan: Plan) -> int:
         """Return how many microbatches Composer would have cut these rows into."""
@@ -143,8 +155,10 @@ class Fit:
 
     def _limits(self) -> tuple[Budget, bool]:
         size, is_found = self.state.device_train_microbatch_size, self.state.auto_microbatching
-        budget = self.link.budget or Budget.of(size, self._max_positions, is_found=bool(is_found))
-        return budget, not self.memory.is_on or self._max_positions is not None
+        budget = Budget.of(size, self._max_positions, is_found=bool(is_found))
+        if self._auto is not None:
+            budget = replace(budget, positions=self._auto.positions)
+        return self.link.budget or budget, not self.memory.is_on or self._max_positions is not None
 
     def _transform(self, batch: Any) -> Any:
         # Composer skips this for the batches that a resumed run has already seen.

@@ -11,6 +11,7 @@ from composer.core import Precision, get_precision_context
 from composer.core.data_spec import default_split_batch
 from composer.distributed.shared_utils import generate_oom_hook
 from composer.utils import dist
+from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import Metric
 
 from composer_masking.config import Stage
@@ -76,7 +77,7 @@ class ComposerHost(Host):
         self.cuts_batches = (
             data_spec is not None and data_spec.split_batch is not default_split_batch
         )
-        self._data_spec = data_spec
+        self._data_spec, self.optimizers = data_spec, state.optimizers
         self._has_transforms = data_spec is not None and has_microbatch_transforms(data_spec)
         self.positions_multiple = FP8_MULTIPLE if state.precision == Precision.AMP_FP8 else 1
 
@@ -143,6 +144,12 @@ class ComposerHost(Host):
     def before_collective(self) -> None:
         if self._state.dataloader is self._state.train_dataloader:
             retry_if_any_rank_is_out_of_memory(self._state)
+            self.bound.meet()
+
+    def before_watched_passes(self) -> None:
+        if isinstance(self._state.model, DistributedDataParallel):
+            # A forward pass that has failed on one rank leaves DDP's ranks at odds about this.
+            self._state.model.require_forward_param_sync = True
 
 
 def ranks_of(state: State) -> Ranks:

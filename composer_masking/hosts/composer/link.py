@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import composer
 from composer import DataSpec, Evaluator, Event, Logger, State, Trainer
 from composer.callbacks import CheckpointSaver
+from composer.distributed import DDPSyncStrategy
 from composer.distributed.shared_utils import generate_oom_hook
 from composer.trainer import trainer as trainer_module
 from composer.utils import load_checkpoint, maybe_create_object_store_from_uri, parse_uri
@@ -37,6 +38,7 @@ MICROBATCH = "microbatch"
 SUPPORTED_COMPOSER = "mosaicml>=0.32.1,<0.33"
 TRAINER_NAMES = (
     "_compute_and_log_metrics",
+    "_ddp_sync_strategy",
     "_eval_loop",
     "_iter_dataloader",
     "_original_model",
@@ -194,6 +196,11 @@ class TrainerLink:
     @property
     def accumulates_on_tokens(self) -> bool:
         return self._trainer.accumulate_train_batch_on_tokens
+
+    @property
+    def averages_only_once(self) -> bool:
+        """Whether DDP makes no collective in the backward passes before a step's last."""
+        return self._trainer._ddp_sync_strategy != DDPSyncStrategy.MULTI_AUTO_SYNC
 
     def replace_data_spec(self, **functions: Callable[..., Any]) -> None:
         """Accumulate on tokens, by a copy of the user's DataSpec with these functions replaced."""

@@ -17,6 +17,7 @@ import torch
 from composer import Event, State
 from torch import Tensor
 
+from composer_masking.engine.auto_bound import RepeatStep
 from composer_masking.engine.finiteness import conclude
 from composer_masking.engine.losses import StepLoss
 from composer_masking.engine.model_pass import ModelPass
@@ -61,15 +62,18 @@ class RetryStep(Exception):
 
 
 def train_step(fit: Fit, loop: MicrobatchLoop) -> Any:
-    """Run the step, and again whenever something about the loss had to be measured first."""
+    """Run the step, and again if the loss had to be measured first, or memory has run out."""
     retried, stages = RetryReason.NONE, fit.planner.stages
     while True:
         shows_graph = retried & RetryReason.GRAPH
         try:
-            with torch.compiler.set_stance("force_eager") if shows_graph else nullcontext():
+            eager = torch.compiler.set_stance("force_eager") if shows_graph else nullcontext()
+            with eager, fit.host.bound.recovering():
                 return loop.run(_step(fit, loop, DeferredErrors(retried)))
         except RetryStep as retry:
             retried |= retry.reasons
+        except RepeatStep:
+            pass
         if retried & RetryReason.INPUTS:
             stages.turn_off("remove_padding", "a callback changes a microbatch's inputs")
         if retried & RetryReason.LOGITS:
@@ -84,8 +88,11 @@ def _step(fit: Fit, loop: MicrobatchLoop, deferred: DeferredErrors) -> StepGener
     whole, stages = fit.state.batch, fit.planner.stages
     loop.microbatches[:] = [whole] * len(plan.microbatches)  # Each is set in its turn.
     ruled_out = stages.ruled_out
-    with fit.planner.running(plan, 0, fit.stock_microbatches(plan)) as step:
+    bound = fit.host.bound
+    with bound.checkpointing(), fit.planner.running(plan, 0, fit.stock_microbatches(plan)) as step:
         for index, microbatch in enumerate(plan.microbatches):
+            if index == plan.num_microbatches - 1:
+                bound.meet(is_last=True)
             loop.microbatches[index] = microbatch.batch
             with _metrics_ignoring_fillers(fit.state, microbatch):
                 guard = TargetGuard(microbatch.batch, fit.weighting, deferred)
@@ -123,7 +130,7 @@ def _forward(
     input_guard.check(batch)
     fit.planner.stages.watch_hooks()
     spec = step_loss.spec if step_loss else step.loss_spec(batch, microbatch)
-    retry_if_any_rank_is_out_of_memory(state)
+    fit.host.before_collective()  # DDP's forward pass may make one.
     loss_mask = traced_loss_mask(fit.driver, plan, microbatch, batch, run.device)
     batch = head.with_labels(inject_loss_mask(batch, loss_mask, to="forward"), microbatch)
     guard = TargetGuard(batch, fit.weighting, deferred)

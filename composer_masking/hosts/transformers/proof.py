@@ -39,7 +39,7 @@ from composer_masking.hosts.transformers.switches import (
 from composer_masking.hosts.transformers.trainer_engine import shifts_labels
 from composer_masking.masks import MaskRule, get_token_labels, real_positions
 from composer_masking.models.facts import ModelFacts
-from composer_masking.models.switches import in_mode, without_dropout
+from composer_masking.models.switches import in_mode, without_checkpointing, without_dropout
 from composer_masking.patching import inherits, patched
 from composer_masking.plan.documents import unpack
 from composer_masking.plan.examples import read_examples
@@ -291,9 +291,8 @@ def _with_a_float64_body(model: nn.Module) -> Iterator[None]:
             ["_attn_implementation_internal", "_experts_implementation_internal"], "eager"
         )
         stack.enter_context(patched(facts.config, **plain))
-        for module in body.modules():  # A layer that ran again would find its own weights back.
-            if getattr(module, "gradient_checkpointing", False):
-                stack.enter_context(patched(module, gradient_checkpointing=False))
+        # A layer that ran again would find its own weights back.
+        stack.enter_context(without_checkpointing(body))
         yield
 
 

@@ -11,7 +11,7 @@ from composer_masking.patching import inherits
 
 _SEAMS = """
     train log get_batch_samples training_step prediction_step compute_loss compute_loss_func
-    compute_loss_context_manager label_smoother _prepare_inputs _prepare_input
+    compute_loss_context_manager label_smoother _prepare_inputs _prepare_input _get_train_sampler
     """.split()
 _SFT_SEAMS = ("_metrics", "_total_train_tokens")
 

@@ -48,7 +48,10 @@ def advice_on_grouping(trainer: Any) -> str | None:
     is_stored = isinstance(rows, list) or _is_plain_arrow(rows)
     if not is_stored or len(rows) > _MOST_ROWS_FOR_ADVICE or _why_not_groupable(trainer):
         return None
-    sampler = GroupedSampler(trainer)
+    try:
+        sampler = GroupedSampler(trainer)
+    except (TypeError, ValueError):  # The collator makes tokens of something else.
+        return None
     return advice(sampler.prefixes.saving(sampler.step_rows), "group_by_prefix=True")
 
 

@@ -10,6 +10,7 @@ from torch import nn
 from tqdm import tqdm
 
 from composer_masking.batches import Batch
+from composer_masking.config import MaxPositions
 from composer_masking.distributed import Ranks
 from composer_masking.errors import MaskingError, counted
 from composer_masking.hosts.transformers.own_loss.rows import labelled
@@ -21,11 +22,13 @@ from composer_masking.models.facts import ModelFacts
 class Tally:
     """The counts of one run. All ranks must make each call."""
 
-    def __init__(self, trainer: Any, max_positions: int | None) -> None:
+    def __init__(self, trainer: Any, max_positions: MaxPositions) -> None:
         self._trainer, self._max_positions = trainer, max_positions
         self._ranks = Ranks.world(trainer.args.device)
         #: The stages that the engine's latest step had on.
         self.stages: tuple[str, ...] = ()
+        #: What the opening line is to recommend.
+        self.advice: str | None = None
         self._totals, self._unlogged = Counter[str](), list[dict[str, int]]()
         self._so_far: list[dict[str, int]] = []  # Of a step that is being handed back.
 
@@ -39,17 +42,19 @@ class Tally:
     def note(self, counts: dict[str, int], stages: tuple[str, ...]) -> None:
         """Note a step that the engine has run, with the counts of all ranks."""
         if self._totals["steps"] == self._totals["handed_back"]:
-            most = self._max_positions
-            bound = (
-                f"{most:,} positions" if most else "as many positions as the step's largest batch"
-            )
-            self._say(f"on: {', '.join(stages)}. A microbatch has at most {bound}.")
+            sentences = [f"on: {', '.join(stages)}."]
+            if isinstance(most := self._max_positions, int):
+                sentences += [f"A microbatch has at most {most:,} positions."]
+            elif most is None:
+                sentences += ["No microbatch is larger than the step's largest batch."]
+            sentences += [f"{self.advice[0].upper()}{self.advice[1:]}."] if self.advice else []
+            self._say(" ".join(sentences))
         self.stages = stages
         self._add(counts)
 
     def hand_back(self, counts: list[dict[str, int]], reason: str, *, is_last: bool) -> None:
         """Note this rank's batches before the trainer's own code runs them."""
-        if most := self._max_positions:
+        if isinstance(most := self._max_positions, int):
             (largest,) = max(self._ranks.gather([max(each["body_positions"] for each in counts)]))
             if largest > most:
                 raise MaskingError(

@@ -12,7 +12,7 @@ from composer_masking.batches import Batch
 from composer_masking.config import IGNORE_INDEX, SkipOptions
 from composer_masking.distributed import Ranks
 from composer_masking.engine.engine import Engine, StepResult
-from composer_masking.engine.inputs import as_the_engine_runs_it
+from composer_masking.engine.inputs import as_the_engine_runs_it, on_the_cpu
 from composer_masking.engine.planner import Planner
 from composer_masking.engine.router import ROUTER_GROUP
 from composer_masking.engine.stages import KNOWN_INPUTS
@@ -45,7 +45,8 @@ class TrainerEngine(Engine):
         self.router_weight: RouterWeight | None = None
         self._num_groups = 1
         with own_forwards(model):
-            super().__init__(model, scaler=trainer.accelerator.scaler, **asdict(options))
+            parts = {"optimizer": trainer.optimizer, "scaler": trainer.accelerator.scaler}
+            super().__init__(model, **parts, **asdict(options))
             self.host.name, self.facts = "attach", self.driver.facts
 
     def why_not_cheaper(self, batches: list[Batch]) -> str | None:
@@ -53,7 +54,6 @@ class TrainerEngine(Engine):
         is_fused, wanted = has_a_fused_loss(self.model), self._skipping
         with self._as_the_trainer_would(), self._lent(is_trained=True) as planner:
             stages = planner.stages
-            self.driver.rescan()
             for batch in batches:
                 unknown = self.inputs_of(batch).keys() - KNOWN_INPUTS
                 if keys := unknown | {key for key in _LOSS_KEYS if batch.get(key) is not None}:
@@ -98,7 +98,7 @@ class TrainerEngine(Engine):
 
     def run(self, batches: list[Batch], num_items: Any) -> StepResult:
         """Add the gradient that ``training_step`` would for each batch, and TRL's metrics."""
-        trainer = self.trainer
+        trainer, (batches, num_items) = self.trainer, on_the_cpu((batches, num_items))
         self._num_steps = trainer.state.global_step
         with self._as_the_trainer_would():
             rows, scale, num_labels = self._weighted(batches, num_items)

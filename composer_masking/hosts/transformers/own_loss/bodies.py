@@ -20,9 +20,10 @@ from composer_masking.engine.planner import Planner
 from composer_masking.engine.runner import ModelRunner
 from composer_masking.engine.slots import slots_of
 from composer_masking.errors import MaskingWarning
-from composer_masking.hosts.transformers.own_loss.rows import ROW_KEYS
+from composer_masking.hosts.transformers.own_loss.rows import ROW_KEYS, Reading, labelled
 from composer_masking.hosts.transformers.switches import frozen_models, own_forwards
 from composer_masking.patching import patched
+from composer_masking.plan.columns import width_of
 from composer_masking.plan.costs import Budget, Costs
 from composer_masking.plan.plan import Plan
 
@@ -81,7 +82,7 @@ class BodyEngine(Engine):
             self._own_forwards(model),
             warnings.catch_warnings(action="ignore", category=MaskingWarning),
         ):
-            super().__init__(model, **asdict(options))
+            super().__init__(model, optimizer=trainer.optimizer, **asdict(options))
             self._drivers = [self.driver, *map(LoopDriver, self.frozen)]
         self.host.name, self.host.ranks = "attach", Ranks.world(trainer.args.device)
         self.bodies: list[nn.Module] = [each.facts.module.base_model for each in self._drivers]
@@ -129,9 +130,24 @@ class BodyEngine(Engine):
         with self._bare_models():
             return self.driver.is_cross_entropy
 
-    def plan_rows(self, mappings: Sequence[Batch], largest: int) -> Plan:
-        """Plan as few microbatches as fit, where by default they have ``largest`` positions."""
-        self._largest = largest
+    def bound_by(self, readings: Sequence[Reading], largest: int) -> bool:
+        """Set the bound, which by default is ``largest``. Return whether the user's is lower."""
+        self._positions = self.max_positions or largest
+        if self._auto is not None:
+            mappings = [rows.mapping for reading in readings for rows in reading.rows]
+            tokens = sum(mapping["labels"].numel() for mapping in mappings)
+            logit_rows = max(labelled(each.batch)[0]["input_ids"].numel() for each in readings)
+            sizes = self.host.ranks.gather([max(map(width_of, mappings)), tokens, logit_rows])
+            width, tokens, logit_rows = (int(max(each)) for each in zip(*sizes, strict=True))
+            with self._bare_models():
+                self._planner.measure(lambda: mappings[0])
+                self._auto.choose(self._planner.stages, width, tokens, logit_rows)
+                shortest = 0 if self._planner.stages.cuts_rows() else width
+            self._positions = max(self._auto.positions, shortest)
+        return self._positions < largest
+
+    def plan_rows(self, mappings: Sequence[Batch]) -> Plan:
+        """Plan as few microbatches as fit the bound."""
         with self._bare_models():
             return self._plan(self._planner, mappings, may_move=False, reads_logprobs=True)
 
@@ -212,8 +228,11 @@ class BodyEngine(Engine):
             runners += [ModelRunner(host, driver, skipping, role=role, is_sharded=is_sharded)]
         return Planner(host, self.driver, self._weighting, skipping, runners, trains=is_trained)
 
+    def _choose_the_bound(self, planner: Planner, width: int, tokens: int) -> None:
+        """It is chosen for the whole step, and not for each span."""
+
     def _budget(self, largest: int) -> Budget:
-        return Budget(None, self.max_positions or self._largest, is_strict=True)
+        return Budget(None, self._positions, is_strict=True)
 
     def _autocast(self) -> AbstractContextManager[Any]:
         return self._trainer.accelerator.autocast() if self.autocasts else nullcontext()

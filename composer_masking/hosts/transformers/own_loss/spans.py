@@ -30,7 +30,7 @@ class Span:
     bit, as they do without us, and DPO's first rewards are exactly 0.
     """
 
-    def __init__(self, engine: BodyEngine, readings: Sequence[Reading], largest: int) -> None:
+    def __init__(self, engine: BodyEngine, readings: Sequence[Reading]) -> None:
         self._engine, self.readings = engine, readings
         #: For each kind of rows, the plan, and how many states come before each batch's.
         self.plans: list[Plan] = []
@@ -39,7 +39,7 @@ class Span:
             offsets = [0, *accumulate(int(rows.mapping[SLOT].max()) for rows in kind)]
             pairs = zip((rows.mapping for rows in kind), offsets, strict=False)
             mappings = [{**mapping, SLOT: mapping[SLOT] + offset} for mapping, offset in pairs]
-            self.plans.append(engine.plan_rows(mappings, largest))
+            self.plans.append(engine.plan_rows(mappings))
             self._offsets.append(offsets)
         self.ruled_out = engine.ruled_out
         self._trained: States | None = None
@@ -131,14 +131,14 @@ class Span:
 
 
 def cheapest_spans(
-    engine: BodyEngine, readings: Sequence[Reading], largest: int, frozen_passes: int
+    engine: BodyEngine, readings: Sequence[Reading], frozen_passes: int
 ) -> list[Span]:
     """Return the whole step as one span, or shorter spans that each need only one pass."""
-    whole, size = Span(engine, readings, largest), len(readings)
+    whole, size = Span(engine, readings), len(readings)
     while size > 1 and not whole.is_one_pass:
         size, spans = math.ceil(size / 2), list[Span]()
         for start in range(0, len(readings), size):
-            spans.append(Span(engine, readings[start : start + size], largest))
+            spans.append(Span(engine, readings[start : start + size]))
             if not spans[-1].is_one_pass:
                 break
         else:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from composer_masking.batches import Batch
 from composer_masking.config import SkipOptions
 from composer_masking.distributed import Ranks
+from composer_masking.engine.auto_bound import RepeatStep
 from composer_masking.engine.finiteness import conclude
 from composer_masking.hosts.transformers.losses import is_known_code, is_trls, what_its_loss_reads
 from composer_masking.hosts.transformers.own_loss.bodies import BodyEngine
@@ -164,13 +165,19 @@ class OwnLossSteps:
         return step
 
     def _run_step(self, model: nn.Module, num_items: Any, batches: Sequence[Batch]) -> Tensor:
-        state = copy_of_state(self._trainer)
+        state, reason = copy_of_state(self._trainer), None
         try:
-            return torch.stack(self._train(model, num_items, batches)).sum()
-        except HandBack as reason:
-            self._tally.hand_back(self._counts_of(batches), str(reason), is_last=True)
+            with self._engine_of(model).host.bound.recovering():
+                return torch.stack(self._train(model, num_items, batches)).sum()
+        except HandBack as error:
+            reason = str(error)
+        except RepeatStep:
+            pass
         vars(self._trainer).update(state)
         model.zero_grad(set_to_none=True)
+        if reason is None:
+            return self._run_step(model, num_items, batches)
+        self._tally.hand_back(self._counts_of(batches), reason, is_last=True)
         step, losses = self._loss_step(model, num_items, len(batches)), []
         for number, batch in enumerate(batches, 1):
             with self._engine_of(model).host.gradient_sync(is_last=number == len(batches)):
@@ -182,18 +189,21 @@ class OwnLossSteps:
     ) -> list[Any]:
         engine, trainer, losses = self._engine_of(model), self._trainer, list[Any]()
         with self._reading("training", engine, batches) as (readings, largest, spans):
-            spans += cheapest_spans(engine, readings, largest, self._frozen_passes)
+            is_bounded = engine.bound_by(readings, largest)
+            spans += cheapest_spans(engine, readings, self._frozen_passes)
             counts = self._tally.sum(self._counts_of(batches))
             theirs = work_of(engine, counts["body_positions"], len(batches), self._frozen_passes)
             is_cheaper = cost_of(engine, self._frozen_passes, spans) <= theirs
-            if not (is_cheaper or is_a_trial or largest > (engine.max_positions or largest)):
+            if not (is_cheaper or is_a_trial or is_bounded):
                 raise HandBack("its batches have next to nothing to skip")
-            step = self._loss_step(model, num_items, len(batches))
+            step, host = self._loss_step(model, num_items, len(batches)), engine.host
             for number, span in enumerate(spans):
                 seed = hash(
                     (trainer.args.seed, trainer.state.global_step, self._ranks.rank, number)
                 )
-                with engine.host.gradient_sync(is_last=span is spans[-1]):
+                # The trainer's loss makes collectives of its own.
+                host.bound.watch(span.plans[0], can_meet=False)
+                with host.gradient_sync(is_last=span is spans[-1]), host.bound.checkpointing():
                     losses += span.train(step, seed, has_routers=self._reads_routers(engine))
             self._frozen_passes = int(self._ranks.gather([span.passes_without_gradients])[0][0])
         if not is_a_trial:
@@ -250,8 +260,9 @@ class OwnLossSteps:
             with self._reading(use, engine, batches) as (readings, largest, spans):
                 # GRPO scores all its samples in one call, a few rows at a time.
                 rows = len(readings[0].rows[0].mapping["labels"])
-                largest = largest * min(batch.get("batch_size") or rows, rows) // rows
-                spans.append(Span(engine, readings, largest))
+                at_once = min(batch.get("batch_size") or rows, rows)
+                engine.bound_by(readings, largest * at_once // rows)
+                spans.append(Span(engine, readings))
                 return spans[0].score(loss)
 
         state = copy_of_state(self._trainer)
@@ -307,7 +318,8 @@ class OwnLossSteps:
         trainer, engine = self._trainer, self._engine_of(model)
         if use not in self._verdicts:
             with self._reading(use, engine, [batch]) as (readings, largest, spans):
-                spans.append(Span(engine, readings, largest))  # This ends the start-up check.
+                engine.bound_by(readings, largest)
+                spans.append(Span(engine, readings))  # This ends the start-up check.
             batches = [excerpt(batch, 4), excerpt(batch, 2)]
             trains = use == "training"
             reason = difference(trainer, engine, batches, own, ours, trains=trains)

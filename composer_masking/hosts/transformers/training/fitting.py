@@ -172,8 +172,8 @@ class Run(transformers.TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         trainer, config = self._trainer, self.config
         self._models.place_the_frozen(self._ranks.device, shards=trainer.is_fsdp_enabled)
-        scaler = trainer.accelerator.scaler
-        self._stepper = Stepper(trainer.model_wrapped, self._models, self._options, config, scaler)
+        parts = config, trainer.accelerator.scaler, trainer.optimizer
+        self._stepper = Stepper(trainer.model_wrapped, self._models, self._options, *parts)
         transformers.set_seed(config["seed"] + self._ranks.rank)  # For each rank's own dropout.
         if self._resumed is not None:
             self._resume(self._resumed)

@@ -69,7 +69,8 @@ def shard(model: Any) -> Any:
 class _LoadersEngine(Engine):
     """An engine for batches of our loader, whose other columns are not for the model."""
 
-    budget: Budget
+    #: With None, the engine chooses.
+    budget: Budget | None
     #: That of the latest step.
     latest_plan: Plan
 
@@ -78,7 +79,7 @@ class _LoadersEngine(Engine):
         return HuggingFaceDriver(self.host.module)
 
     def _budget(self, largest: int) -> Budget:
-        return self.budget
+        return self.budget or super()._budget(largest)
 
     def _accumulate(self, planner: Any, plan: Plan, *args: Any) -> Any:
         self.latest_plan = plan
@@ -95,6 +96,7 @@ class Stepper:
         options: StepOptions,
         config: Mapping[str, Any],
         scaler: Any = None,
+        optimizer: Any = None,
     ) -> None:
         self._seed, self._dtype = config["seed"], loading.AUTOCAST_TYPES.get(config["precision"])
         self.objective: Objective | None = options.objective
@@ -105,21 +107,24 @@ class Stepper:
             vars(options.distillation) | {"teacher": models.teacher} if models.teacher else {}
         )
         with own_forwards(model):
-            self.engine = _LoadersEngine(model, scaler=scaler, **shared, **teaching)
+            self.engine = _LoadersEngine(
+                model, scaler=scaler, optimizer=optimizer, **shared, **teaching
+            )
             driver, self._reference = self.engine.driver, None
         if models.reference is not None:
             self._reference = reference = _LoadersEngine(models.reference, **shared)
             require_same_kind(driver, reference.driver, "reference")
             vocabulary = shared_vocabulary(driver, reference.driver, "reference")
+            reference._auto = self.engine._auto  # The same cut gives equal weights equal results.
             self.engine.vocabulary = reference.vocabulary = vocabulary
         self.engine.host.name = "skip_masked_tokens"
         self.engine.host.sampling_option = "sampling_batch_size"
         size, most = config["device_train_microbatch_size"], options.skipping.max_positions
         length = config["train_loader"]["dataset"]["max_seq_len"] * (1 + driver.has_decoder)
         positions = int(length * (1 if size == "auto" else size))
-        self.bound_by(Budget(None, most or positions, is_strict=most is not None))
+        self.bound_by(None if most else Budget(None, positions))
 
-    def bound_by(self, budget: Budget) -> None:
+    def bound_by(self, budget: Budget | None) -> None:
         for engine in filter(None, [self.engine, self._reference]):
             engine.budget = budget
 

@@ -14,6 +14,7 @@ from tests.hosts.composer.test_parallelism import SETUPS, train_under
 from tests.models.test_families import TREE, expected
 from tests.support import batches, tiny
 from tests.support.marks import quick_only
+from tests.support.memory import running_out_past
 from tests.support.ranks import is_last_rank
 from tests.support.reference import count_prefixes, list_targets
 from tests.support.runs import TOLERANCE, assert_exact, assert_refused
@@ -128,6 +129,20 @@ def test_a_step_that_runs_out_of_memory_starts_afresh(on_ranks):
         assert run.last("trainer/device_train_microbatch_size") == 2
         assert run.last("tokens/step/loss_generating") == len(list_targets(TREE))
         assert max(width for _, width in run.shapes) <= 9
+
+
+def train_on_a_small_card(moment):
+    with running_out_past(20, moment) as sizes:
+        run = train("llama", [TREE, TREE], at_most("auto"), eval_dataloader=evaluator(TREE))
+    assert sizes[0] > 20
+    return run
+
+
+@pytest.mark.parametrize("moment", ["forward", "backward"])
+def test_auto_repeats_a_step_that_runs_out_of_memory(on_ranks, moment):
+    runs = on_ranks(train_on_a_small_card, moment)
+    assert_exact(runs, expected("llama", TREE))
+    assert all(run.last("tokens/step/loss_generating") == len(list_targets(TREE)) for run in runs)
 
 
 def test_a_resumed_run_with_dropout_goes_on_as_if_it_had_not_stopped(tmp_path):

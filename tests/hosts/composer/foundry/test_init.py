@@ -43,7 +43,7 @@ def test_the_layout_gives_the_objective_and_llmfoundry_runs_it(tiny_hub, model, 
     said = init(tiny_hub / model, rows).stderr
     assert written()["algorithms"] == {
         **algorithm,
-        "skip_masked_tokens": {"max_positions": 2048},
+        "skip_masked_tokens": {"max_positions": "auto"},
         "gradient_clipping": {"clipping_type": "norm", "clipping_threshold": 1},
     }
     assert f"{len(rows)} rows" in said and "0 targets (0%) would be lost" in said
@@ -76,7 +76,7 @@ def test_rows_stay_whole_up_to_the_models_context(long_model, row, length):
     assert "0 targets (0%) would be lost" in init(long_model, [*CHATS, row]).stderr
     config = written()
     assert config["max_seq_len"] == length
-    assert config["algorithms"]["skip_masked_tokens"] == {"max_positions": 2048}
+    assert config["algorithms"]["skip_masked_tokens"] == {"max_positions": "auto"}
 
 
 def test_what_would_be_lost_is_said(tiny_hub):
@@ -99,7 +99,7 @@ def test_the_choices_for_gpus(tiny_hub, monkeypatch, machine, precision, shards)
     init(tiny_hub / "llama", CHATS)
     config = validate(written(), "train")
     assert (config["precision"], "fsdp_config" in config) == (precision, shards)
-    assert config["device_train_microbatch_size"] == "auto"
+    assert config["algorithms"]["skip_masked_tokens"] == {"max_positions": "auto"}
     assert config["global_train_batch_size"] == 8 * machine.gpus
 
 

@@ -1,0 +1,45 @@
+"""A device with little memory: as the library finds it, and as a pass does."""
+
+import contextlib
+from unittest import mock
+
+import torch
+
+from composer_masking.engine.auto_bound import AutoBound
+from composer_masking.engine.memory import Footprint
+from composer_masking.engine.model_pass import ModelPass
+from tests.support.ranks import is_last_rank
+
+
+def with_room_for(positions):
+    """Leave the memory for about so many positions without checkpointing."""
+    own = Footprint.measure
+
+    def measure(host, driver):
+        footprint = own(host, driver)
+        room.return_value = footprint.fixed + positions * footprint.position
+        return footprint
+
+    stack = contextlib.ExitStack()
+    room = stack.enter_context(mock.patch("composer_masking.engine.auto_bound.room_for_a_pass"))
+    stack.enter_context(mock.patch.object(Footprint, "measure", measure))
+    return stack
+
+
+@contextlib.contextmanager
+def running_out_past(positions, moment="backward"):
+    """On the last rank, fail in each larger microbatch of a step. Yield the sizes that ran."""
+    sizes, watch, own = [], AutoBound.watch, getattr(ModelPass, moment)
+
+    def run(model_pass):
+        if watched.called:
+            sizes.append(model_pass.microbatch.body_positions)
+            if sizes[-1] > positions and is_last_rank():
+                raise torch.OutOfMemoryError("CUDA out of memory")
+        return own(model_pass)
+
+    with (
+        mock.patch.object(AutoBound, "watch", autospec=True, side_effect=watch) as watched,
+        mock.patch.object(ModelPass, moment, run),
+    ):
+        yield sizes
