@@ -88,7 +88,9 @@ def _require_integer(name: str, value: Any) -> int:
 
 def _require_bound(name: str, value: Any) -> Any:
     if isinstance(value, str) and value != "auto":
-        raise MaskingError(f"{name} is {value!r}", "use auto, or a whole number without quotes")
+        raise MaskingError(
+            f"{name} is {value!r}", "use a positive whole number without quotes, or auto"
+        )
     return value if value == "auto" else require_count(name, value)
 
 

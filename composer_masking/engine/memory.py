@@ -17,7 +17,7 @@ from composer_masking.engine.host import Host
 from composer_masking.errors import MaskingError, describe_error
 from composer_masking.heads.base import find_logits
 from composer_masking.models.driver import ModelDriver
-from composer_masking.models.facts import shape_of
+from composer_masking.models.facts import vocabulary_of
 from composer_masking.models.switches import in_mode, without_checkpointing
 from composer_masking.precision import narrowest
 
@@ -60,7 +60,8 @@ class Footprint:
             one, two, long = (_saved_bytes(host, driver, *shape) for shape in shapes)
         except Exception as error:
             raise _unmeasurable(f"on a made-up row it failed: {describe_error(error)}") from error
-        config, (vocabulary, hidden) = facts.layer_config, shape_of(head)
+        config, vocabulary = facts.layer_config, vocabulary_of(head) or facts.config.vocab_size
+        hidden = getattr(config, "hidden_size", None) or config.d_model
         layers, saved = getattr(config, "num_hidden_layers", 1), max(two - one, width) / width
         heads = getattr(config, "num_attention_heads", 1)
         keys = 2 * (getattr(config, "num_key_value_heads", None) or heads)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -86,9 +85,8 @@ def chunks(pending: PendingLogits, count: int, copies: int = 1) -> list[slice]:
         size = min(size, max(_CPU_CHUNK_BYTES // target_bytes, _CPU_CHUNK_TARGETS))
     else:  # Its tensors then take about as much as the weight.
         size = max(size, min(weight.shape[1] // (4 * copies), _GPU_CHUNK_TARGETS))
-    num_chunks = math.ceil(count / size)
-    bounds = (count * at // (num_chunks or 1) for at in range(num_chunks + 1))
-    return [slice(*ends) for ends in pairwise(bounds)]
+        size = math.ceil(count / math.ceil(count / size)) if count else size
+    return [slice(start, start + size) for start in range(0, count, size)]
 
 
 def score_in_chunks(pending: PendingLogits, targets: Targets, spec: LossSpec) -> ChunkResults:

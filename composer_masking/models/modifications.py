@@ -120,6 +120,9 @@ class Fingerprint:
         self._ids: list[int] = []
         self._held: list[Any] = []
 
+    def __reduce__(self) -> Any:
+        return Fingerprint, ()  # A copy of the model has other ids.
+
     def has_changed(self, modules: Sequence[nn.Module], config: Any) -> bool:
         classes = {
             base: None for kind in dict.fromkeys(map(type, modules)) for base in kind.__mro__

@@ -32,7 +32,7 @@ def running_out_past(positions, moment="backward"):
     sizes, watch, own = [], AutoBound.watch, getattr(ModelPass, moment)
 
     def run(model_pass):
-        if watched.called:
+        if watched.called and torch.is_grad_enabled():
             sizes.append(model_pass.microbatch.body_positions)
             if sizes[-1] > positions and is_last_rank():
                 raise torch.OutOfMemoryError("CUDA out of memory")

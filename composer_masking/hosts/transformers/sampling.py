@@ -22,7 +22,8 @@ class GroupedSampler(Sampler[int]):
         require_groupable(trainer)
         args, self._rows = trainer.args, trainer.train_dataset
         self._seed = args.seed if args.data_seed is None else args.data_seed
-        self._ranks, self._batch_rows, self._epoch = args.world_size, args.train_batch_size, 0
+        self._trainer, self._ranks = trainer, args.world_size
+        self._batch_rows = args.train_batch_size
         self.step_rows = self._ranks * self._batch_rows * args.gradient_accumulation_steps
         self.prefixes = Prefixes(_tokens_in(self._rows, _column_of(trainer)))
 
@@ -30,11 +31,10 @@ class GroupedSampler(Sampler[int]):
         return len(self._rows)
 
     def __iter__(self) -> Iterator[int]:
-        order = self.prefixes.shuffled(self.step_rows, self._seed + self._epoch)
+        # Some releases of Accelerate give `set_epoch` a 0 once they have skipped batches.
+        epoch = int(self._trainer.state.epoch or 0)
+        order = self.prefixes.shuffled(self.step_rows, self._seed + epoch)
         return iter(dealt(order, self.step_rows, self._ranks, self._batch_rows).tolist())
-
-    def set_epoch(self, epoch: int) -> None:
-        self._epoch = epoch
 
 
 def require_groupable(trainer: Any) -> None:

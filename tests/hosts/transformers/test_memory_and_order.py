@@ -84,15 +84,11 @@ def test_each_rank_gets_whole_runs(two_ranks):
     assert all(len({row[:48] for row in first[at : at + 8]}) == 2 for at in range(0, 64, 8))
 
 
-def resume_in_the_second_epoch(folder):
+def test_a_grouped_run_resumes_exactly_in_its_second_epoch(tmp_path):
     saving = {"save_strategy": "steps", "save_steps": 5, "max_steps": 12}
-    whole, _ = grouped_run("plain", turns(), folder=folder, **saving)
-    resumed, _ = grouped_run("plain", turns(), resume=f"{folder}/checkpoint-10", max_steps=12)
+    whole, _ = grouped_run("plain", turns(), folder=tmp_path, **saving)
+    resumed, _ = grouped_run("plain", turns(), resume=f"{tmp_path}/checkpoint-10", max_steps=12)
     assert resumed.update.equal(whole.update)
-
-
-def test_a_grouped_run_resumes_exactly(tmp_path):
-    resume_in_the_second_epoch(tmp_path)
 
 
 @pytest.mark.parametrize(
