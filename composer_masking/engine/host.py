@@ -129,6 +129,9 @@ class Host:
 
     def before_watched_passes(self) -> None:
         """Get over with any collective that a step's first forward pass would make."""
+        if (ddp := _ddp_in(self.model)) is not None:
+            with ddp.no_sync():
+                _through(ddp, torch.zeros(0))
 
     def after_inference(self) -> None:
         """Do what the trainer needs once passes without gradients are over."""
@@ -163,7 +166,7 @@ class PyTorchHost(Host):
                     "support",
                     "use DistributedDataParallel, or FSDP2's fully_shard",
                 )
-        self._ddp = next((m for m in modules if isinstance(m, DistributedDataParallel)), None)
+        self._ddp = _ddp_in(model)
         self._sharded = [module for module in modules if isinstance(module, FSDPModule)]
         self.is_sharded = bool(self._sharded)
         #: The model inside DDP and torch.compile.
@@ -182,10 +185,6 @@ class PyTorchHost(Host):
     def gradient_sync(self, *, is_last: bool) -> AbstractContextManager[Any]:
         # DDP averages once, and FSDP2 after each microbatch.
         return nullcontext() if is_last or self._ddp is None else self._ddp.no_sync()
-
-    def before_watched_passes(self) -> None:
-        with self.gradient_sync(is_last=False):
-            self._through_ddp(torch.zeros(0))
 
     def after_inference(self) -> None:
         self.reshard()
@@ -214,14 +213,7 @@ class PyTorchHost(Host):
 
     def ready_to_sync(self, loss: Tensor) -> Tensor:
         """Have DDP average in this loss's backward pass, after forward passes under ``no_sync``."""
-        return self._through_ddp(loss)
-
-    def _through_ddp(self, value: Tensor) -> Tensor:
-        """Have DDP do all that it does around a forward pass. The model's hooks see nothing."""
-        if self._ddp is None:
-            return value
-        with patched(self._ddp.module, _call_impl=torch.clone, _compiled_call_impl=None):
-            return self._ddp(value)
+        return loss if self._ddp is None else _through(self._ddp, loss)
 
     def reshard(self) -> None:
         """Free the weights that FSDP2 keeps gathered after a forward pass. They would go stale."""
@@ -266,3 +258,13 @@ class PyTorchHost(Host):
                 "DDP has static_graph=True, which cannot add up microbatches", "leave it out"
             )
         return Ranks(device, self._ddp.process_group)
+
+
+def _ddp_in(model: nn.Module) -> DistributedDataParallel | None:
+    return next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
+
+
+def _through(ddp: DistributedDataParallel, value: Tensor) -> Tensor:
+    """Have DDP do all that it does around a forward pass. The model's hooks see nothing."""
+    with patched(ddp.module, _call_impl=torch.clone, _compiled_call_impl=None):
+        return ddp.forward(value)

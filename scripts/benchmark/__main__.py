@@ -73,19 +73,9 @@ def trl_settings(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
 
 
 def attached_side(args: argparse.Namespace, trl: Trl) -> dict[str, Any]:
-    """Our contenders in TRL's own process. Its default budget is its largest batch."""
-    size = args.microbatch_size
-
-    def engine_step(batch: workloads.Batch, reference: str | None = None) -> Any:
-        longest = int(batch["attention_mask"].sum(1).max())
-        most = args.max_positions or size * longest
-        return trl.step(batch, reference, method="engine_step", max_positions=most)
-
-    attached = {"max_positions": args.max_positions}
-    return {
-        "TRL, attached": partial(trl.step, size=size, sampling="sequential", attached=attached),
-        "Engine": engine_step,
-    }
+    """Our contender in TRL's own process."""
+    size, attached = args.microbatch_size, {"max_positions": args.max_positions}
+    return {"TRL, attached": partial(trl.step, size=size, sampling="sequential", attached=attached)}
 
 
 def run(args: argparse.Namespace, stack: ExitStack) -> None:

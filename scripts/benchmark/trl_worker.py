@@ -21,10 +21,6 @@ from composer_masking.hosts.transformers.cross_entropy import CrossEntropySteps
 from composer_masking.hosts.transformers.own_loss.steps import OwnLossSteps
 
 
-def as_tensors(row: dict[str, list[int]]) -> dict[str, torch.Tensor]:
-    return {key: torch.tensor([values]) for key, values in row.items()}
-
-
 class Timer(transformers.TrainerCallback):
     def __init__(self, watch: Stopwatch) -> None:
         self.watch = watch
@@ -165,22 +161,6 @@ class Worker:
             if drawn is not None:
                 sample, trainer._generate_single_turn = trainer._generate_single_turn, replay
             return train(trainer, watch, attached)
-
-    def engine_step(self, rows: list[Any], reference: str | None, max_positions: int) -> Step:
-        """The engine without a trainer, on this environment's PyTorch."""
-        watch, batch = Stopwatch(self.model, reference), [as_tensors(row) for row in rows]
-        vars(self.model).pop("forward", None)
-        self.model.train().gradient_checkpointing_disable()
-        engine = composer_masking.Engine(self.model, max_positions=max_positions)
-        with torch.autocast(self.model.device.type, torch.bfloat16, self.precision == "amp_bf16"):
-            engine.plan(batch)
-            watch.start()
-            engine.forward_backward(batch)
-        watch.compare_gradient()
-        self.optimizer.step()
-        watch.stop()
-        self.optimizer.zero_grad()
-        return watch.step
 
 
 def main() -> None:

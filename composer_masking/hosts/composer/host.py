@@ -11,7 +11,6 @@ from composer.core import Precision, get_precision_context
 from composer.core.data_spec import default_split_batch
 from composer.distributed.shared_utils import generate_oom_hook
 from composer.utils import dist
-from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import Metric
 
 from composer_masking.config import Stage
@@ -145,11 +144,6 @@ class ComposerHost(Host):
         if self._state.dataloader is self._state.train_dataloader:
             retry_if_any_rank_is_out_of_memory(self._state)
             self.bound.meet()
-
-    def before_watched_passes(self) -> None:
-        if isinstance(self._state.model, DistributedDataParallel):
-            # A forward pass that has failed on one rank leaves DDP's ranks at odds about this.
-            self._state.model.require_forward_param_sync = True
 
 
 def ranks_of(state: State) -> Ranks:

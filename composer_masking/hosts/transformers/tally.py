@@ -31,6 +31,7 @@ class Tally:
         self.advice: str | None = None
         self._totals, self._unlogged = Counter[str](), list[dict[str, int]]()
         self._so_far: list[dict[str, int]] = []  # Of a step that is being handed back.
+        self._has_left_scoring = False
 
     def sum(self, counts: Sequence[dict[str, int]]) -> dict[str, int]:
         """Add up these counts of each rank."""
@@ -54,14 +55,7 @@ class Tally:
 
     def hand_back(self, counts: list[dict[str, int]], reason: str, *, is_last: bool) -> None:
         """Note this rank's batches before the trainer's own code runs them."""
-        if isinstance(most := self._max_positions, int):
-            (largest,) = max(self._ranks.gather([max(each["body_positions"] for each in counts)]))
-            if largest > most:
-                raise MaskingError(
-                    f"max_positions is {most:,}, but the trainer's own code has to run a batch of "
-                    f"{int(largest):,} positions, because {reason}",
-                    "lower the batch size, or leave max_positions out",
-                )
+        self._require_the_bound(max(each["body_positions"] for each in counts), reason)
         self._so_far += counts
         if is_last:
             if not self._totals["handed_back"]:
@@ -71,6 +65,13 @@ class Tally:
             self._add(self.sum(self._so_far))
             self._totals.update(handed_back=1)
             self._so_far = []
+
+    def leave_scoring(self, positions: int, reason: str) -> None:
+        """Note that the trainer's own code is to score its samples, so many positions at a time."""
+        self._require_the_bound(positions, reason)
+        if not self._has_left_scoring:
+            self._say(f"the trainer's own code scores the samples, because {reason}.")
+        self._has_left_scoring = True
 
     def add_to(self, logs: dict[str, float]) -> None:
         if "loss" in logs and (steps := self._unlogged):
@@ -92,6 +93,16 @@ class Tally:
         if totals["handed_back"]:
             line += f" The trainer's own code ran {counted(totals['handed_back'], 'step')}."
         self._say(line)
+
+    def _require_the_bound(self, positions: int, reason: str) -> None:
+        if isinstance(most := self._max_positions, int):
+            (largest,) = max(self._ranks.gather([positions]))
+            if largest > most:
+                raise MaskingError(
+                    f"max_positions is {most:,}, but the trainer's own code has to run a batch of "
+                    f"{int(largest):,} positions, because {reason}",
+                    "lower the batch size, or leave max_positions out",
+                )
 
     def _add(self, counts: dict[str, int]) -> None:
         self._totals.update(counts, steps=1)

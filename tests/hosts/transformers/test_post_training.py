@@ -237,6 +237,19 @@ def test_a_release_whose_loss_reads_the_prompts_is_left_to_itself():
     assert_same_run(ours, stock)
 
 
+def test_scoring_that_is_left_to_the_trainer_is_said_and_keeps_to_the_bound():
+    def differs(*args, trains):
+        return None if trains else "it differs"
+
+    run = partial(fit, "GRPO", beta=0.1, max_steps=1)
+    with mock.patch("composer_masking.hosts.transformers.own_loss.steps.difference", differs):
+        ours = run({})
+        with pytest.raises(MaskingError, match="max_positions is 7, but .* because it differs"):
+            run(BOUNDS[1])
+    assert ours.printed.count("own code scores the samples, because it differs") == 1
+    assert_same_run(ours, run())
+
+
 @pytest.mark.parametrize("kind", ["DPO", "GRPO", slow("KTO"), slow("RLOO"), slow("Distillation")])
 def test_both_proofs_leave_the_run_as_it_was(kind, tmp_path, capsys):
     @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """Training steps, evaluation and GRPO's scoring, with the trainer's loss above the engine."""
 
-import inspect
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -47,7 +46,8 @@ _HALVES = {
     "input_ids": ("prompt_ids", "completion_ids"),
     "attention_mask": ("prompt_mask", "completion_mask"),
 }
-_SCORED = {"model", "logits_to_keep", *_HALVES}
+# Its arguments, in their order. GRPO's signature does not name them.
+_SCORED = ("model", *_HALVES, "logits_to_keep")
 
 
 class HandBack(Exception):
@@ -233,15 +233,18 @@ class OwnLossSteps:
 
         def score(*args: Any, **named: Any) -> Any:
             assert own is not None
-            given = dict(inspect.signature(own).bind(*args, **named).arguments)
-            if self._is_in_a_loss or torch.is_grad_enabled() or _SCORED - given.keys():
+            if self._is_in_a_loss or torch.is_grad_enabled():
+                return own(*args, **named)
+            given = dict(zip((*_SCORED, "batch_size"), args, strict=False)) | named
+            if len(given) < len(args) + len(named) or not given.keys() >= {*_SCORED}:
+                self._tally.leave_scoring(0, "it is called in a way that attach does not know")
                 return own(*args, **named)
             model, batch = given.pop("model"), {**given}
 
             def on(batch: Batch) -> Any:
                 rows = {key: torch.cat([batch[x] for x in _HALVES[key]], 1) for key in _HALVES}
                 rows["logits_to_keep"] = batch["completion_ids"].shape[1]
-                return own(model, **rows, **{key: batch[key] for key in given.keys() - _SCORED})
+                return own(model, **rows, **{key: batch[key] for key in given.keys() - {*_SCORED}})
 
             width = batch.pop("logits_to_keep")
             for key, halves in _HALVES.items():
@@ -270,8 +273,11 @@ class OwnLossSteps:
             try:
                 self._require_the_same(use, model, batch, partial(_each, loss), ours)
                 return ours([batch])[0]
-            except HandBack:
+            except HandBack as reason:
                 vars(self._trainer).update(state)
+                if use == "scoring":
+                    at_once = labelled(batch)[0]["input_ids"][: batch.get("batch_size")]
+                    self._tally.leave_scoring(at_once.numel(), str(reason))
             return loss(batch)
 
     # Both.
