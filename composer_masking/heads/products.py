@@ -20,7 +20,8 @@ CHUNK_BYTES = 2**27
 # Fewer targets than these would slow the products down.
 _CPU_CHUNK_BYTES, _CPU_CHUNK_TARGETS = 2**24, 128
 # On a GPU each chunk reads the whole weight, and with fewer targets than these that takes longest.
-_GPU_CHUNK_TARGETS = 512
+# A weight that is trained needs twice as many, as each chunk also adds to its gradient.
+_GPU_CHUNK_TARGETS = 256
 # A half-precision sum stops growing after a few hundred additions, so it is emptied this often.
 _HALF_ADDITIONS = 16
 
@@ -84,7 +85,8 @@ def chunks(pending: PendingLogits, count: int, copies: int = 1) -> list[slice]:
     if weight.device.type == "cpu":
         size = min(size, max(_CPU_CHUNK_BYTES // target_bytes, _CPU_CHUNK_TARGETS))
     else:  # Its tensors then take about as much as the weight.
-        size = max(size, min(weight.shape[1] // (4 * copies), _GPU_CHUNK_TARGETS))
+        enough = _GPU_CHUNK_TARGETS * (2 if weight.requires_grad else 1)
+        size = max(size, min(weight.shape[1] // (4 * copies), enough))
         size = math.ceil(count / math.ceil(count / size)) if count else size
     return [slice(start, start + size) for start in range(0, count, size)]
 

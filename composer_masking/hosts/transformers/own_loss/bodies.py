@@ -157,6 +157,11 @@ class BodyEngine(Engine):
             forward = self.bodies[number].forward
             step.run(lambda run, rows: self._put(states, run, rows, forward), takes_gradients=False)
 
+    def gather_the_head(self) -> None:
+        """Do as a body's last norm does under FSDP2, for a loss that reads the head's weight."""
+        if isinstance(head := self.driver.output_embedding, FSDPModule):
+            head.unshard()
+
     def train(self, states: States, plan: Plan, run_loss: Callable[[], None], seed: int) -> None:
         """Fill ``states``, call ``run_loss``, and train the body on the gradient that it collects.
 

@@ -101,6 +101,7 @@ class Span:
             self._has_lent |= self._trained is None
         elif found and (number, found[0]) == (0, 0) and self._has_trained_states(wants_routers):
             states, self._has_lent = self._trained, True
+            engine.gather_the_head()
             engine.autocasts = torch.is_autocast_enabled(engine.host.device.type)
         if found and states:
             return states.lend(found[1])

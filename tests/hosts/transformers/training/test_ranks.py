@@ -38,6 +38,7 @@ def sharding_as_on_gpus():
 
     with (
         fsdp2_on_cpu(),
+        mock.patch.dict(os.environ),  # Accelerate notes its choice there.
         mock.patch.object(accelerate.state.AcceleratorState, "__init__", choose_fsdp),
     ):
         yield
