@@ -1,6 +1,6 @@
 """Time skip_masked_tokens beside llm-foundry and TRL.
 
-python scripts/benchmark first.jsonl second.jsonl --trl trl-env/bin/python
+python scripts/benchmark first.jsonl second.jsonl --trl .venv-trl/bin/python
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Time a whole GRPO step, sampling included, beside TRL's GRPOTrainer without vLLM.
 
-python scripts/benchmark/grpo.py gsm8k.jsonl --trl trl-env/bin/python --preamble 1000
+python scripts/benchmark/grpo.py gsm8k.jsonl --trl .venv-trl/bin/python --preamble 1000
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Time a DPO step beside TRL's.
 
-python scripts/benchmark/tuning.py pairs.jsonl --trl trl-env/bin/python
+python scripts/benchmark/tuning.py pairs.jsonl --trl .venv-trl/bin/python
 """
 
 import argparse

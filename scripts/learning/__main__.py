@@ -1,6 +1,6 @@
 """Show that each objective learns, on held-out rows and beside TRL.
 
-python scripts/learning --trl trl-env/bin/python
+python scripts/learning --trl .venv-trl/bin/python
 """
 
 import argparse

@@ -96,7 +96,8 @@ def tiny_transformer(model_type, *, seed=0, auto_class=None, **overrides):
             "Seq2Seq" if model_type in SEQ2SEQ else "Masked" if model_type in MASKED else "Causal"
         )
         auto_class = getattr(transformers, f"AutoModelFor{kind}LM")
-    assert config.get_text_config().vocab_size < 2**16, f"{model_type} needs sweep.tiny_decoder"
+    is_tiny = "vocab_size" in overrides or config.get_text_config().vocab_size < 2**16
+    assert is_tiny, f"{model_type} needs sweep.tiny_decoder"
     torch.manual_seed(seed)
     return auto_class.from_config(config, attn_implementation=attention)
 
