@@ -62,7 +62,8 @@ test: install .venv-trl/installed
 test-slow: install .venv-trl/installed
 	$(BIN)/pytest -q -m slow
 	$(TRL_BIN)/pytest -q -m slow tests
-	PYTHONPATH=.venv-trl/newest $(TRL_BIN)/pytest -q tests/hosts/transformers/test_*.py
+	PYTHONPATH=.venv-trl/newest $(TRL_BIN)/pytest -q -m 'not gpu' \
+		tests/hosts/transformers/test_*.py
 
 test-gpu: export HF_HUB_OFFLINE := 1
 test-gpu: install

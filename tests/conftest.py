@@ -17,6 +17,7 @@ import pytest  # noqa: E402
 
 pytest.register_assert_rewrite("tests.support.runs", "tests.support.trainers")
 
+from tests.support.marks import thin_out  # noqa: E402
 from tests.support.ranks import Ranks, silence_stderr  # noqa: E402
 from tests.support.tiny import HAS_COMPOSER  # noqa: E402
 
@@ -36,6 +37,11 @@ def pytest_sessionstart(session):
 
 def pytest_unconfigure():
     atexit.register(silence_stderr)  # Triton lists its own leaks as the interpreter ends.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    thin_out(items)
 
 
 def pytest_collection_finish():

@@ -6,7 +6,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -63,10 +63,11 @@ class StopRequest:
         return int(max(number for (number,) in self._ranks.gather([self._number])))
 
     def _note(self, number: int, frame: Any) -> None:
-        if not self._number and torch.utils.data.get_worker_info() is None:
+        is_first, self._number = not self._number, number
+        if is_first and torch.utils.data.get_worker_info() is None:
             again = " Press Ctrl-C again to stop at once, without saving."
-            say("Saving after this step." + again * (number == signal.SIGINT))
-        self._number = number
+            with suppress(RuntimeError):  # The signal has come in the middle of another write.
+                say("Saving after this step." + again * (number == signal.SIGINT))
         if self._ranks.size == 1:  # Several ranks are ended by their parent.
             signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -1,6 +1,39 @@
 """Split a matrix between `make test`, which keeps each kind of case, and `make test-slow`."""
 
+from collections import defaultdict
+
 import pytest
+
+from tests.support.tiny import HAS_COMPOSER
+
+# Of each matrix in these places, `make test` runs one case in so many. The first match counts. An
+# odd number reaches both values of each switch.
+_ONE_IN = {
+    "tests/hosts/composer/check/test_planted_faults.py": 3,
+    "tests/hosts/composer/foundry/test_inspect.py": 3,
+    "tests/hosts/composer/tuning/test_exact.py": 3,
+    "tests/hosts/composer/tuning/test_runs.py": 3,
+    "tests/hosts/composer/": 1,
+    "tests/hosts/transformers/test_popular_models.py": 1,
+    "tests/hosts/transformers/test_post_training.py": 1,
+    "tests/hosts/transformers/": 3,
+    "tests/models/test_families.py": 3,
+    "tests/models/test_hybrids.py": 3,
+    "tests/": 5 if HAS_COMPOSER else 1,  # The other environment runs them all.
+}
+
+
+def thin_out(items):
+    """Mark the other cases slow. The two environments count from opposite ends of a matrix."""
+    matrices = defaultdict(list)
+    for item in items if HAS_COMPOSER else reversed(items):
+        if not item.get_closest_marker("slow"):
+            matrices[item.nodeid.partition("[")[0]].append(item)
+    for name, cases in matrices.items():
+        step = next((step for place, step in _ONE_IN.items() if name.startswith(place)), 1)
+        for number, case in enumerate(cases):
+            if number % step:
+                case.add_marker("slow")
 
 
 def quick_only(cases, quick):

@@ -19,7 +19,7 @@ MOST_PARAMETERS = 20_000_000
 
 _HIDDEN = (
     "hidden_size d_model n_embd dim emb_dim embedding_size word_embed_proj_dim d_embed embed_dim "
-    "lru_width attention_hidden_size"
+    "lru_width"
 )
 _HEADS = (
     "num_attention_heads n_heads n_head num_heads attention_heads decoder_attention_heads "
@@ -59,13 +59,13 @@ def shrink(model: dict[str, Any], where: str) -> tuple[str, int]:
         real = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trusts)
     overrides, is_seq2seq = model.get("config_overrides") or {}, model["name"] == "hf_t5"
     model_type = real.model_type
-    if the_trainer() == "composer" and not is_seq2seq:
-        real = getattr(real, "text_config", real)  # As llm-foundry does.
+    auto: Any = auto_class_for(real)
+    if the_trainer() == "composer" and not is_seq2seq:  # As llm-foundry does.
+        real, auto = getattr(real, "text_config", real), transformers.AutoModelForCausalLM
     try:
         override(real, overrides)
         vocabulary, tiny = real.get_text_config().vocab_size, copy.deepcopy(real)
         sizes = _shrink(tiny)
-        auto = auto_class_for(real)
         with torch.device("meta"):
             built = auto.from_config(copy.deepcopy(tiny), trust_remote_code=trusts)
     except Exception as error:
@@ -148,8 +148,9 @@ def _shrink(config: Any) -> dict[str, Any]:
         sizes.update({name: min(width, hidden) for name in _HIDDEN.split() if size(name)})
     for name in filter(size, _KEY_HEADS):
         sizes[name] = min(size(name), 2) if size(name) == heads else 1  # type: ignore[type-var]
-    if hidden and size("mamba_n_heads"):
-        sizes["mamba_n_heads"] = config.mamba_n_heads * sizes["hidden_size"] // hidden
+    for name in ("mamba_n_heads", "attention_hidden_size"):
+        if hidden and (whole := size(name)):
+            sizes[name] = whole * sizes["hidden_size"] // hidden
     for name, value in vars(config).items():
         if isinstance(value, transformers.PretrainedConfig):
             sizes[name] = _shrink(value)

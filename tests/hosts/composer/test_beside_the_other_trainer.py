@@ -61,6 +61,7 @@ def runs(tiny_hub, tmp_path_factory):
     return ours, json.loads((folder / "runs.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not OTHER_PYTHON.exists(), reason="make test installs the other environment")
 def test_each_objective_has_the_same_losses_and_metrics(runs):
     (composers, trainers), unequal = runs, []
