@@ -12,6 +12,9 @@ from rich.text import Text
 from composer_masking.errors import counted
 from composer_masking.terminal import make_console, make_table, print_list, printable
 
+#: The number of tokens that `--shrink` leaves a model.
+SHRUNK_VOCABULARY = 512
+
 
 @dataclass(frozen=True)
 class CheckRequest:

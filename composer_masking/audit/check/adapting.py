@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from composer_masking.audit.check import shrinking
-from composer_masking.audit.report import CheckReport, CheckRequest
+from composer_masking.audit.report import SHRUNK_VOCABULARY, CheckReport, CheckRequest
 from composer_masking.audit.yamls.devices import replace_gpu_settings, uses_megablocks
 from composer_masking.audit.yamls.models import tokenizer_beside
 from composer_masking.audit.yamls.reading import TRAIN_LOADER, loaders_in, models_in
@@ -105,7 +105,7 @@ def adapt(
             changes.shrunk_type = changes.shrunk_type or model_type
             vocabularies.append(vocabulary)
             changes.replaced.append(
-                f"{where}: 2 layers, 2 heads, {shrinking.VOCABULARY} tokens, random weights"
+                f"{where}: 2 layers, 2 heads, {SHRUNK_VOCABULARY} tokens, random weights"
             )
     if len(vocabularies) == 2:
         where, frozen = list(models.items())[1]

@@ -13,14 +13,20 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from composer_masking.audit.check import revealing_rows, shrinking
+from composer_masking.audit.check import revealing_rows
 from composer_masking.audit.check.reference import world
 from composer_masking.audit.check.reference.gradient import GradientReference, Measurement
 from composer_masking.audit.check.reference.model import Declared, ModelUnderTest
 from composer_masking.audit.check.reference.picking import one_document_to_a_row
 from composer_masking.audit.check.reference.tuning import Tuning, TuningReference
 from composer_masking.audit.check.tolerance import compare, rounding_noise, tolerance_for
-from composer_masking.audit.report import Cause, CheckReport, CheckRequest, Comparison
+from composer_masking.audit.report import (
+    SHRUNK_VOCABULARY,
+    Cause,
+    CheckReport,
+    CheckRequest,
+    Comparison,
+)
 from composer_masking.batches import by_name
 from composer_masking.engine.host import Host
 from composer_masking.errors import MaskingError
@@ -78,7 +84,7 @@ def first_batches(
     if not batches:
         raise MaskingError("the train loader gave no batch", "give it more data, or set --rows")
     if request.shrink and dataset_info is not None:
-        pad_token = dataset_info.pad_token % shrinking.VOCABULARY
+        pad_token = dataset_info.pad_token % SHRUNK_VOCABULARY
         dataset_info = replace(dataset_info, pad_token=pad_token)
     return FixedBatches(batches, dataset_info)
 

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 import transformers
 
+from composer_masking.audit.report import SHRUNK_VOCABULARY
 from composer_masking.audit.yamls.models import auto_class_for, override
 from composer_masking.audit.yamls.reading import the_trainer
 from composer_masking.batches import Batch
 from composer_masking.errors import MaskingError, describe_error, errors_from
 from composer_masking.models.facts import ModelFacts
 
-VOCABULARY = 512
 MOST_PARAMETERS = 20_000_000
 
 _HIDDEN = (
@@ -39,7 +39,7 @@ _CAPS = {
     "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
     "intermediate_size_mlp "
     "d_inner dff dim_ff hidden_dim feed_forward_size q_lora_rank kv_lora_rank expert_capacity",
-    VOCABULARY: "vocab_size decoder_vocab_size src_vocab_size tgt_vocab_size "
+    SHRUNK_VOCABULARY: "vocab_size decoder_vocab_size src_vocab_size tgt_vocab_size "
     "vocab_size_per_layer_input",
 }
 _KEY_HEADS = ("num_key_value_heads", "kv_n_heads", "num_kv_heads")
@@ -116,7 +116,7 @@ def cannot_shrink(model_type: str, cause: Exception | str) -> MaskingError:
 def fold_tokens(batch: Batch) -> dict[str, Any]:
     """Map token ids into the shrunk vocabulary. The mask rule goes by position, so it is kept."""
     return {
-        key: torch.where(value < 0, value, value % VOCABULARY)
+        key: torch.where(value < 0, value, value % SHRUNK_VOCABULARY)
         if key in ("input_ids", "decoder_input_ids", "labels")
         else value
         for key, value in batch.items()
@@ -139,7 +139,9 @@ def _shrink(config: Any) -> dict[str, Any]:
         for name in names.split()
         if (size(name) or 0) > cap
     }
-    sizes.update({name: VOCABULARY for name in _CAPS[VOCABULARY].split() if size(name)})
+    sizes.update(
+        {name: SHRUNK_VOCABULARY for name in _CAPS[SHRUNK_VOCABULARY].split() if size(name)}
+    )
     hidden, heads, layers = first(_HIDDEN), first(_HEADS), first(_LAYERS)
     if hidden:
         # A head keeps its width, which rotary settings are tied to.
@@ -157,7 +159,7 @@ def _shrink(config: Any) -> dict[str, Any]:
         elif name == "use_mamba_kernels":
             sizes[name] = False
         elif name.endswith(("_token_id", "_token_index")) and type(value) is int and value > 0:
-            sizes[name] = value % VOCABULARY
+            sizes[name] = value % SHRUNK_VOCABULARY
         elif isinstance(value, list) and len(value) == layers and "layer" in name:
             sizes[name] = [value[0], next((each for each in value if each != value[0]), value[0])]
     for name, value in list(sizes.items()):
@@ -171,7 +173,7 @@ def _shrink(config: Any) -> dict[str, Any]:
 
 def _shrink_mpt(model: dict[str, Any]) -> int:
     vocabulary = model.get("vocab_size", 50368)
-    model.update(d_model=64, n_heads=2, n_layers=2, vocab_size=VOCABULARY)
+    model.update(d_model=64, n_heads=2, n_layers=2, vocab_size=SHRUNK_VOCABULARY)
     model.pop("block_overrides", None)
     model.pop("head_dim", None)
     for section, key, cap in [
