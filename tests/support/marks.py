@@ -9,13 +9,11 @@ from tests.support.tiny import HAS_COMPOSER
 # Of each matrix in these places, `make test` runs one case in so many. The first match counts. An
 # odd number reaches both values of each switch.
 _ONE_IN = {
-    "tests/hosts/composer/check/test_planted_faults.py": 3,
-    "tests/hosts/composer/foundry/test_inspect.py": 3,
-    "tests/hosts/composer/tuning/test_exact.py": 3,
-    "tests/hosts/composer/tuning/test_runs.py": 3,
-    "tests/hosts/composer/": 1,
+    "tests/hosts/composer/algorithms/": 1,
+    "tests/hosts/composer/test_docs.py": 1,
+    "tests/hosts/composer/callbacks/": 1,
+    "tests/hosts/composer/": 3,
     "tests/hosts/transformers/test_popular_models.py": 1,
-    "tests/hosts/transformers/test_post_training.py": 1,
     "tests/hosts/transformers/": 3,
     "tests/models/test_families.py": 3,
     "tests/models/test_hybrids.py": 3,
