@@ -8,9 +8,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
-from composer_masking.errors import MaskingError, describe_error
+from composer_masking.errors import MaskingError
 
 Result = TypeVar("Result")
 
@@ -45,11 +46,8 @@ class Ranks:
             ranks = self.gather_tensors(torch.tensor(ranks[0], dtype=torch.float64)).tolist()
         if not any(failed for failed, *_ in ranks):
             return [rank[1:] for rank in ranks]
-        messages = self.gather_objects(None if error is None else str(error))
-        if error is not None:
-            raise error
-        rank, message = next(pair for pair in enumerate(messages) if pair[1] is not None)
-        raise MaskingError(f"on rank {rank}: {message}")
+        errors = self.gather_objects(error and MaskingError.of(error))
+        raise error or _first_of(errors)
 
     def any(self, flag: bool) -> bool:
         """Return whether the flag is set on any rank."""
@@ -122,20 +120,29 @@ def from_every_rank(work: Callable[[], Result]) -> list[Result]:
         result = work()
     except Exception as raised:
         error = raised
-    replies = ranks.gather_objects((result, error and describe_error(error)))
-    for rank, (_, message) in enumerate(replies):
-        if message is not None:
-            is_everywhere = all(other == message for _, other in replies)
-            raise MaskingError(
-                message if is_everywhere else f"on rank {rank}: {message}"
-            ) from error
-    return [result for result, _ in replies]
+    results, errors = zip(
+        *ranks.gather_objects((result, error and MaskingError.of(error))), strict=True
+    )
+    if any(errors):
+        raise _first_of(errors) from error
+    return list(results)
+
+
+def _first_of(errors: Sequence[MaskingError | None]) -> MaskingError:
+    """Return the first rank's error, which names that rank unless all have the same one."""
+    rank, error = next((rank, error) for rank, error in enumerate(errors) if error)
+    return error if len(set(map(str, errors))) == 1 else error.at(f"on rank {rank}")
 
 
 def on_rank_zero(work: Callable[[], Any]) -> Any:
     """Run ``work`` in the first process alone, and give every process its result or its error."""
     is_first = Ranks.world(torch.device("cpu")).rank == 0
     return from_every_rank(work if is_first else lambda: None)[0]
+
+
+def is_under_fsdp(model: torch.nn.Module) -> bool:
+    """Return whether FSDP1 or FSDP2 holds part of a model, whose passes are then collectives."""
+    return any(isinstance(each, FSDPModule | FullyShardedDataParallel) for each in model.modules())
 
 
 def local_part(tensor: Tensor) -> Tensor:

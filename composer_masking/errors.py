@@ -64,6 +64,13 @@ class MaskingError(ValueError):
     def __str__(self) -> str:
         return f"{self.problem}; {self.cure}" if self.cure else self.problem
 
+    @staticmethod
+    def of(error: BaseException) -> "MaskingError":
+        """Return any error as a plain one of ours, which another process can be sent and raise."""
+        if isinstance(error, MaskingError):
+            return MaskingError(error.problem, error.cure)
+        return MaskingError(describe_error(error))
+
     def at(self, where: str) -> "MaskingError":
         """Return this error with its place in front."""
         return type(self)(f"{where}: {self.problem}", self.cure)

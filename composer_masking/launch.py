@@ -12,7 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
-from composer_masking.errors import MaskingError, describe_error
+from composer_masking.errors import MaskingError
 
 Result = TypeVar("Result")
 
@@ -40,8 +40,10 @@ def run_on_ranks(world_size: int, work: Callable[[], Result], *, if_one_dies: st
             if ended.exit_code == INTERRUPTED:
                 raise KeyboardInterrupt from None
             report = scratch / f"error{ended.error_index}"
-            died = f"rank {ended.error_index} died, perhaps out of memory; {if_one_dies}"
-            raise MaskingError(report.read_text() if report.exists() else died) from None
+            if report.exists():
+                raise pickle.loads(report.read_bytes()) from None
+            died = f"rank {ended.error_index} died, perhaps out of memory"
+            raise MaskingError(died, if_one_dies) from None
         finally:
             for process in ranks.processes:
                 process.kill()
@@ -113,5 +115,5 @@ def _run(rank: int, size: int, port: int, scratch: Path, work: Callable[[], Any]
     except KeyboardInterrupt:
         os._exit(INTERRUPTED)
     except Exception as error:
-        (scratch / f"error{rank}").write_text(describe_error(error))
+        (scratch / f"error{rank}").write_bytes(pickle.dumps(MaskingError.of(error)))
         os._exit(1)

@@ -85,7 +85,8 @@ def write_config(
     except NeedsSetting as error:
         key = f"sources.{min(sources)}." * (len(sources) > 1) + "preprocessing_fn.prompt=question"
         names = f", for one of {', '.join(sources)}" * (len(sources) > 1)
-        raise MaskingError(f"{error}\nGive init such a key as in --set {key}{names}") from error
+        cure = f"{error.cure}\nGive init such a key as in --set {key}{names}"
+        raise MaskingError(error.problem, cure) from error
     name, machine = next(iter(sources)), Machine.here()
     recipe = Recipe(model, files, machine, dataset, limit, name, method, teacher, scored)
     return recipe.to_yaml(), list(_findings(recipe, data))

@@ -157,7 +157,8 @@ def _completed(config: dict[str, Any], folder: Path, name: str, keep: str) -> di
 def _require_even_shares(batch_size: int, ranks: int) -> None:
     if batch_size % ranks:
         raise MaskingError(
-            f"global_train_batch_size is {batch_size}, which does not divide over {ranks} ranks"
+            f"global_train_batch_size is {batch_size}, which does not divide over {ranks} ranks",
+            f"use a multiple of {ranks}",
         )
 
 
@@ -167,7 +168,10 @@ def _choose_world_size(given: int | None, batch_size: int) -> int:
 
     devices = torch.cuda.device_count()
     if given and given > devices > 0:
-        raise MaskingError(f"--world-size is {given}, but there are {counted(devices, 'GPU')}")
+        raise MaskingError(
+            f"--world-size is {given}, but there are {counted(devices, 'GPU')}",
+            "lower it, or leave it out",
+        )
     return given or max(size for size in range(1, max(devices, 1) + 1) if batch_size % size == 0)
 
 
@@ -181,8 +185,8 @@ def _train_on_this_rank(path: Path, config: dict[str, Any], claim: Claim) -> int
             print_exc()
             if isinstance(error, MaskingError):
                 raise
-            where = f"The traceback is in {folder / LOG}"
-            raise MaskingError(f"{describe_error(error)}\n{where}") from error
+            cure = f"the traceback is in {folder / LOG}"
+            raise MaskingError(describe_error(error), cure) from error
 
 
 def _how_to_resume(config: Mapping[str, Any]) -> str:

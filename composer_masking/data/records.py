@@ -39,8 +39,6 @@ _READ_CSV = """
 """
 _MOST_TITLE_LINES = 16
 _DISK = fsspec.filesystem("file")
-_TOO_LARGE = f"is over the limit of {MAX_ROW_CHARACTERS:,} characters; split it, or remove it"
-_TOO_DEEP = f"is nested deeper than the limit of {MAX_NESTING} levels; flatten it, or remove it"
 
 
 #: Tells by a row's place whether to read it.
@@ -106,7 +104,7 @@ class JsonFile:
                     yield from self._items()
                     return
                 if len(line.rstrip("\n")) > MAX_ROW_CHARACTERS:
-                    raise PastLimit(f"{self.name}, line {number} {_TOO_LARGE}")
+                    raise _too_large(f"{self.name}, line {number}")
                 yield f"{self.name}, line {number}", line, False
 
     def _items(self) -> Iterator[tuple[str, Any, bool]]:
@@ -122,7 +120,7 @@ class JsonFile:
                 for number, item in enumerate(items, start=1):
                     yield f"{self.name}, item {number}", item, True
             except RecursionError:
-                raise PastLimit(f"{self.name}, item {number + 1} {_TOO_DEEP}") from None
+                raise _too_deep(f"{self.name}, item {number + 1}") from None
             except (ijson.JSONError, ValueError) as error:
                 raise MaskingError(
                     f"{self.name}, item {number + 1} is not valid JSON in {self.encoding} "
@@ -234,7 +232,7 @@ def require_sound(where: str, values: Any) -> dict[str, Any]:
     while pending:
         field, value, depth = pending.pop()
         if depth > MAX_NESTING:
-            raise PastLimit(f"{where} {_TOO_DEEP}")
+            raise _too_deep(where)
         if isinstance(value, str):
             size += len(value)
             if not value.isascii():
@@ -246,10 +244,20 @@ def require_sound(where: str, values: Any) -> dict[str, Any]:
             size += len(value)
             pending += [(field, inner, depth + 1) for inner in value if type(inner) is not int]
     if size > MAX_ROW_CHARACTERS:
-        raise PastLimit(f"{where} {_TOO_LARGE}")
+        raise _too_large(where)
     if not isinstance(values, dict):
         raise MaskingError(f"{where} is not a JSON object", "put one object on each line")
     return values
+
+
+def _too_large(where: str) -> PastLimit:
+    limit = f"{MAX_ROW_CHARACTERS:,} characters"
+    return PastLimit(f"{where} is over the limit of {limit}", "split it, or remove it")
+
+
+def _too_deep(where: str) -> PastLimit:
+    problem = f"{where} is nested deeper than the limit of {MAX_NESTING} levels"
+    return PastLimit(problem, "flatten it, or remove it")
 
 
 def _require_text(where: str, field: str, text: str) -> None:
@@ -270,7 +278,7 @@ def _parse(where: str, line: str) -> Any:
         # Files that were joined end to end keep the byte-order mark of each.
         return json.loads(line.removeprefix("\ufeff"), object_pairs_hook=_with_distinct_keys)
     except RecursionError:
-        raise PastLimit(f"{where} {_TOO_DEEP}") from None
+        raise _too_deep(where) from None
     except json.JSONDecodeError as error:
         _require_text(where, "", line)
         raise MaskingError(

@@ -86,8 +86,10 @@ class Summary:
             why = [part for note in self.problems() for part in note]
             if self.lost:
                 why.append(f"max_seq_len: {self.needed_length} would keep every target")
-            because = f"The loader {'; '.join(why)}" if why else "Give a row a weight above 0"
-            raise MaskingError(f"no row is left to train on in {source.label}. {because}")
+            problem = f"no row is left to train on in {source.label}"
+            if not why:
+                raise MaskingError(problem, "give a row a weight above 0")
+            raise MaskingError(f"{problem}. The loader {why[0]}", "; ".join(why[1:]))
         if self.useful_rows == self.held_out_rows:
             raise MaskingError(
                 f"validation_fraction {reading.validation_fraction:g} holds out all of "

@@ -3,13 +3,13 @@
 import gc
 import math
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
 
-from composer_masking.engine.host import Bound, Host
+from composer_masking.engine.host import Bound, Host, Result
 from composer_masking.engine.memory import Footprint, is_out_of_memory, room_for_a_pass
 from composer_masking.engine.stages import Stages
 from composer_masking.errors import MaskingError
@@ -47,13 +47,13 @@ class AutoBound(Bound):
         #: The latest choice, and the bytes that it has set aside and counted for each position.
         self.positions, self._checkpoints = UNMEASURED_POSITIONS, True
         self._set_aside = self._per_position = 0.0
+        self._room, self._can_checkpoint = math.inf, False
         #: The positions of the largest microbatch, while a step is being watched.
         self._largest: int | None = None
         self._can_meet = False
 
-    @property
-    def budget(self) -> Budget:
-        return Budget(None, self.positions)
+    def limit(self, budget: Budget) -> Budget:
+        return replace(budget, positions=self.positions)
 
     def choose(self, stages: Stages, width: int, tokens: int, logit_rows: int = 0) -> None:
         """Choose for the widest batch and the most tokens of any rank.
@@ -94,13 +94,13 @@ class AutoBound(Bound):
         self.positions = int(min(fitting(self._checkpoints), most))
         if self.positions < self._smallest_told:
             self._smallest_told = self.positions
-            self._tell()
+            self._announce()
 
     def checkpointing(self) -> AbstractContextManager[None]:
         return nullcontext() if self._checkpoints else without_checkpointing(self._driver.model)
 
     def watch(self, plan: Plan, *, can_meet: bool) -> Plan:
-        self._largest = max((each.body_positions for each in plan.outlines), default=0)
+        self._largest = _largest_in(plan)
         self._can_meet = can_meet and plan.filler is not None and not self._host.is_sharded
         if self._host.ranks.size == 1 or not self._can_meet:
             return plan
@@ -122,12 +122,26 @@ class AutoBound(Bound):
             if self._largest is None or not is_out_of_memory(error):
                 raise
             traceback.clear_frames(error.__traceback__)  # They hold the activations.
+            self._tell_the_others(self._largest, error)
             self._shrink(self._largest, error)
             raise RepeatStep from None
         finally:
             self._largest = None
 
-    def _shrink(self, largest: int, error: Exception) -> None:
+    def attempt(self, plan: Plan, passes: Callable[[], Result]) -> Result | None:
+        result, error = None, None
+        try:
+            result = passes()
+        except Exception as raised:
+            if not is_out_of_memory(raised):
+                raise
+            traceback.clear_frames((error := raised).__traceback__)
+        if not self._host.ranks.any(error is not None):
+            return result
+        self._shrink(_largest_in(plan), error)
+        return None
+
+    def _tell_the_others(self, largest: int, error: Exception) -> None:
         ranks = self._host.ranks
         if ranks.size > 1 and not self._can_meet:
             raise MaskingError(
@@ -135,11 +149,13 @@ class AutoBound(Bound):
                 "where the other ranks cannot be told to repeat the step",
                 f"set max_positions to {max(largest // 2, 1)}, and go on from the last checkpoint",
             ) from error
-        gc.collect()
-        torch.cuda.empty_cache()
         if not isinstance(error, _AnotherRankRanOut):
             ranks.any(True)
-        (needed,) = max(ranks.gather([largest]))
+
+    def _shrink(self, largest: int, error: Exception | None) -> None:
+        gc.collect()
+        torch.cuda.empty_cache()
+        (needed,) = max(self._host.ranks.gather([largest]))
         half = int(min(needed, self.positions)) // 2
         may_help = needed <= self.positions or (self._can_checkpoint and not self._checkpoints)
         if half < _LAST_TRY or not may_help:
@@ -149,10 +165,11 @@ class AutoBound(Bound):
                 "shorten the rows, train an adapter, or use a device with more memory",
             ) from error
         self._room = min(self._room, self._set_aside + (half + 0.5) * self._per_position)
+        self.positions = half
         self._fewest, self._smallest_told = min(self._fewest, half), math.inf
         say(f"composer-masking: {int(needed):,} positions ran out of memory, so the step repeats.")
 
-    def _tell(self) -> None:
+    def _announce(self) -> None:
         checkpointing = {True: ", with", False: ", without"}[self._checkpoints]
         checkpointing = f"{checkpointing} activation checkpointing" * self._can_checkpoint
         say(
@@ -160,6 +177,10 @@ class AutoBound(Bound):
             f"takes about {self._per_position / 2**20:.2g} MiB, and a pass may take "
             f"{max(self._room, 0) / 2**30:.1f} GiB."
         )
+
+
+def _largest_in(plan: Plan) -> int:
+    return max((each.body_positions for each in plan.outlines), default=0)
 
 
 def _rounded_down(positions: float) -> int:

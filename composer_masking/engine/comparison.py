@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from composer_masking.distributed import Ranks, local_part
+from composer_masking.distributed import Ranks, is_under_fsdp, local_part
 from composer_masking.errors import describe_error
 from composer_masking.models.facts import ModelFacts
 from composer_masking.models.switches import without_dropout
@@ -158,17 +158,12 @@ def with_fewer_gradients(model: nn.Module) -> Iterator[None]:
     in_towers = {parameter for tower in facts.towers for parameter in tower.parameters()}
     trained = sorted(trained, key=in_towers.__contains__)
     kept = {*trained[:1], *(() if head is None else head.parameters())}
-    # FSDP has noted which parameters it reduces.
-    is_sharded = any(
-        cls.__module__.startswith("torch.distributed.fsdp")
-        for module in model.modules()
-        for cls in type(module).__mro__
-    )
     with ExitStack() as stack:
         for parameter in model.parameters():
             stack.callback(setattr, parameter, "grad", parameter.grad)
             parameter.grad = None
-        for parameter in () if is_sharded else trained:
+        # FSDP has noted which parameters it reduces.
+        for parameter in () if is_under_fsdp(model) else trained:
             is_large = parameter.ndim > 1 and min(parameter.shape[-2:]) > _HIGHEST_RANK
             if is_large and parameter not in kept:
                 stack.callback(parameter.requires_grad_)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from composer_masking.config import DIVERGENCES, DistillationOptions
+from composer_masking.distributed import is_under_fsdp
 from composer_masking.errors import MaskingError, choose, require_positive
 from composer_masking.heads.base import LossSpec, ScoredLogits, TargetIndex
 from composer_masking.models.driver import ModelDriver
@@ -68,14 +69,9 @@ class Distiller:
     """The term that a teacher adds to a student's own loss. FSDP may have sharded the teacher."""
 
     def __init__(
-        self,
-        options: DistillationOptions,
-        student: ModelDriver,
-        teacher: ModelDriver,
-        *,
-        is_sharded: bool,
+        self, options: DistillationOptions, student: ModelDriver, teacher: ModelDriver
     ) -> None:
-        self._options, self.is_sharded = options, is_sharded
+        self._options, self.is_sharded = options, is_under_fsdp(teacher.model)
         self._num_tokens = shared_vocabulary(student, teacher, "teacher")
 
     def loss_spec(self, teacher_logits: ScoredLogits | None, scale: Tensor | float) -> LossSpec:

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 
 from composer_masking.batches import Batch
 from composer_masking.config import (
@@ -22,7 +21,6 @@ from composer_masking.config import (
 )
 from composer_masking.counting import Counts
 from composer_masking.engine.auto_bound import AutoBound, RepeatStep
-from composer_masking.engine.distillation import Distiller
 from composer_masking.engine.finiteness import conclude
 from composer_masking.engine.host import PyTorchHost
 from composer_masking.engine.inputs import (
@@ -33,18 +31,17 @@ from composer_masking.engine.inputs import (
     mappings_in,
     read_prompts,
     read_step,
+    require_language_model,
 )
 from composer_masking.engine.losses import Loss, LossFunction, StepLoss
 from composer_masking.engine.model_pass import ModelPass
 from composer_masking.engine.planner import Planner
-from composer_masking.engine.runner import ModelRunner
 from composer_masking.engine.step import Step
 from composer_masking.engine.verbs import Verbs, logprobs_at, predict
 from composer_masking.errors import MaskingError, require_known
 from composer_masking.heads.base import HeadOutput, LossSpec, Predictions
 from composer_masking.loss import TOTAL, add_up, equals_cross_entropy
 from composer_masking.models.driver import ModelDriver
-from composer_masking.models.facts import ModelFacts
 from composer_masking.models.switches import freeze_beside, has_dropout, without_dropout
 from composer_masking.plan.columns import collate_completions, width_of
 from composer_masking.plan.costs import Budget
@@ -187,7 +184,7 @@ class Engine(Verbs):
     ) -> StepResult | None:
         """Run a step. Return None if its passes have shown that it has to run again."""
         host = self.host
-        with self._lent(is_trained=True) as planner, torch.enable_grad():
+        with self._planner_in_use(is_trained=True) as planner, torch.enable_grad():
             make_plan, step_loss = partial(self._plan, planner, with_metrics=with_metrics), None
             if loss is None:
                 plan = make_plan(batch)
@@ -258,11 +255,11 @@ class Engine(Verbs):
     def evaluate(self, batch: Batch | Sequence[Batch]) -> StepResult:
         """Return the mean cross-entropy in evaluation mode, without touching any gradient."""
 
-        def part_of_the_loss(run: ModelPass, rows: Any) -> Tensor | float:
-            term = run.predict(rows, LossSpec()).cross_entropy_term()
+        def part_of_the_loss(model_pass: ModelPass, rows: Any) -> Tensor | float:
+            term = model_pass.predict(rows, LossSpec()).cross_entropy_term()
             return 0.0 if term.is_empty else term.part(plan, scale=1)
 
-        with self._lent() as planner:
+        with self._planner_in_use() as planner:
             parts = None
             while parts is None:
                 plan = self._plan(planner, batch)
@@ -274,7 +271,7 @@ class Engine(Verbs):
 
     def plan(self, batch: Batch | Sequence[Batch]) -> Plan:
         """Return the ``microbatches`` and ``token_counts`` of a training step on these rows."""
-        with self._lent(is_trained=True) as planner:
+        with self._planner_in_use(is_trained=True) as planner:
             return self._plan(planner, batch)
 
     def _accumulate(
@@ -293,23 +290,23 @@ class Engine(Verbs):
         sums: dict[str, Any] = defaultdict(float)
         checks_the_loss = step_loss is None and self.driver.has_a_foreign_loss
 
-        def loss_of(step: Step, run: ModelPass, rows: Any) -> Tensor:
-            microbatch = run.microbatch
+        def loss_of(step: Step, model_pass: ModelPass, rows: Any) -> Tensor:
+            microbatch = model_pass.microbatch
             spec = step.loss_spec(rows, microbatch) if step_loss is None else step_loss.spec
             spec = replace(spec, wants_entropies=spec.wants_entropies or totals is not None)
-            with host.autocast(), run.forward():
-                outputs = self.model(**run.keywords(rows, with_labels=checks_the_loss))
-                predictions = run.read(outputs, spec)
+            with host.autocast(), model_pass.forward():
+                outputs = self.model(**model_pass.keywords(rows, with_labels=checks_the_loss))
+                predictions = model_pass.read(outputs, spec)
             if step_loss is None:
-                terms = run.terms(predictions, spec)
+                terms = model_pass.terms(predictions, spec)
             else:
-                terms = step_loss.terms(run.scores(predictions, spec), microbatch, rows)
-            terms += run.router_terms(outputs, self._router_coefficient)
+                terms = step_loss.terms(model_pass.scores(predictions, spec), microbatch, rows)
+            terms += model_pass.router_terms(outputs, self._router_coefficient)
             if checks_the_loss and microbatch.targets:
                 differences.append(_has_another_loss(self.driver, outputs, predictions))
             if totals is not None:
                 _add_metrics(totals, predictions, rows[MAPPING])
-            parts = add_up(terms, plan, outputs, scale=factor, live=run.live)
+            parts = add_up(terms, plan, outputs, scale=factor, live=model_pass.live)
             for name, part in parts.items():
                 sums[name] = sums[name] + part.detach()
             return reach(parts[TOTAL])
@@ -331,7 +328,7 @@ class Engine(Verbs):
         return dict(zip(sums, losses, strict=True)), bool(differs)
 
     @contextmanager
-    def _lent(self, *, is_trained: bool = False) -> Iterator[Planner]:
+    def _planner_in_use(self, *, is_trained: bool = False) -> Iterator[Planner]:
         host, key = self.host, (is_trained, self.host.autocast_dtype)
         if is_trained and not any(value.requires_grad for value in self.model.parameters()):
             raise MaskingError("no parameter of the model requires a gradient", "unfreeze some")
@@ -349,16 +346,10 @@ class Engine(Verbs):
             host.reshard()
 
     def _new_planner(self, is_trained: bool) -> Planner:
-        host, skipping, distiller = self.host, self._skipping, None
-        runners = [ModelRunner(host, self.driver, skipping, is_trained=is_trained)]
-        if is_trained and (options := self._distillation) is not None:
-            teacher = LoopDriver(options.teacher)
-            is_sharded = any(isinstance(module, FSDPModule) for module in teacher.model.modules())
-            distiller = Distiller(options, self.driver, teacher, is_sharded=is_sharded)
-            runners += [ModelRunner(host, teacher, skipping, role="teacher", is_sharded=is_sharded)]
-        return Planner(
-            host, self.driver, self._weighting, skipping, runners, distiller, trains=is_trained
-        )
+        distillation = self._distillation if is_trained else None
+        frozen = [(LoopDriver(distillation.teacher), "teacher")] if distillation else []
+        options = self._weighting, self._skipping, frozen, distillation
+        return Planner.checked(self.host, self.driver, *options, trains=is_trained)
 
     def _spec_of(self, loss: Any, temperature: float) -> LossSpec:
         """Check the arguments of a step. Return what the head is to compute for ``loss``."""
@@ -434,9 +425,8 @@ class Engine(Verbs):
 
     def _budget(self, largest: int) -> Budget:
         """Return what bounds a microbatch, if the largest mapping has so many positions."""
-        if self._auto is not None:
-            return self._auto.budget
-        return Budget(None, self.max_positions or largest, self.max_positions is not None)
+        is_strict = self.max_positions is not None
+        return self.host.bound.limit(Budget(None, self.max_positions or largest, is_strict))
 
     def _discard_gradient(self, had_gradient: bool, cause: str) -> None:
         if had_gradient:
@@ -461,24 +451,6 @@ def _means(totals: Tensor) -> list[dict[str, float]]:
         {"targets": targets, "accuracy": hits / (targets or 1), "entropy": entropy / (targets or 1)}
         for targets, hits, entropy in totals.tolist()
     ]
-
-
-def require_language_model(model: Any) -> None:
-    facts = ModelFacts.inside(model) if isinstance(model, nn.Module) else None
-    is_composers = hasattr(model, "eval_forward")
-    if facts is None or is_composers or "labels" not in facts.forward_args:
-        raise MaskingError(
-            f"the model is a {type(model).__name__}",
-            "give a Hugging Face model with an LM head, such as one from AutoModelForCausalLM or "
-            "AutoModelForSeq2SeqLM",
-        )
-    has_coefficient = facts.router_coefficient is not None
-    if facts.has_router_loss and not (has_coefficient and facts.returns_a_mapping):
-        raise MaskingError(
-            f"the engine cannot find the router loss of {facts.name} in its outputs",
-            "set return_dict=True in its config, or turn that loss off with "
-            "output_router_logits=False",
-        )
 
 
 @torch.no_grad()

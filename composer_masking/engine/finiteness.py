@@ -72,11 +72,11 @@ def _judge_rows(planner: Planner) -> dict[str, bool]:
     if driver.has_own_loss or driver.output_embedding is None:
         return rows
 
-    def judge(run: ModelPass, batch: Any) -> None:
-        is_bad = ~run.predict(batch, LossSpec()).scores().losses.isfinite().cpu()
-        row_of_target = run.microbatch.targets.rows
+    def judge(model_pass: ModelPass, batch: Any) -> None:
+        is_bad = ~model_pass.predict(batch, LossSpec()).scores().losses.isfinite().cpu()
+        row_of_target = model_pass.microbatch.targets.rows
         for row in row_of_target.unique().tolist():
-            name = _name_of(run.microbatch, row, plan, host.ranks)
+            name = _name_of(model_pass.microbatch, row, plan, host.ranks)
             rows[name] = rows.get(name, False) or bool(is_bad[row_of_target == row].any())
 
     plan = planner.plan_in_place()

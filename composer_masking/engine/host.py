@@ -1,9 +1,10 @@
 """What the engine needs from a trainer, and how a plain loop under DDP or FSDP2 provides it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,27 +18,53 @@ from composer_masking.config import Stage
 from composer_masking.distributed import Ranks
 from composer_masking.errors import MaskingError, WarnOnce
 from composer_masking.models.driver import ModelDriver
+from composer_masking.models.switches import keeping_random_state
 from composer_masking.patching import patched
+from composer_masking.plan.costs import Budget
 from composer_masking.plan.plan import Plan
+
+Result = TypeVar("Result")
 
 
 class Bound:
-    """Keeps a step within memory. This class is for a fixed bound, which needs nothing done."""
+    """Keeps a step within memory. This class is for a fixed bound, and AutoBound for ``auto``."""
+
+    def limit(self, budget: Budget) -> Budget:
+        """Return a budget with any number of positions that has been chosen from the memory."""
+        return budget
+
+    def attempt(self, plan: Plan, passes: Callable[[], Result]) -> Result | None:
+        """Run passes without gradients. Return None if all ranks are to plan smaller ones."""
+        return passes()
 
     def recovering(self) -> AbstractContextManager[None]:
         """Hold this around a step. It raises RepeatStep if a watched pass has run out of memory."""
         return nullcontext()
 
     def watch(self, plan: Plan, *, can_meet: bool) -> Plan:
-        """Return the plan to run. With ``can_meet``, each collective in it follows :meth:`meet`."""
+        """Watch a step's passes for running out of memory, and return the plan to run.
+
+        ``can_meet`` promises a call of :meth:`meet` before each collective of the step.
+        """
         return plan
 
     def checkpointing(self) -> AbstractContextManager[None]:
-        """Hold this around the plan's passes."""
+        """Return the context of a step's passes, which may turn activation checkpointing off."""
         return nullcontext()
 
     def meet(self, *, is_last: bool = False) -> None:
-        """Leave the step if another rank has. After the last call, none can."""
+        """Leave the step if another rank has run out of memory. None can after the last call."""
+
+
+@dataclass
+class StartUpResults:
+    """What the start-up check has found of one model. It holds for every precision."""
+
+    #: With and without gradients: why each part of the check has failed, or None if it has passed.
+    failures: dict[bool, dict[str, str | None]] = field(default_factory=dict)
+    has_failed_flat: bool = False
+    #: The modules that treat each position alone.
+    positionwise: Collection[nn.Module] = ()
 
 
 class Host:
@@ -65,8 +92,7 @@ class Host:
         self.ranks, self.warn, self.bound = ranks, WarnOnce(), Bound()
         #: Those that will step the model, where they are known.
         self.optimizers: Sequence[Any] = ()
-        #: The results of start-up checks, which serve each precision that a model runs in.
-        self.parity_results: dict[Any, dict[Any, str | None]] = {}
+        self.start_up_results: dict[nn.Module, StartUpResults] = {}
 
     @property
     def device(self) -> torch.device:
@@ -115,6 +141,14 @@ class Host:
         """Say once that something runs in a slower way, with the same result."""
         self.warn(f"{self.name}: {problem}. That costs only speed.", key=self.name, topic=topic)
 
+    def warn_of_no_targets(self, step: int) -> None:
+        self.warn(
+            f"step {step} has no targets on any rank: every label is ignored, masked or on "
+            "padding, as when truncation removes the answers. Its loss and gradient are 0, but "
+            "momentum and weight decay still move weights.",
+            topic="empty step",
+        )
+
     def obstacles(self, stage: Stage, driver: ModelDriver) -> Iterator[str]:
         """Yield whatever in this trainer would make a stage of skipping inexact."""
         yield from ()
@@ -141,8 +175,11 @@ class Host:
     def dry_run(self, model: nn.Module) -> Iterator[None]:
         """Run a model without gradients or compilation, then restore its buffers and the RNG."""
         buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
-        random_state = torch.random.fork_rng([self.device] if self.device.type == "cuda" else [])
-        with torch.no_grad(), random_state, torch.compiler.set_stance("force_eager"):
+        with (
+            torch.no_grad(),
+            keeping_random_state(self.device),
+            torch.compiler.set_stance("force_eager"),
+        ):
             try:
                 # fp8 would keep a history of what it sees, and refuses many shapes.
                 with self.autocast(allows_fp8=False):

@@ -1,4 +1,4 @@
-"""Check the rows that a plain loop gives the Engine, and make one batch of them if it can."""
+"""Check the model and the rows that Engine is given, and make one batch of the rows if it can."""
 
 import operator
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from composer_masking.batches import Batch
@@ -24,6 +24,7 @@ from composer_masking.errors import MaskingError, quote, require_count
 from composer_masking.masks import as_weights, get_token_labels
 from composer_masking.metrics import LOGIT_ROWS
 from composer_masking.models.driver import HuggingFaceDriver, ModelDriver
+from composer_masking.models.facts import ModelFacts
 from composer_masking.models.modifications import is_known_hook
 from composer_masking.plan.columns import RowBlock, join, signature_of, tensors_in
 from composer_masking.plan.documents import (
@@ -63,6 +64,24 @@ class LoopDriver(HuggingFaceDriver):
             or any(self._untested_holder())
             or bool(self.modifications)
             or not all(map(is_known_hook, hooks))
+        )
+
+
+def require_language_model(model: Any) -> None:
+    facts = ModelFacts.inside(model) if isinstance(model, nn.Module) else None
+    is_composers = hasattr(model, "eval_forward")
+    if facts is None or is_composers or "labels" not in facts.forward_args:
+        raise MaskingError(
+            f"the model is a {type(model).__name__}",
+            "give a Hugging Face model with an LM head, such as one from AutoModelForCausalLM or "
+            "AutoModelForSeq2SeqLM",
+        )
+    has_coefficient = facts.router_coefficient is not None
+    if facts.has_router_loss and not (has_coefficient and facts.returns_a_mapping):
+        raise MaskingError(
+            f"the engine cannot find the router loss of {facts.name} in its outputs",
+            "set return_dict=True in its config, or turn that loss off with "
+            "output_router_logits=False",
         )
 
 
@@ -136,9 +155,8 @@ def read_prompts(
     def read() -> tuple[list[list[int]], int]:
         require_count("n", n)
         checked = _checked_prompts(prompts, require_count("max_new_tokens", max_new_tokens), driver)
-        return checked, int(torch.randint(2**48, ())) if seed is None else require_count(
-            "seed", seed, 0
-        )
+        drawn = int(torch.randint(2**48, ())) if seed is None else seed
+        return checked, require_count("seed", drawn, 0)
 
     (checked, own_seed), numbers = ranks.together(read, lambda made: [len(made[0]), made[1]], 2)
     first = int(sum(count for count, _ in numbers[: ranks.rank]))

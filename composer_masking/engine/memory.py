@@ -1,5 +1,6 @@
 """What a model's training takes in memory, and what a device has left for it."""
 
+import math
 import os
 import resource
 from collections.abc import Iterable, Iterator
@@ -17,7 +18,7 @@ from composer_masking.engine.host import Host
 from composer_masking.errors import MaskingError, describe_error
 from composer_masking.heads.base import find_logits
 from composer_masking.models.driver import ModelDriver
-from composer_masking.models.facts import vocabulary_of
+from composer_masking.models.linear_parts import vocabulary_of
 from composer_masking.models.switches import in_mode, without_checkpointing
 from composer_masking.precision import narrowest
 
@@ -60,12 +61,9 @@ class Footprint:
             one, two, long = (_saved_bytes(host, driver, *shape) for shape in shapes)
         except Exception as error:
             raise _unmeasurable(f"on a made-up row it failed: {describe_error(error)}") from error
-        config, vocabulary = facts.layer_config, vocabulary_of(head) or facts.config.vocab_size
-        hidden = getattr(config, "hidden_size", None) or config.d_model
-        layers, saved = getattr(config, "num_hidden_layers", 1), max(two - one, width) / width
-        heads = getattr(config, "num_attention_heads", 1)
-        keys = 2 * (getattr(config, "num_key_value_heads", None) or heads)
-        keys *= getattr(config, "head_dim", None) or hidden // heads
+        vocabulary, hidden = vocabulary_of(head) or facts.config.vocab_size, facts.hidden_size
+        layers = getattr(facts.layer_config, "num_hidden_layers", 1)
+        saved, keys = max(two - one, width) / width, 2 * math.prod(facts.attention_shape[1:])
         types = [each.dtype for each in driver.model.parameters() if each.is_floating_point()]
         itemsize = narrowest([*types, host.autocast_dtype or torch.float32]).itemsize
         working = saved * _WORKING_LAYERS / layers
@@ -117,9 +115,10 @@ def free_bytes(device: torch.device) -> float:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # Only a GPU's allocator has a class for it.
-    is_on_a_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return is_on_a_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    # Only a GPU's allocator has a class for it. A CPU's, and CUDA's libraries, have only words.
+    says_so = any(words in str(error) for words in ("DefaultCPUAllocator", "out of memory"))
+    has_the_class = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return has_the_class or (says_so and isinstance(error, RuntimeError))
 
 
 def _free_in_cgroups() -> Iterator[int]:

@@ -14,9 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from composer_masking.attention.cache import KeyCache
-from composer_masking.attention.kernels import KERNELS, Kernel
-from composer_masking.attention.sdpa import Rule, Sdpa
-from composer_masking.attention.tree import Paths
+from composer_masking.attention.kernels import Kernel
 from composer_masking.batches import Batch
 from composer_masking.config import WeightingOptions
 from composer_masking.distributed import Ranks
@@ -30,28 +28,27 @@ from composer_masking.engine.comparison import (
 from composer_masking.engine.host import Host
 from composer_masking.engine.model_pass import ModelPass
 from composer_masking.engine.step import Step
-from composer_masking.errors import describe_error
 from composer_masking.heads.base import ChunkedPredictions, DenseHead, Head, LossSpec, find_logits
 from composer_masking.masks import MaskRule
 from composer_masking.models.driver import ModelDriver
 from composer_masking.models.positionwise import find_positionwise
 from composer_masking.models.probe import WIDTH, WINDOW, probe_batch, probe_rows
-from composer_masking.models.switches import in_mode, with_narrow_windows, without_checkpointing
+from composer_masking.models.switches import (
+    in_mode,
+    keeping_random_state,
+    with_narrow_windows,
+    without_checkpointing,
+)
 from composer_masking.plan.costs import Budget, Rounding
 from composer_masking.plan.deduplicated import Deduplicated
 from composer_masking.plan.examples import read_examples
-from composer_masking.plan.layout import Layout, Microbatch, Padded, PrefixTree
+from composer_masking.plan.layout import Layout, Microbatch, Padded
 from composer_masking.plan.plan import Plan, make_plan
-from composer_masking.precision import FLOAT32_TOLERANCE, without_tf32
 
 # Microbatches of this size keep a prefix longer than the probe's window, and share one too.
 _SMALL_BUDGET = Budget(positions=9)
-# For the kernel: branches below kept keys, below each other, and on their own.
-_TREE = PrefixTree(((150, 70), (180, 9), (20, 140), (0, 33)), past=160)
 # It keeps a float16 gradient in range, as a scaler would.
 _LOSS_SCALE = 32.0
-# The kernel's results may be this many rounding steps off.
-_KERNEL_STEPS = 4
 
 
 class ParityCheck:
@@ -91,6 +88,11 @@ class ParityCheck:
     @property
     def can_rearrange(self) -> bool:
         return self._driver.can_rearrange(self._source)
+
+    @property
+    def run_type(self) -> torch.dtype:
+        """The narrowest type that the model computes in, outside this check."""
+        return self._comparison.run_type
 
     def failures(
         self, layout: Layout | None, head: Head | None, fallback_head: Head
@@ -193,35 +195,6 @@ class ParityCheck:
                 stack.enter_context(without_checkpointing(model))
             yield
 
-    @property
-    def has_a_kernel(self) -> bool:
-        """Whether PyTorch has an attention kernel for this device, precision and head size."""
-        if not self._facts.num_attention_layers:
-            return False
-        kernel, (dtype, *_, size) = KERNELS.get(self._host.device.type), self._attention_form()
-        return kernel is not None and kernel.takes(dtype, size, None)
-
-    def kernel_failure(self) -> str | None:
-        """Return why the device's kernel fails on random tensors of the model's shapes."""
-        try:
-            error = kernel_error(self._host.device, *self._attention_form())
-        except Exception as raised:
-            return f"on a tiny input it failed with: {describe_error(raised)}"
-        steps = _KERNEL_STEPS * torch.finfo(self._comparison.run_type).eps
-        if error <= max(FLOAT32_TOLERANCE, steps):
-            return None
-        return f"on a tiny input it was {error:.1%} off"
-
-    def _attention_form(self) -> tuple[torch.dtype, int, int, int]:
-        config = self._facts.layer_config
-        heads = config.num_attention_heads
-        return (
-            self._comparison.run_type,
-            heads,
-            getattr(config, "num_key_value_heads", None) or heads,
-            getattr(config, "head_dim", None) or config.hidden_size // heads,
-        )
-
     def _run(
         self, layout: Layout, head: Head, budget: Budget, *, is_reference: bool = False
     ) -> Tensor:
@@ -243,7 +216,7 @@ class ParityCheck:
         # The comparison has chosen the precision, and the trainer's scaler and wrappers stay out.
         step = Step(Host(model, Ranks(device)), plan, [model_pass])
         # Each run draws the same numbers, and starts with no weight cast by an earlier one.
-        with torch.random.fork_rng([device] if device.type == "cuda" else []), closing(step):
+        with keeping_random_state(device), closing(step):
             torch.clear_autocast_cache()
             if not self.takes_gradients:
                 return _in_order_of_rows(step.run(_logits_and_rows, takes_gradients=False))
@@ -254,13 +227,13 @@ class ParityCheck:
             finally:
                 model.zero_grad(set_to_none=True)
 
-    def _loss(self, plan: Plan, run: ModelPass, batch: Any) -> Tensor:
+    def _loss(self, plan: Plan, model_pass: ModelPass, batch: Any) -> Tensor:
         """Return a microbatch's part of the model's own loss, or of a chunked head's stand-in."""
-        driver, batch = self._driver, run.head.with_labels(batch, run.microbatch)
-        scale = _LOSS_SCALE * len(run.microbatch.targets) / plan.global_counts.targets
-        with run.forward():
-            outputs = driver.forward(run.inputs(batch))
-            predictions = run.read(outputs, LossSpec(gradient_scale=scale))
+        driver, batch = self._driver, model_pass.head.with_labels(batch, model_pass.microbatch)
+        scale = _LOSS_SCALE * len(model_pass.microbatch.targets) / plan.global_counts.targets
+        with model_pass.forward():
+            outputs = driver.forward(model_pass.inputs(batch))
+            predictions = model_pass.read(outputs, LossSpec(gradient_scale=scale))
         router_loss = driver.router_loss(outputs)
         if isinstance(predictions, ChunkedPredictions):
             loss = predictions.means[0]
@@ -270,14 +243,14 @@ class ParityCheck:
             loss = loss if router_loss is None else loss - router_loss
         if router_loss is None:
             return scale * loss
-        share = run.microbatch.counts.tokens / plan.global_counts.tokens
+        share = model_pass.microbatch.counts.tokens / plan.global_counts.tokens
         # A microbatch without targets has no mean of them.
         return _LOSS_SCALE * share * router_loss + (scale * loss if scale else 0)
 
 
-def _logits_and_rows(run: ModelPass, batch: Any) -> tuple[Tensor, Tensor]:
-    rows = run.microbatch.batch["row"][run.microbatch.targets.rows]
-    return run.scored_logits(batch)(slice(None)), rows
+def _logits_and_rows(model_pass: ModelPass, batch: Any) -> tuple[Tensor, Tensor]:
+    rows = model_pass.microbatch.batch["row"][model_pass.microbatch.targets.rows]
+    return model_pass.scored_logits(batch)(slice(None)), rows
 
 
 def _in_order_of_rows(results: list[tuple[Tensor, Tensor]]) -> Tensor:
@@ -285,32 +258,3 @@ def _in_order_of_rows(results: list[tuple[Tensor, Tensor]]) -> Tensor:
     logits = logits.float()[rows.argsort(stable=True)]
     # A softmax sees only how a position's logits differ from each other.
     return logits - logits.mean(1, keepdim=True)
-
-
-@torch.inference_mode(False)
-@torch.enable_grad()
-def kernel_error(
-    device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, size: int
-) -> float:
-    """Return the largest relative gap between the device's kernel and SDPA in float32."""
-    generator, total = torch.Generator().manual_seed(0), _TREE.past + _TREE.size
-    shapes = [(_TREE.size, heads, size)] * 2 + [(total, key_heads, size)] * 2
-    upstream, *inputs = (
-        torch.randn(shape, generator=generator).to(device, dtype).float() for shape in shapes
-    )
-
-    def results(attend: Callable[..., Tensor], dtype: torch.dtype) -> list[Tensor]:
-        leaves = [tensor.to(dtype, copy=True).requires_grad_() for tensor in inputs]
-        output = attend(*leaves).float()
-        return [output.detach(), *torch.autograd.grad(output, leaves, upstream)]
-
-    kernel, paths, errors = KERNELS[device.type], Paths(_TREE, device), []
-    for rule in (Rule(size**-0.5, window=window) for window in (None, WINDOW)):
-        if kernel.takes(dtype, size, rule.window):
-            with torch.autocast(device.type, enabled=False), without_tf32():
-                sdpa = partial(paths.with_copies, partial(Sdpa(), rule), rule.window)
-                right, chosen = results(sdpa, torch.float32), kernel(rule.scale, rule.window)
-                for merges in {False, rule.window is None}:
-                    fast = results(partial(paths.with_kernel, chosen, merges=merges), dtype)
-                    errors += [(a - b).norm() / b.norm() for a, b in zip(fast, right, strict=True)]
-    return float(torch.stack(errors).max())

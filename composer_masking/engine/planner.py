@@ -8,10 +8,10 @@ from typing import Any
 
 from composer_masking.attention.cache import KeyCache
 from composer_masking.batches import by_name
-from composer_masking.config import NO_SKIPPING, SkipOptions, WeightingOptions
+from composer_masking.config import NO_SKIPPING, DistillationOptions, SkipOptions, WeightingOptions
 from composer_masking.counting import Counts
 from composer_masking.engine.distillation import Distiller
-from composer_masking.engine.host import Host
+from composer_masking.engine.host import Host, Result
 from composer_masking.engine.model_pass import ModelPass
 from composer_masking.engine.rebalance import RebalanceRequest, rebalance
 from composer_masking.engine.runner import ModelRunner
@@ -20,7 +20,7 @@ from composer_masking.engine.stages import KNOWN_INPUTS, Choice, Stages
 from composer_masking.engine.step import Step
 from composer_masking.masks import get_labels
 from composer_masking.models.driver import ModelDriver
-from composer_masking.models.facts import MeasuredLoss
+from composer_masking.models.measured_loss import MeasuredLoss
 from composer_masking.models.probe import excerpt_of
 from composer_masking.models.vocabulary import require_same_kind
 from composer_masking.plan.columns import join, take_rows
@@ -59,6 +59,27 @@ class Planner:
         self.runners, self._max_positions = runners, skipping.fixed_positions
         self._distiller, self._trains = distiller, trains
         self._has_collective_passes = any(runner.is_sharded for runner in runners)
+
+    @classmethod
+    def checked(
+        cls,
+        host: Host,
+        driver: ModelDriver,
+        weighting: WeightingOptions,
+        skipping: SkipOptions,
+        frozen: Sequence[tuple[ModelDriver, str]] = (),
+        distillation: DistillationOptions | None = None,
+        *,
+        trains: bool,
+    ) -> "Planner":
+        """Run the start-up check of a model and of each ``frozen`` one, and return their planner.
+
+        Each frozen model comes with its role. With ``distillation``, the first is the teacher.
+        """
+        distiller = Distiller(distillation, driver, frozen[0][0]) if distillation else None
+        runners = [ModelRunner(host, driver, skipping, is_trained=trains)]
+        runners += [ModelRunner(host, other, skipping, role=role) for other, role in frozen]
+        return cls(host, driver, weighting, skipping, runners, distiller, trains=trains)
 
     def measure(
         self, get_batch: Callable[[], Any], transform: Callable[[Any], Any] = lambda batch: batch
@@ -259,6 +280,18 @@ class Planner:
             step.close()
             for runner in runners:
                 runner.forget_weights()
+
+    def run_without_gradients(
+        self, plan: Plan, read: Callable[[ModelPass, Any], Result], model_number: int = 0
+    ) -> list[Result] | None:
+        """Return ``read(model_pass, batch)`` for each microbatch, or None to plan smaller ones."""
+
+        def passes() -> list[Result]:
+            with self.running(plan, model_number) as step:
+                return step.run(read, takes_gradients=False)
+
+        # A sharded rank that has left a pass cannot join the others in it again.
+        return passes() if self._has_collective_passes else self.host.bound.attempt(plan, passes)
 
     def _model_pass(self, runner: ModelRunner, microbatch: Microbatch, keys: KeyCache) -> ModelPass:
         head = self.stages.head(runner, microbatch)

@@ -8,18 +8,20 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from composer_masking.attention.kernels import KERNELS, Kernel
+from composer_masking.attention.kernels import Kernel
 from composer_masking.batches import Batch
 from composer_masking.config import SkipOptions, Stage
+from composer_masking.distributed import is_under_fsdp
 from composer_masking.engine.hooks import HookWatch
-from composer_masking.engine.host import Host
+from composer_masking.engine.host import Host, StartUpResults
+from composer_masking.engine.kernel_check import trusted_kernel
 from composer_masking.engine.parity import ParityCheck
 from composer_masking.heads import products
 from composer_masking.heads.base import DenseHead, Head, HiddenStates
 from composer_masking.heads.chunked import ChunkedHead
 from composer_masking.heads.sparse import SparseHead
 from composer_masking.models.driver import ModelDriver
-from composer_masking.models.facts import shape_of
+from composer_masking.models.linear_parts import shape_of
 from composer_masking.models.misreading import require_understood
 from composer_masking.models.modifications import Modification
 from composer_masking.models.probe import probe_batch
@@ -46,7 +48,7 @@ class _Candidates(NamedTuple):
 class ModelRunner:
     """One model and its heads. All ranks must build it together, as that runs the start-up check.
 
-    A frozen model has a ``role``, such as teacher, and says whether it ``is_sharded``.
+    A frozen model has a ``role``, such as teacher.
     """
 
     def __init__(
@@ -57,14 +59,13 @@ class ModelRunner:
         *,
         is_trained: bool = False,
         role: str | None = None,
-        is_sharded: bool = False,
     ) -> None:
         self.driver, self.role = driver, role
         if driver.facts is not None:
             require_understood(driver.facts.module.config, driver.name)
         self._host, self._skipping, self._is_trained = host, skipping, is_trained
         self.is_compiled = _is_compiled(driver.model if role else host.model)
-        self.is_sharded = is_sharded if role else host.is_sharded
+        self.is_sharded = is_under_fsdp(driver.model) if role else host.is_sharded
         self.hooks = HookWatch(driver.model, _around_the_logits(driver))
         #: The attention kernel for flat rows, if the start-up check has passed it.
         self.kernel: type[Kernel] | None = None
@@ -74,7 +75,8 @@ class ModelRunner:
         self.hidden_states: HiddenStates | None = None
         #: The patches that have come to light so far, and the hooks that have changed a tensor.
         self._modifications: list[Modification] = []
-        self._failures = host.parity_results.setdefault((driver.model, is_trained), {})
+        self._results = host.start_up_results.setdefault(driver.model, StartUpResults())
+        self._failures = self._results.failures.setdefault(is_trained, {})
         self._structure = driver.structure()
         has_a_head = not driver.has_own_loss and driver.output_embedding is not None
         self._has_a_check = skipping.skips and has_a_head
@@ -203,22 +205,17 @@ class ModelRunner:
     def _check_made_up_rows(self) -> None:
         if not self._has_a_check:
             return
-        driver, results = self.driver, self._host.parity_results
-        if (driver.model, "is not flat") in results:
+        driver, results = self.driver, self._results
+        if results.has_failed_flat:
             driver.family = replace(driver.family, trimming=BOTH_SIDES)
         if not (self._failures or driver.family.is_pinned or driver.family.trimming is None):
             self._measure_the_loss()
         parity = self._parity()
         if not self._failures and isinstance(self._candidates(parity).rearranged, Deduplicated):
-            results[driver.model, "positionwise"] = dict.fromkeys(parity.positionwise())
-        driver.positionwise = results.get((driver.model, "positionwise"), ())
-        if isinstance(self._candidates(parity).rearranged, Flat) and parity.has_a_kernel:
-            reason = parity.kernel_failure()
-            self.kernel = parity.kernel = None if reason else KERNELS[self._host.device.type]
-            if reason:
-                self._host.warn_of_speed(
-                    f"attention uses SDPA and not PyTorch's flash kernel, because {reason}"
-                )
+            results.positionwise = set(parity.positionwise())
+        driver.positionwise = results.positionwise
+        if driver.facts and isinstance(self._candidates(parity).rearranged, Flat):
+            self.kernel = parity.kernel = trusted_kernel(self._host, driver.facts, parity.run_type)
         if self._failures:  # The model has been checked in another precision, or an earlier fit.
             return
         self._failures.update(self._find_failures(parity))
@@ -226,7 +223,7 @@ class ModelRunner:
             self._host.warn_of_speed(
                 f"remove_padding is off outside the linear layers, because {why}"
             )
-            results[driver.model, "is not flat"] = {}
+            results.has_failed_flat = True
             self._failures.clear()
             self._check_made_up_rows()
             return

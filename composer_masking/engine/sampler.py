@@ -13,6 +13,7 @@ from torch.distributed.fsdp import FSDPModule
 from composer_masking.config import SkipOptions
 from composer_masking.engine.decoder import CachedDecoder, Decoder, FlatDecoder
 from composer_masking.engine.host import Host
+from composer_masking.engine.memory import is_out_of_memory
 from composer_masking.errors import NotFinite
 from composer_masking.heads.base import LossSpec, find_logits
 from composer_masking.models.driver import ModelDriver
@@ -46,10 +47,8 @@ class Sampler:
         self._vocabulary = spec.vocabulary or (
             tokenizer and max(tokenizer.get_vocab().values()) + 1
         )
-        self._batch_size, self._positions = (
-            batch_size,
-            skipping.fixed_positions or _PROMPT_POSITIONS,
-        )
+        self._batch_size = batch_size
+        self._positions = skipping.fixed_positions or _PROMPT_POSITIONS
         self._is_right: dict[type[Decoder], bool] = {}
 
     def __call__(self, prompts: list[list[int]], draws: Tensor, stops: set[int]) -> list[list[int]]:
@@ -76,10 +75,10 @@ class Sampler:
             try:
                 completions += sample(prompts[span], draws[span], stops)
                 continue
-            except RuntimeError as error:
+            except Exception as error:
                 # A sharded rank that has left a pass cannot join the others in it again.
                 is_least = len(prompts[span]) == 1 and self._positions <= 64
-                if "out of memory" not in str(error) or self._host.is_sharded or is_least:
+                if not is_out_of_memory(error) or self._host.is_sharded or is_least:
                     raise
             self._take_less(len(prompts[span]))  # Only here has the error let go of its tensors.
         if self.decoder is not None:

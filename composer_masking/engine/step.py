@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,14 +11,13 @@ from torch import Tensor, nn
 from composer_masking.attention.cache import KeyCache
 from composer_masking.distributed import local_part
 from composer_masking.engine.distillation import Distiller
-from composer_masking.engine.host import Host
+from composer_masking.engine.host import Host, Result
 from composer_masking.engine.model_pass import ModelPass
 from composer_masking.engine.router import RouterLoss
 from composer_masking.heads.base import LossSpec, ScoredLogits
 from composer_masking.plan.layout import Microbatch
 from composer_masking.plan.plan import Plan
 
-Result = TypeVar("Result")
 #: Makes one model's pass over a microbatch, given the keys that this model keeps.
 PassMaker = Callable[[Microbatch, KeyCache], ModelPass]
 # The sum of so few is about as close as one rounding leaves it.
@@ -67,11 +66,13 @@ class Step:
         for index, microbatch in enumerate(microbatches):
             if takes_gradients and index == plan.num_microbatches - 1:
                 host.bound.meet(is_last=True)
-            run = self.start(index, microbatch) if takes_gradients else self._pass(microbatch)
+            model_pass = (
+                self.start(index, microbatch) if takes_gradients else self._pass(microbatch)
+            )
             with host.gradient_sync(is_last=index == plan.num_microbatches - 1):
-                result: Any = forward(run, host.to_device(microbatch.batch))
+                result: Any = forward(model_pass, host.to_device(microbatch.batch))
                 if takes_gradients:
-                    with run.backward():
+                    with model_pass.backward():
                         host.backward(result)
                     result = result.detach()
             results.append(result)
@@ -88,17 +89,17 @@ class Step:
             self._count_experts(self.router)
         for kept in self.plan.key_passes[index]:
             batch = self._host.to_device(kept.batch)
-            run = self._pass(kept.without_targets())
+            model_pass = self._pass(kept.without_targets())
             with self._host.autocast(), self._caches[0].recording(kept):
-                run.rehearse(batch)
+                model_pass.rehearse(batch)
             if self._distiller is not None:
                 logits = self._run_teacher(batch, kept)
                 if kept.tree is not None and kept.is_kept:
                     self._teacher_logits[kept.tree.past] = logits
-        run = self._pass(microbatch)
+        model_pass = self._pass(microbatch)
         if self.router is not None:
-            run.balance = partial(self.router.mean, microbatch)
-        return run
+            model_pass.balance = partial(self.router.mean, microbatch)
+        return model_pass
 
     def loss_spec(self, batch: Any, microbatch: Microbatch) -> LossSpec:
         """Run any teacher on a microbatch, and return what the model's logits will train on."""
@@ -133,16 +134,16 @@ class Step:
         fillers = plan.microbatches[len(plan.cut) :]
         fillers = fillers if host.is_sharded else fillers[: not plan.outlines]
         for microbatch in chain(plan.in_forward_order, fillers):
-            run = self._pass(microbatch.without_targets())
-            run.balance = partial(router.count, microbatch)
+            model_pass = self._pass(microbatch.without_targets())
+            model_pass.balance = partial(router.count, microbatch)
             with host.autocast():
-                run.rehearse(host.transform(host.to_device(microbatch.batch)))
+                model_pass.rehearse(host.transform(host.to_device(microbatch.batch)))
         router.finish_counting()
 
     def _pass(self, microbatch: Microbatch) -> ModelPass:
-        run = self._models[0](microbatch, self._caches[0])
-        run.seed = self._seeds.get(microbatch.lay_out)
-        return run
+        model_pass = self._models[0](microbatch, self._caches[0])
+        model_pass.seed = self._seeds.get(microbatch.lay_out)
+        return model_pass
 
     def _run_teacher(self, batch: Any, microbatch: Microbatch) -> ScoredLogits:
         with torch.no_grad(), self._host.autocast():

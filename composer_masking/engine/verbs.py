@@ -4,13 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from composer_masking.batches import Batch
-from composer_masking.engine.host import Host
+from composer_masking.engine.host import Host, Result
 from composer_masking.engine.inputs import mappings_in
 from composer_masking.engine.model_pass import ModelPass, Scores
 from composer_masking.engine.planner import Planner
@@ -50,7 +50,7 @@ class Verbs(ABC):
     def scores(self, batch: Any, spec: LossSpec) -> list[Scores]:
         """Return the ``logprobs`` of each mapping, with any entropies and values of ``spec``."""
         spec, table = replace(spec, vocabulary=self.vocabulary), None
-        with self._lent() as planner:
+        with self._planner_in_use() as planner:
             mappings, _ = self.host.ranks.together(lambda: numbered(mappings_in(batch)))
             while table is None:
                 plan = self._plan_scoring(planner, mappings)
@@ -70,7 +70,7 @@ class Verbs(ABC):
 
         ``draws`` is uniform in [0, 1), of shape (prompts, most tokens), and decides each token.
         """
-        with self._lent() as planner:
+        with self._planner_in_use() as planner:
             if (key := (temperature, batch_size, self.host.autocast_dtype)) not in self._samplers:
                 spec = replace(logprobs_at(temperature), vocabulary=self.vocabulary)
                 self._samplers[key] = Sampler(
@@ -80,20 +80,17 @@ class Verbs(ABC):
 
     def mask_rule(self, batch: Batch) -> MaskRule:
         """Return the rule that says which of a batch's labels are targets."""
-        with self._lent() as planner:
+        with self._planner_in_use() as planner:
             planner.measure(lambda: batch)
             return self.driver.rule(planner.weighting, batch)
 
     @abstractmethod
-    def _lent(self) -> AbstractContextManager[Planner]:
+    def _planner_in_use(self) -> AbstractContextManager[Planner]:
         """Return the context in which the model runs without gradients, and its planner."""
 
     @abstractmethod
     def _plan_scoring(self, planner: Planner, mappings: Sequence[Batch]) -> Plan:
         """Plan this rank's mappings, whose rows stay on this rank."""
-
-
-Result = TypeVar("Result")
 
 
 def logprobs_at(temperature: float) -> LossSpec:
@@ -107,16 +104,15 @@ def predict(
     """Return ``read(model_pass, batch)`` for each microbatch, in evaluation mode.
 
     Return None on all ranks if the passes have shown on any that the model allows less skipping
-    than was planned. The caller then plans again.
+    than was planned, or fewer positions. The caller then plans again.
     """
     host, ruled_out = planner.host, planner.stages.ruled_out
     with (
         torch.no_grad(),
         in_mode(planner.runners[model_number].driver.model, training=False),
         host.autocast(allows_fp8=False),
-        planner.running(plan, model_number) as step,
     ):
-        results = step.run(read, takes_gradients=False)
+        results = planner.run_without_gradients(plan, read, model_number)
     host.after_inference()
     return None if host.ranks.any(planner.stages.ruled_out != ruled_out) else results
 
@@ -126,9 +122,9 @@ def score(
 ) -> Tensor | None:
     """Return the three ``Scores`` of each slot, as (3, slots) on the CPU, or None to plan again."""
 
-    def read(run: ModelPass, batch: Any) -> tuple[Tensor, Tensor]:
-        scores = run.scores(run.predict(batch, spec), spec)
-        return slots_of(run.microbatch), torch.stack(scores).cpu()
+    def read(model_pass: ModelPass, batch: Any) -> tuple[Tensor, Tensor]:
+        scores = model_pass.scores(model_pass.predict(batch, spec), spec)
+        return slots_of(model_pass.microbatch), torch.stack(scores).cpu()
 
     if spec.value_head is not None:
         planner.runners[model_number].keep_hidden_states()

@@ -29,7 +29,7 @@ from composer_masking.heads.products import (
     score_in_chunks,
 )
 from composer_masking.heads.sparse import gathered_index, with_gathered_labels
-from composer_masking.models.facts import weights_of
+from composer_masking.models.linear_parts import weights_of
 from composer_masking.plan.layout import Microbatch, Targets
 
 

@@ -12,13 +12,9 @@ from composer_masking.batches import Batch, by_name
 from composer_masking.config import IGNORE_INDEX, MeanOver, Stage, Unit, WeightingOptions
 from composer_masking.errors import MaskingError
 from composer_masking.masks import DECODER_KEYS, MaskRule, has_row_labels
-from composer_masking.models.facts import (
-    MeasuredLoss,
-    ModelFacts,
-    linear_parts,
-    measure_loss,
-    vocabulary_of,
-)
+from composer_masking.models.facts import ModelFacts
+from composer_masking.models.linear_parts import linear_parts, vocabulary_of
+from composer_masking.models.measured_loss import MeasuredLoss, measure_loss
 from composer_masking.models.modifications import Fingerprint, Modification, is_stock
 from composer_masking.models.records import FLAT, Family, LogitTransform, masks_follow_positions
 from composer_masking.patching import inherits

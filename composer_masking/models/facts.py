@@ -1,19 +1,16 @@
-"""What can be read from a Hugging Face model, or measured by running it."""
+"""What can be read from a Hugging Face model without running it."""
 
 import inspect
-import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
 from functools import cache, cached_property
 from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
-from composer_masking.batches import Batch
 from composer_masking.config import IGNORE_INDEX
 from composer_masking.models.modifications import (
     Modification,
@@ -29,12 +26,6 @@ from composer_masking.patching import full_name, home_of, inherits
 _ROUTER_COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
 _SCALED_BY_POSITION = ("llama_4_scaling_beta", "attn_temperature_tuning")
 _TESTED_CODE = ("transformers.models.", "llmfoundry.")
-# These compute `F.linear(input, weight, bias)` and nothing else.
-_LINEAR_FORWARDS = (
-    "torch.nn.modules.linear.Linear.forward",
-    "llmfoundry.models.layers.custom_embedding.SharedEmbedding.forward",
-)
-_TRAINABLE_TOKENS = "peft.tuners.trainable_tokens.layer.TrainableTokensLayer"
 # LoRA treats each position alone whatever these say. Any other option must be at its default.
 _KNOWN_LORA_OPTIONS = frozenset(
     """
@@ -160,6 +151,18 @@ class ModelFacts:
         if not self.mixers:
             return self.config.num_hidden_layers * hasattr(self.config, "num_attention_heads")
         return sum("is_causal" in vars(module) for module in self.text_modules().values())
+
+    @property
+    def attention_shape(self) -> tuple[int, int, int]:
+        """The numbers of a layer's query heads and key heads, and the size of a head."""
+        config = self.layer_config
+        heads = getattr(config, "num_attention_heads", 1)
+        size = getattr(config, "head_dim", None) or self.hidden_size // heads
+        return heads, getattr(config, "num_key_value_heads", None) or heads, size
+
+    @property
+    def hidden_size(self) -> int:
+        return getattr(self.layer_config, "hidden_size", None) or self.layer_config.d_model
 
     @property
     def has_relative_positions(self) -> bool:
@@ -343,19 +346,6 @@ class ModelFacts:
         return next((kind for kind in kinds if kind in ("dynamic", "longrope", "xpos")), None)
 
 
-@dataclass(frozen=True)
-class MeasuredLoss:
-    """What running a model on one row has shown about its own loss."""
-
-    #: How many leading labels go unscored: 0, 1, or 2 for two or more. None if it cannot tell.
-    shift: int | None = None
-    adds_router_loss: bool = False
-    #: Whether, router aside, the loss was something else than the cross-entropy of the logits.
-    differs_from_cross_entropy: bool = field(default=False, compare=False)
-    #: Whether it came with the logits, which a fused kernel does without.
-    has_logits: bool = False
-
-
 @cache
 def _balances_as_usual(function: Any) -> bool:
     """Return whether a function gives ``E · Σ f · P`` over the real tokens of all layers."""
@@ -382,112 +372,3 @@ def _forward_args(module: nn.Module) -> frozenset[str]:
         if inspect.Parameter.VAR_KEYWORD not in kinds.values():
             break
     return frozenset(names - {"self"})
-
-
-def measure_loss(facts: ModelFacts, forward: Callable[[Batch], Any], row: Batch) -> MeasuredLoss:
-    """Find which labels the model's own loss scores, by running ``forward`` on one row.
-
-    A mean over no labels is NaN, or 0 where the model guards it. So a label is scored exactly if
-    it turns that into a number when it stands alone. Every rank runs the model equally often.
-    """
-    inputs = {
-        key: torch.ones_like(value) if key.endswith("attention_mask") else value
-        for key, value in row.items()
-        if key != "position_ids" and value is not None
-    }
-    labels, router = row["labels"], facts.router_coefficient
-    label = labels.max().clamp(min=1)
-    if facts.has_decoder and "decoder_inputs_embeds" not in inputs:
-        # The model would derive these from the labels, and some cannot from none.
-        inputs["decoder_input_ids"] = label.expand_as(labels).contiguous()
-
-    def run(columns: slice, router_coefficient: float = 0.0) -> tuple[Tensor, Tensor | None]:
-        only = torch.full_like(labels, IGNORE_INDEX)
-        only[:, columns] = label
-        if router is not None:
-            setattr(*router, router_coefficient)
-        outputs = forward({**inputs, "labels": only})
-        if isinstance(outputs, Mapping):
-            return outputs["loss"], outputs.get("logits")
-        return outputs[0], outputs[1] if len(outputs) > 1 else None
-
-    coefficient = getattr(*router) if router else None
-    try:
-        loss, logits = run(slice(None))
-        per_position = _cross_entropies(logits, label, labels.shape)
-        del logits
-        empty, *alone = (float(run(slice(*ends))[0]) for ends in [(0, 0), (0, 1), (1, 2)])
-        adds_router_loss = router is not None and math.isnan(run(slice(None), math.nan)[0])
-    finally:
-        if router is not None:
-            setattr(*router, coefficient)
-    whole = float(loss)
-    is_scored = [math.isfinite(value) and value != empty for value in alone]
-    scores_only_labels = math.isnan(empty) or empty == 0
-    if not (scores_only_labels and math.isfinite(whole) and whole != empty):
-        return MeasuredLoss(None, adds_router_loss)
-    shift = [*is_scored, True].index(True)
-    if per_position is None:
-        return MeasuredLoss(shift, adds_router_loss)
-    gap = abs(whole - float(per_position[: len(per_position) - shift].mean()))
-    rounding = max(1e-5, 2 * torch.finfo(loss.dtype).eps) * (1 + abs(whole))
-    return MeasuredLoss(shift, adds_router_loss, gap > rounding, has_logits=True)
-
-
-def _cross_entropies(logits: Any, label: Tensor, shape: torch.Size) -> Tensor | None:
-    """Return each position's cross-entropy for one label, or None if the logits do not fit."""
-    if not isinstance(logits, Tensor) or logits.shape[:-1] != shape or label >= logits.shape[-1]:
-        return None
-    return logits[0].float().logsumexp(1) - logits[0, :, int(label)]
-
-
-def linear_parts(head: nn.Module) -> dict[nn.Module, float]:
-    """Return the layers whose outputs, each times its factor, add up to the head's. LoRA's has two.
-
-    The result is empty for a head that is anything else.
-    """
-    factors: dict[nn.Module, float] = {}
-    module: Any
-    for module in head.modules():
-        if inherits(module, "peft.tuners.lora.layer.LoraLayer"):
-            is_scale_learnt = any(isinstance(scale, Tensor) for scale in module.scaling.values())
-            if any(module.use_dora.values()) or is_scale_learnt:
-                return {}
-            for name, layer in module.lora_B.items():
-                factors.update(dict.fromkeys(layer.modules(), module.scaling[name]))
-    layers = [layer for layer in head.modules() if isinstance(layer, nn.Linear | nn.Embedding)]
-    for module in head.modules():
-        if inherits(module, _TRAINABLE_TOKENS):
-            # It multiplies by itself, with some rows of its layer's weight replaced.
-            is_plain = isinstance(module.base_layer, nn.Linear) and not factors
-            return {module: 1.0} if is_plain else {}
-    if not all(full_name(layer.forward) in _LINEAR_FORWARDS for layer in layers):
-        return {}
-    vocabulary = max((shape_of(layer)[0] for layer in layers), default=0)
-    return {layer: factors.get(layer, 1.0) for layer in layers if shape_of(layer)[0] == vocabulary}
-
-
-def shape_of(layer: Any) -> tuple[int, int]:
-    """Return the shape of a layer's weight, even if FSDP has sharded that."""
-    layer = getattr(layer, "base_layer", layer)
-    weight = layer._parameters.get("weight")
-    # PEFT gives a head that it has tied to a saved embedding the embedding's sizes, swapped.
-    if type(weight) in (nn.Parameter, DTensor) and weight.ndim == 2:
-        return weight.shape[0], weight.shape[1]
-    if isinstance(layer, nn.Embedding):
-        return layer.num_embeddings, layer.embedding_dim
-    return layer.out_features, layer.in_features
-
-
-def vocabulary_of(layer: nn.Module) -> int | None:
-    """Return how many tokens an embedding or a head has, inside whatever PEFT has put around it."""
-    layers = (each for each in layer.modules() if isinstance(each, nn.Linear | nn.Embedding))
-    return max((shape_of(each)[0] for each in layers), default=None)
-
-
-def weights_of(layer: Any) -> tuple[Tensor, Tensor | None]:
-    """Return the weight and the bias with which one of the ``linear_parts`` has just run."""
-    if not inherits(layer, _TRAINABLE_TOKENS):
-        return layer.weight, getattr(layer, "bias", None)
-    names = [] if layer.disable_adapters or layer.merged else layer.active_adapters
-    return layer.get_merged_weights(names), layer.base_layer.bias

@@ -4,7 +4,7 @@ import copy
 import operator
 import re
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -187,13 +187,16 @@ def adapters_are_idle(model: nn.Module) -> bool:
     )
 
 
+def keeping_random_state(device: torch.device) -> AbstractContextManager[None]:
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
+
+
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Draw from this seed, and leave the random state as it was."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with keeping_random_state(device):
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
-            torch.cuda.default_generators[device.index or torch.cuda.current_device()].manual_seed(
-                seed
-            )
+            number = device.index or torch.cuda.current_device()
+            torch.cuda.default_generators[number].manual_seed(seed)
         yield

@@ -11,7 +11,7 @@ from composer_masking.batches import Batch
 from composer_masking.distributed import Ranks
 from composer_masking.errors import MaskingError, require_number
 from composer_masking.models.driver import ModelDriver
-from composer_masking.models.facts import shape_of
+from composer_masking.models.linear_parts import shape_of
 from composer_masking.objectives.on_policy import OnPolicy
 from composer_masking.reductions import apply_mask, masked_var, masked_whiten
 

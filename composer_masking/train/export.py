@@ -1,4 +1,4 @@
-"""Save a run's last or best model for plain Transformers, and show how its answers changed."""
+"""Save a run's last or best model for plain Transformers."""
 
 import json
 import math
@@ -6,25 +6,22 @@ import shutil
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
-from functools import partial
-from itertools import takewhile
-from operator import not_
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset
 
-from composer_masking.config import ExportOptions, SkipOptions
+from composer_masking.audit.yamls.reading import the_trainer
+from composer_masking.config import ExportOptions
 from composer_masking.distributed import on_rank_zero
 from composer_masking.engine.host import Host
-from composer_masking.engine.sampler import Sampler
 from composer_masking.errors import MaskingError, NotFinite
-from composer_masking.heads.base import LossSpec, find_logits
+from composer_masking.heads.base import find_logits
 from composer_masking.models.driver import ModelDriver
 from composer_masking.models.switches import in_mode
-from composer_masking.plan.dataset_info import DatasetInfo, dataset_info_of
+from composer_masking.plan.dataset_info import dataset_info_of
 from composer_masking.precision import rounding_tolerance, sharded_types
+from composer_masking.train.previews import Preview, compare, preview
 from composer_masking.train.saving import (
     PARTS,
     losses_of,
@@ -38,11 +35,6 @@ RECORD = "export.json"
 #: The first of these that an evaluation gives is its score. The sign makes lower better.
 SCORES = {"preference/loss": 1, "policy/reward": -1, "LanguageCrossEntropy": 1}
 _PROBE = "The quick brown fox jumps over the lazy dog, and then it runs 12 miles home."
-_PROMPTS, _ROWS_TO_CHOOSE_FROM = 3, 64
-# An answer may be twice as long as the row's own, within these bounds.
-_FEWEST_TOKENS, _MOST_TOKENS = 64, 256
-# At this temperature, the likeliest token is all but certain.
-_GREEDY = 1e-4
 
 
 @dataclass(frozen=True)
@@ -58,12 +50,12 @@ class Trained:
     #: Gives the first rank a whole copy of the model, and its tokenizer. All ranks must call.
     copy: Callable[[], tuple[Any, Any]]
 
+    def answers(self) -> list[dict[str, Any]]:
+        return list(map(asdict, preview(self.host, self.driver, self.eval_loader)))
+
 
 class Exporter(ExportOptions):
     """Saves the model with its tokenizer and chat template. All ranks must make each call."""
-
-    #: The name of the trainer, for the folder's record.
-    trainer: ClassVar[str]
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -83,7 +75,7 @@ class Exporter(ExportOptions):
 
     def begin(self, trained: Trained) -> None:
         if trained.step == 0:
-            self._previews = {"before": list(map(asdict, preview(trained)))}
+            self._previews = {"before": trained.answers()}
             on_rank_zero(lambda: self._record(self.saved))
 
     def consider(self, trained: Trained, metrics: Mapping[str, Any]) -> None:
@@ -107,17 +99,8 @@ class Exporter(ExportOptions):
 
     def compare_answers(self) -> Iterator[str]:
         """Yield the lines that show the saved model's answers beside those before training."""
-        before, after = (
-            [Preview(**each) for each in self._previews.get(key, ())] for key in ("before", "after")
-        )
-        for at, last in enumerate(after):
-            yield f"Held-out prompt: {_shortened(last.prompt[::-1])[::-1]}"
-            for when, shown in [
-                *(("before", first) for first in before[at : at + 1]),
-                ("after", last),
-            ]:
-                stop = "stops" if shown.has_stopped else "does not stop"
-                yield f"  {when} ({stop}): {_shortened(shown.answer)}"
+        previews = (self._previews.get(key, ()) for key in ("before", "after"))
+        return compare(*([Preview(**each) for each in listed] for listed in previews))
 
     def describe(self, steps: int, *, is_worse: bool = False) -> list[str]:
         """Return the lines that say what has been saved after this many steps, and where."""
@@ -153,11 +136,11 @@ class Exporter(ExportOptions):
 
     def _record(self, saved: dict[str, Any]) -> None:
         previews = {"previews": self._previews} if any(self._previews.values()) else {}
-        (self.path / RECORD).write_text(json.dumps({**saved, "trainer": self.trainer, **previews}))
+        (self.path / RECORD).write_text(json.dumps({**saved, "trainer": the_trainer(), **previews}))
 
     def _save(self, trained: Trained, **score: float) -> None:
         probe, losses, tolerance = self._probe(trained)
-        answers, staging, facts = preview(trained), self.path / ".partial", trained.driver.facts
+        answers, staging, facts = trained.answers(), self.path / ".partial", trained.driver.facts
         saved = {"step": trained.step, **score}
         assert facts is not None
         # Building the copy draws random numbers, which must not change the run.
@@ -181,7 +164,7 @@ class Exporter(ExportOptions):
                 shutil.rmtree(staging)
 
             on_rank_zero(write)
-        self.saved, self._previews["after"] = saved, list(map(asdict, answers))
+        self.saved, self._previews["after"] = saved, answers
         on_rank_zero(lambda: self._record(saved))
 
     def _write(self, *arguments: Any) -> None:
@@ -208,57 +191,3 @@ class Exporter(ExportOptions):
         types = [each.dtype for each in model.parameters() if each.is_floating_point()]
         types += [getattr(torch, self.precision), host.autocast_dtype or torch.float32]
         return probe, losses, rounding_tolerance([*types, *sharded_types(model)], host.device)
-
-
-def _shortened(text: str, most: int = 200) -> str:
-    words = " ".join(text.split())
-    return words if len(words) <= most else f"{words[:most]}..."
-
-
-@dataclass
-class Preview:
-    prompt: str
-    answer: str
-    has_stopped: bool
-
-
-def preview(trained: Trained) -> list[Preview]:
-    """Answer some prompts of the first evaluation loader, if that is ours. All ranks must call."""
-    loader, driver = trained.eval_loader, trained.driver
-    dataset_info = dataset_info_of(loader)
-    if dataset_info is None or driver.has_own_loss or isinstance(loader.dataset, IterableDataset):
-        return []
-    rows = (loader.dataset[at] for at in range(min(len(loader.dataset), _ROWS_TO_CHOOSE_FROM)))
-    examples = (example for row in rows for example in row["examples"][:1])
-    lengths = dict(filter(None, (_prompt_of(example, dataset_info) for example in examples)))
-    # The shortest answers show soonest whether the model stops.
-    prompts = sorted(lengths, key=lambda prompt: (lengths[prompt], len(prompt)))[:_PROMPTS]
-    if not prompts:
-        return []
-    assert driver.facts is not None
-    context = getattr(driver.facts.config, "max_position_embeddings", None) or 2**30
-    length = min(max(2 * lengths[prompts[-1]], _FEWEST_TOKENS), _MOST_TOKENS)
-    length = max(min(length, context - max(map(len, prompts))), 1)
-    tokenizer = dataset_info.tokenizer
-    stops = {each for each in (tokenizer.eos_token_id, dataset_info.end_token) if each is not None}
-    stops |= driver.facts.stop_tokens
-    host, spec = trained.host, LossSpec(temperature=_GREEDY)
-    draws = torch.full((len(prompts), length), 0.5, dtype=torch.float64)
-    answers = Sampler(host, driver, SkipOptions(), spec, None)([*map(list, prompts)], draws, stops)
-    decode = partial(tokenizer.decode, skip_special_tokens=True)
-    return [
-        Preview(decode(prompt), decode(answer), has_stopped=answer[-1] in stops)
-        for prompt, answer in zip(prompts, answers, strict=True)
-    ]
-
-
-def _prompt_of(
-    example: dict[str, list[int]], dataset_info: DatasetInfo
-) -> tuple[tuple[int, ...], int] | None:
-    """Return what comes before an example's first answer, and that answer's length."""
-    tokens, weights = example["input_ids"], example["weights"]
-    if dataset_info.has_decoder:
-        return tuple(tokens), len(weights)
-    start = len(list(takewhile(not_, weights)))
-    length = len(list(takewhile(bool, weights[start:])))
-    return (tuple(tokens[:start]), length) if start > 1 else None  # Plain text has no prompt.

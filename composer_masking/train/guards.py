@@ -77,9 +77,11 @@ def note_divergence(error: NotFinite, claim: Claim, optimizer: Any) -> NotFinite
     on_rank_zero(lambda: claim.note(has_diverged=True))
     if claim.checkpoints is None:
         return error
+    lower = optimizer.param_groups[0]["initial_lr"] / 10
     return NotFinite(
-        f"{error}\nThe same command goes on from the last good checkpoint, and now takes another "
-        f"learning rate, such as optimizer.lr={optimizer.param_groups[0]['initial_lr'] / 10:.1e}"
+        error.problem,
+        f"{error.cure}\nThe same command goes on from the last good checkpoint, and now takes "
+        f"another learning rate, such as optimizer.lr={lower:.1e}",
     )
 
 

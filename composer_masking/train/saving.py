@@ -81,8 +81,8 @@ def require_the_same_model(
         # Flash attention needs a GPU. SDPA and eager attention differ where there is a soft-cap.
         attention = "sdpa" if trained.config._attn_implementation == "sdpa" else "eager"
         model = cast(Any, trained.cls).from_pretrained(folder, attn_implementation=attention)
-    found = losses_of(model.float().eval()(**probe).logits, probe)
-    error = float((found - losses).norm() / losses.norm())
+    saved_losses = losses_of(model.float().eval()(**probe).logits, probe)
+    error = float((saved_losses - losses).norm() / losses.norm())
     if not error <= tolerance:
         raise MaskingError(
             f"the saved model's losses are {error:.1%} off the trained one's, so it has replaced "

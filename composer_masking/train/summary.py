@@ -70,7 +70,7 @@ class History:
             yield name if label == "eval" else f"{name} of {label}", self.curves[key]
 
 
-class Summary(SummaryOptions):
+class Summarizer(SummaryOptions):
     """Collects what a run logs, through all its resumptions, and shows it on the first rank."""
 
     def __post_init__(self) -> None:

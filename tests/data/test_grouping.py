@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from composer_masking import MaskingError
 from composer_masking.audit.yamls.reading import read_config
 from composer_masking.cli import app
-from composer_masking.train.summary import Summary
+from composer_masking.train.summary import Summarizer
 from tests.data.support import Loaded, chat, write_jsonl
 from tests.support.commands import CHATS, assert_same_weights, command, init
 
@@ -79,7 +79,7 @@ def test_init_sets_it_and_inspect_recommends_it_where_it_saves_much(long_model):
 def test_a_grouped_run_resumes_bit_for_bit(long_model):
     init(long_model, turns(12, 400))
     command("train", "train.yaml", "run_name=whole")
-    interrupted = mock.patch.object(Summary, "show_step", side_effect=[*[None] * 8, OSError()])
+    interrupted = mock.patch.object(Summarizer, "show_step", side_effect=[*[None] * 8, OSError()])
     with interrupted:
         CliRunner().invoke(app, ["train", "train.yaml", "run_name=broken"])
     assert not Path("output/broken/model").exists()

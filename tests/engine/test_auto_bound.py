@@ -12,11 +12,11 @@ from composer_masking.engine import memory
 from composer_masking.engine.memory import Footprint, free_bytes, room_for_a_pass
 from tests.models.test_families import TREE, expected
 from tests.support import batches, sweep, tiny
-from tests.support.engine import assert_as_stock, bare, gradient_of, step, stock_gradient
-from tests.support.memory import running_out_past, with_room_for
+from tests.support.engine import assert_as_stock, bare, gradient_of, parallel, step, stock_gradient
+from tests.support.memory import running_out_past, running_out_without_gradients, with_room_for
 from tests.support.ranks import Ranks
 from tests.support.reference import relative_error
-from tests.support.runs import TOLERANCE, assert_exact
+from tests.support.runs import TOLERANCE, assert_exact, rank_rows
 
 CPU = torch.device("cpu")
 
@@ -134,6 +134,32 @@ def step_that_runs_out(name, moment, **options):
 @pytest.mark.parametrize("moment", ["forward", "backward"])
 def test_a_step_that_runs_out_of_memory_repeats_on_all_ranks(on_ranks, moment):
     assert_exact(on_ranks(step_that_runs_out, "llama", moment), expected("llama", TREE))
+
+
+def score_on_a_small_card(is_frozen):
+    model, batch = bare("llama"), rank_rows(TREE)
+    with parallel(model, "ddp" if torch.distributed.is_initialized() else None) as whole:
+        whole.requires_grad_(not is_frozen)
+        right = Engine(whole).logprobs(batch), Engine(whole).evaluate(batch).loss
+        with running_out_without_gradients(20):
+            logprobs = Engine(whole, max_positions="auto").logprobs(batch)
+        with running_out_without_gradients(20):
+            loss = Engine(whole, max_positions="auto").evaluate(batch).loss
+    return max(relative_error(logprobs, right[0]), abs(loss / right[1] - 1))
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_scoring_and_evaluation_repeat_too(on_ranks, is_frozen):
+    assert max(on_ranks(score_on_a_small_card, is_frozen)) <= TOLERANCE
+
+
+def test_a_row_that_can_never_be_scored_is_refused():
+    engine = Engine(bare("llama"), max_positions="auto", keep_keys=False)
+    with (
+        pytest.raises(MaskingError, match="cannot be made smaller"),
+        running_out_without_gradients(20),
+    ):
+        engine.logprobs(rows(4, 40))
 
 
 def experts_that_run_out():

@@ -12,7 +12,7 @@ import transformers
 from typer.testing import CliRunner
 
 from composer_masking.cli import app
-from composer_masking.train.summary import Summary
+from composer_masking.train.summary import Summarizer
 from tests.data.support import chat, write_jsonl
 from tests.support.templates import byte_tokenizer
 from tests.support.tiny import tiny_transformer
@@ -89,14 +89,14 @@ def report(command, hub, name, *arguments, status=0):
 
 def logs_of(*arguments):
     """Run `train`, and return each key's values in the order in which they were logged."""
-    logs, own = defaultdict(list), Summary.log_metrics
+    logs, own = defaultdict(list), Summarizer.log_metrics
 
     def keep(summary, metrics, step=None):
         for key, value in metrics.items():
             logs[key].append(float(value) if hasattr(value, "__float__") else None)
         own(summary, metrics, step)
 
-    with mock.patch.object(Summary, "log_metrics", keep):
+    with mock.patch.object(Summarizer, "log_metrics", keep):
         command("train", *arguments)
     return dict(logs)
 

@@ -43,3 +43,23 @@ def running_out_past(positions, moment="backward"):
         mock.patch.object(ModelPass, moment, run),
     ):
         yield sizes
+
+
+@contextlib.contextmanager
+def running_out_without_gradients(positions):
+    """The same for the passes that score or evaluate, which the start-up check's are not."""
+    sizes, attempt, forward = [], AutoBound.attempt, ModelPass.forward
+
+    def run(model_pass):
+        sizes.append(model_pass.microbatch.body_positions)
+        if sizes[-1] > positions and is_last_rank():
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return forward(model_pass)
+
+    def attempt_on_a_small_card(*arguments):
+        with mock.patch.object(ModelPass, "forward", run):
+            return attempt(*arguments)
+
+    with mock.patch.object(AutoBound, "attempt", attempt_on_a_small_card):
+        yield sizes
+    assert sizes[0] > positions >= sizes[-1]

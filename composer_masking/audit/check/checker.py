@@ -28,6 +28,7 @@ from composer_masking.audit.report import (
     Comparison,
 )
 from composer_masking.batches import by_name
+from composer_masking.config import OBJECTIVES
 from composer_masking.engine.host import Host
 from composer_masking.errors import MaskingError
 from composer_masking.masks import get_labels, has_row_labels
@@ -87,6 +88,19 @@ def first_batches(
         pad_token = dataset_info.pad_token % SHRUNK_VOCABULARY
         dataset_info = replace(dataset_info, pad_token=pad_token)
     return FixedBatches(batches, dataset_info)
+
+
+def tuning_of(
+    objective: Any,
+    frozen: nn.Module | None,
+    start: list[tuple[Any, Tensor]],
+    max_seq_len: int,
+) -> Tuning:
+    """Describe an objective to the reference, which shares no code with it."""
+    values = objective.spec.value_head and objective.value_head.parameter.detach().clone()
+    function = None if objective.name in OBJECTIVES else objective.function
+    options = vars(objective.options)
+    return Tuning(objective.name, options, frozen, start, values, max_seq_len, function=function)
 
 
 def longest_path_in(plan: Plan) -> int:

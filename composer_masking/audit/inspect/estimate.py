@@ -7,7 +7,7 @@ import torch
 
 from composer_masking.config import SkipOptions, StepOptions, WeightingOptions
 from composer_masking.distributed import Ranks
-from composer_masking.engine.host import Host
+from composer_masking.engine.host import Host, StartUpResults
 from composer_masking.engine.runner import ModelRunner
 from composer_masking.engine.stages import Choice, Stages
 from composer_masking.errors import MaskingError, WarnOnce
@@ -37,7 +37,8 @@ class Estimate:
             host = Host(driver.model, Ranks(device))
             host.is_sharded = config.get("fsdp_config") is not None
             host.warn = WarnOnce(is_quiet=True)
-            host.parity_results[driver.model, False] = dict.fromkeys(SkipOptions.names())
+            all_passed: dict[str, str | None] = dict.fromkeys(SkipOptions.names())
+            host.start_up_results[driver.model] = StartUpResults({False: all_passed})
             runner = ModelRunner(host, driver, options.skipping)
             runner.is_compiled = config.get("compile_config") is not None
             self._stages = Stages(host, driver, options.weighting, options.skipping, [runner])

@@ -80,7 +80,8 @@ class Inspection:
     def run(self) -> InspectReport:
         if self.config["global_train_batch_size"] % self.world_size:
             raise MaskingError(
-                f"global_train_batch_size does not divide over {self.world_size} ranks"
+                f"global_train_batch_size does not divide over {self.world_size} ranks",
+                f"use a multiple of {self.world_size}",
             )
         loaders = loaders_in(self.config)
         train_loader = loaders.pop(TRAIN_LOADER)

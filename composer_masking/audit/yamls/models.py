@@ -55,15 +55,13 @@ def load_tokenizer(
     try:
         return transformers.AutoTokenizer.from_pretrained(name, **kwargs or {})
     except Exception as error:
-        cure = ""
-        if "TokenizersBackend" in str(error) or isinstance(error, AttributeError):
-            cure = (
-                "\nIf Transformers 5 has saved it, take the tokenizer of the model that it was "
-                f"trained from, or {FOR_LATER_MODELS}"
-            )
-        raise MaskingError(
-            f"cannot load {name!r}, which is {what}: {describe_error(error)}{cure}"
-        ) from error
+        is_later = "TokenizersBackend" in str(error) or isinstance(error, AttributeError)
+        cure = (
+            "if Transformers 5 has saved it, take the tokenizer of the model that it was trained "
+            f"from, or {FOR_LATER_MODELS}"
+        )
+        problem = f"cannot load {name!r}, which is {what}: {describe_error(error)}"
+        raise MaskingError(problem, cure if is_later else "") from error
 
 
 def tokenizer_beside(name: str | None) -> Any:

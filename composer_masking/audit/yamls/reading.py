@@ -42,8 +42,13 @@ def read_config(
         resolved: Any = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         missing = re.match(r"Interpolation key '(.*)' not found", str(error))
-        cure = f"; {hint(missing[1], _keys_in(written))}" if missing else ""
-        raise MaskingError(f"{_in_one_line(error)}{cure}") from error
+        cure = hint(missing[1], _keys_in(written)) if missing else ""
+        raise MaskingError(_in_one_line(error), cure) from error
+    in_longer_texts = re.sub(r"'\$\{[\w.]+\}'", "", str(written))
+    for key in re.findall(r"\$\{([\w.]+)\}", in_longer_texts) if is_training else ():
+        # It would read "None" there, and unrelated runs would share that folder.
+        if OmegaConf.select(merged, key, default="") is None:
+            raise MaskingError(f"{key} is empty, but a path or a name holds ${{{key}}}", "set it")
     return resolved
 
 

@@ -11,7 +11,8 @@ from composer_masking.batches import Batch, without_labels
 from composer_masking.config import Stage, WeightingOptions
 from composer_masking.masks import MaskRule
 from composer_masking.models.driver import HuggingFaceDriver, ModelDriver
-from composer_masking.models.facts import MeasuredLoss, ModelFacts, measure_loss
+from composer_masking.models.facts import ModelFacts
+from composer_masking.models.measured_loss import MeasuredLoss, measure_loss
 from composer_masking.models.modifications import is_stock
 from composer_masking.patching import full_name
 

@@ -17,6 +17,7 @@ from torchmetrics import Metric
 
 from composer_masking.batches import TargetKey, by_name
 from composer_masking.config import StepOptions
+from composer_masking.engine.host import Bound
 from composer_masking.engine.model_pass import ModelPass
 from composer_masking.engine.planner import Planner
 from composer_masking.engine.runner import ModelRunner
@@ -55,6 +56,7 @@ class Evaluation:
         fit, self._weighting = self._link.fit, replace(options.weighting, terms={})
         self._runner: ModelRunner | None = fit.runner if fit else None
         self._verbs: ComposerVerbs | None = fit.verbs if fit else None
+        self._bound: Bound = fit.bound_without_gradients if fit else Bound()
         self._planner = Planner(ComposerHost(state), self._link.driver, self._weighting)
         #: The run's objective, if this loader has the rows that it needs.
         self._objective: Objective | None = None
@@ -89,6 +91,7 @@ class Evaluation:
     def _take_over_the_cut(self, stack: ExitStack) -> None:
         driver, runners = self._link.driver, [self._own_runner(stack)]
         host = ComposerHost(self._state, is_quiet=True)  # Training has said which stages are off.
+        host.bound = Bound() if self._evaluator.auto_microbatching else self._bound
         self._planner = Planner(host, driver, self._weighting, self._options.skipping, runners)
         self._may_skip, model = True, driver.model
         self._own_forward, self._own_update = model.eval_forward, model.update_metric
@@ -99,7 +102,7 @@ class Evaluation:
     def _budget(self) -> Budget:
         evaluator, most = self._evaluator, self._options.skipping.max_positions
         size = evaluator.device_eval_microbatch_size
-        return Budget.of(size, most, is_found=evaluator.auto_microbatching)
+        return self._bound.limit(Budget.of(size, most, is_found=evaluator.auto_microbatching))
 
     def start(self) -> None:
         if self._objective is not None and self._verbs is not None:
@@ -168,10 +171,11 @@ class Evaluation:
         self._is_uncut = False
         # If a rank's only row is a repeated one, Composer discards all that the rank has scored.
         may_move = len(batch["labels"]) > 1
-        batch = DeviceCPU().batch_to_device(batch)
-        plan = self._planner.plan(batch, self._budget, self._read, may_move=may_move)
-        with self._planner.running(plan) as step:
-            return _AllScores(step.run(_scores, takes_gradients=False))
+        batch, scores = DeviceCPU().batch_to_device(batch), None
+        while scores is None:
+            plan = self._planner.plan(batch, self._budget, self._read, may_move=may_move)
+            scores = self._planner.run_without_gradients(plan, _scores)
+        return _AllScores(scores)
 
     def _update(self, batch: Any, outputs: Any, metric: Metric) -> Any:
         if not isinstance(outputs, _AllScores):
@@ -181,8 +185,8 @@ class Evaluation:
         return {}
 
 
-def _scores(run: ModelPass, batch: Any) -> TargetScores:
-    return run.predict(batch, LossSpec()).scores()
+def _scores(model_pass: ModelPass, batch: Any) -> TargetScores:
+    return model_pass.predict(batch, LossSpec()).scores()
 
 
 def _has_targets(batch: Any, target_key: TargetKey) -> bool:

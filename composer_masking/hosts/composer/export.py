@@ -16,8 +16,6 @@ from composer_masking.train.export import SCORES, Exporter, Trained
 class ModelExport(Exporter, Callback):
     """Save the last or the best model, with its tokenizer and chat template. LoRA is merged in."""
 
-    trainer = "composer"
-
     def init(self, state: State, logger: Logger) -> None:
         save_all_trained_weights(state.model)  # The run may have none of our algorithms.
 

@@ -12,10 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from composer_masking.config import StepOptions, Unit
 from composer_masking.engine.auto_bound import AutoBound
-from composer_masking.engine.distillation import Distiller
+from composer_masking.engine.host import Bound
 from composer_masking.engine.losses import StepLoss
 from composer_masking.engine.planner import Planner
-from composer_masking.engine.runner import ModelRunner
 from composer_masking.errors import MaskingError, warn
 from composer_masking.hosts.composer.host import (
     ComposerHost,
@@ -46,27 +45,22 @@ class Fit:
         self._auto: AutoBound | None = None
         if self._max_positions == "auto":
             self._auto = self.host.bound = AutoBound(self.host, self.driver)
+        # A rank that waits in a collective of Composer's, or of a split layer, cannot meet in ours.
+        can_meet = not state.auto_microbatching and state.tp_config is None
+        self.bound_without_gradients = self.host.bound if can_meet else Bound()
         self.inference = LossInference(self.weighting)
         has_terms = bool(options.distillation or options.objective)
         self.memory = MemoryWatch(state, link, has_terms=has_terms)
-        teachers, distiller = [], None
-        if (distillation := options.distillation) is not None:
-            teacher = distillation.load_teacher(state, self.driver.model)
-            distiller = Distiller(
-                distillation, self.driver, teacher.driver, is_sharded=teacher.is_sharded
-            )
-            teachers = [teacher.runner(self.host, skipping)]
-        self.runner = ModelRunner(self.host, self.driver, skipping, is_trained=True)
-        self.planner = Planner(
-            self.host,
-            self.driver,
-            self.weighting,
-            skipping,
-            [self.runner, *teachers],
-            distiller,
-            trains=True,
+        distillation, teachers = options.distillation, []
+        if distillation is not None:
+            teachers = [(distillation.load_teacher(state, self.driver.model).driver, "teacher")]
+        self.planner = Planner.checked(
+            self.host, self.driver, self.weighting, skipping, teachers, distillation, trains=True
         )
-        self.verbs = ComposerVerbs(state, options, self.runner) if self.objective else None
+        self.runner, self.verbs = self.planner.runners[0], None
+        if self.objective:
+            self.verbs = ComposerVerbs(state, options, self.runner)
+            self.verbs.host.bound = self.bound_without_gradients
         #: The step's batch with the objective's columns, which SAM or a retry runs several times.
         self._annotated: Any = None
         self._counting_error: Exception | None = None
@@ -138,12 +132,7 @@ class Fit:
             state.loss = state.loss.new_tensor(state.total_loss_dict["loss/train/total"])
         if not plan.global_counts.targets:
             self._num_empty_steps += 1
-            self.host.warn(
-                f"step {int(state.timestamp.batch)} has no targets on any rank: every label is "
-                "ignored, masked or on padding, as when truncation removes the answers. Its "
-                "loss and gradient are 0, but momentum and weight decay still move weights.",
-                topic="empty step",
-            )
+            self.host.warn_of_no_targets(int(state.timestamp.batch))
 
     def close(self) -> None:
         for runner in self.planner.runners:
@@ -155,9 +144,9 @@ class Fit:
 
     def _limits(self) -> tuple[Budget, bool]:
         size, is_found = self.state.device_train_microbatch_size, self.state.auto_microbatching
-        budget = Budget.of(size, self._max_positions, is_found=bool(is_found))
-        if self._auto is not None:
-            budget = replace(budget, positions=self._auto.positions)
+        budget = self.host.bound.limit(
+            Budget.of(size, self._max_positions, is_found=bool(is_found))
+        )
         return self.link.budget or budget, not self.memory.is_on or self._max_positions is not None
 
     def _transform(self, batch: Any) -> Any:

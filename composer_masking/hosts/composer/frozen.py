@@ -10,9 +10,6 @@ from composer.distributed.prepare_distributed import parallelize_composer_model
 from composer.utils import FSDPConfig, reproducibility
 from torch import nn
 
-from composer_masking.config import SkipOptions
-from composer_masking.engine.host import Host
-from composer_masking.engine.runner import ModelRunner
 from composer_masking.errors import MaskingError, describe_error
 from composer_masking.hosts.composer.drivers import driver_for
 from composer_masking.models.switches import freeze_beside
@@ -41,9 +38,6 @@ class FrozenModel:
         else:
             state.device.module_to_device(model)
         self.driver = driver_for(model.eval())
-
-    def runner(self, host: Host, skipping: SkipOptions) -> ModelRunner:
-        return ModelRunner(host, self.driver, skipping, role=self.role, is_sharded=self.is_sharded)
 
 
 def name_of(model: ModelOrConfig) -> str:

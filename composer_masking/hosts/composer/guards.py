@@ -9,7 +9,7 @@ from torch import Tensor
 
 from composer_masking.batches import Batch, by_name
 from composer_masking.config import WeightingOptions
-from composer_masking.errors import MaskingError
+from composer_masking.errors import MaskingError, MaskingWarning
 from composer_masking.models.driver import ModelDriver
 from composer_masking.plan.columns import ENCODER_KEYS
 from composer_masking.plan.layout import Microbatch
@@ -44,39 +44,33 @@ class DeferredErrors:
         self.loss_keys: dict[str, None] = {}
         #: The sum of the microbatches' losses, on the device.
         self.loss: Tensor | float = 0.0
-        self._found: list[tuple[Tensor | bool, str | RetryReason, bool]] = []
+        self._pending: list[tuple[Tensor | bool, Exception | RetryReason]] = []
 
-    def refuse(self, message: str, when: Tensor | bool = True) -> None:
-        self._found.append((when, message, True))
+    def refuse(self, error: MaskingError, when: Tensor | bool = True) -> None:
+        self._pending.append((when, error))
 
-    def warn(self, message: str, when: Tensor | bool = True) -> None:
-        self._found.append((when, message, False))
+    def warn(self, problem: str, cure: str, when: Tensor | bool = True) -> None:
+        self._pending.append((when, MaskingWarning(problem, cure)))
 
-    def request_retry(self, reason: RetryReason, refusal: str) -> None:
+    def request_retry(self, reason: RetryReason, refusal: MaskingError) -> None:
         """Ask for a measurement, or refuse if one has been made and did not help."""
         if reason & self.retried:
-            raise MaskingError(refusal)
+            raise refusal
         self.retry_reasons |= reason
 
     def retry_if(self, reason: RetryReason, when: Tensor | bool) -> None:
-        self._found.append((when, reason, False))
+        self._pending.append((when, reason))
 
-    def read(self) -> tuple[list[str], list[str]]:
-        """Return the refusals and the warnings that apply, with one wait for the device."""
-        flags = [when for when, *_ in self._found if isinstance(when, Tensor)]
-        stacked = torch.stack([flag.to(flags[0].device) for flag in flags]) if flags else None
-        values = iter([] if stacked is None else stacked.tolist())
-        refusals: list[str] = []
-        warnings: list[str] = []
-        for when, what, is_refusal in self._found:
-            if not (next(values) if isinstance(when, Tensor) else when):
-                continue
-            if isinstance(what, RetryReason):
-                self.retry_reasons |= what
-            else:
-                (refusals if is_refusal else warnings).append(what)
-        self._found.clear()
-        return refusals, warnings
+    def read(self) -> tuple[MaskingError | None, list[MaskingWarning]]:
+        """Return the first refusal and the warnings that apply, with one wait for the device."""
+        pending, self._pending = self._pending, []
+        flags = [when for when, _ in pending if isinstance(when, Tensor)]
+        values = iter(flags and torch.stack([flag.to(flags[0].device) for flag in flags]).tolist())
+        due = [what for when, what in pending if (next(values) if torch.is_tensor(when) else when)]
+        for reason in (what for what in due if isinstance(what, RetryReason)):
+            self.retry_reasons |= reason
+        refusal = next((what for what in due if isinstance(what, MaskingError)), None)
+        return refusal, [what for what in due if isinstance(what, MaskingWarning)]
 
 
 class TargetGuard:
@@ -99,19 +93,19 @@ class TargetGuard:
         named, can_run = self._by_name(batch), True
         for key, before in self._before.items():
             after = named.get(key) if isinstance(named.get(key), Tensor) else None
-            message = (
-                f"{changed_by} changed {key} after the step's targets were counted; make the "
-                "change in the collator, in the DataSpec's batch_transforms or at "
-                "before_train_batch"
+            refusal = MaskingError(
+                f"{changed_by} changed {key} after the step's targets were counted",
+                "make the change in the collator, in the DataSpec's batch_transforms or at "
+                "before_train_batch",
             )
             if before is not None and after is not None and after.shape == before.shape:
                 before = before.to(after.device, non_blocking=True)
                 changed = (after != before) & ~(after.isnan() & before.isnan())
-                self.deferred.refuse(message, when=changed.any())
+                self.deferred.refuse(refusal, when=changed.any())
             elif (before is not None and after is not None) or (
                 before is not after and (fixed is None or key in fixed)
             ):
-                self.deferred.refuse(message)
+                self.deferred.refuse(refusal)
                 can_run = False
         return can_run
 

@@ -71,8 +71,8 @@ class ComposerHost(Host):
         super().__init__(state.model, ranks_of(state))
         self._state, self._link, self._readers = state, TrainerLink.of(state), readers
         self.warn = WarnOnce(is_quiet=True) if is_quiet else self._link.warn
-        self.is_sharded, kept = state.fsdp_enabled, self._link.parity_results
-        self.parity_results = {} if kept is None else kept
+        self.is_sharded, kept = state.fsdp_enabled, self._link.start_up_results
+        self.start_up_results = {} if kept is None else kept
         self.cuts_batches = (
             data_spec is not None and data_spec.split_batch is not default_split_batch
         )

@@ -99,9 +99,11 @@ class LossInference:
             if name not in self._is_per_row:
                 forward.deferred.request_retry(
                     RetryReason.SHAPE,
-                    f"the model's loss {name!r} has shape (1,) for one row, which may be a scalar "
-                    f"or that row's loss; return a scalar of shape (), or add terms: {{{name}: "
-                    "sequences}",
+                    MaskingError(
+                        f"the model's loss {name!r} has shape (1,) for one row, which may be a "
+                        "scalar or that row's loss",
+                        f"return a scalar of shape (), or add terms: {{{name}: sequences}}",
+                    ),
                 )
             return self._is_per_row.get(name, False)
         if self._is_per_row.setdefault(name, is_per_row) != is_per_row:
@@ -186,9 +188,12 @@ class LossInference:
         if may_be_otherwise and not is_left_to_terms:
             forward.deferred.request_retry(
                 RetryReason.GRAPH,
-                f"cannot tell what the model's loss {name!r} is a mean over, as its graph is "
-                f"hidden; add terms: {{{name}: sequences}}, or loss_mask if it applies that "
-                "itself, or else loss_generating",
+                MaskingError(
+                    f"cannot tell what the model's loss {name!r} is a mean over, as its graph is "
+                    "hidden",
+                    f"add terms: {{{name}: sequences}}, or loss_mask if it applies that itself, or "
+                    "else loss_generating",
+                ),
             )
             return None
         return Mean(Unit.TARGETS, is_even=not applies_weights)
@@ -210,18 +215,15 @@ class LossInference:
             if any(loss is None or name not in name_entries(loss) for loss in losses):
                 deferred.warn(
                     f"could not run the model without gradients to see whether its loss {name!r} "
-                    f"applies a detached loss_mask; if it does, {declare}"
+                    "applies a detached loss_mask",
+                    f"if it does, {declare}",
                 )
                 continue
             first, again, other = (name_entries(loss)[name] for loss in losses)
-            if (other - first).abs() > 4 * (again - first).abs() + rounding_error(
-                first, first.abs()
-            ):
-                if is_trained:
-                    deferred.refuse(
-                        f"the model's loss {name!r} applies loss_mask after detaching it; use it "
-                        f"as it is, or {declare}"
-                    )
+            noise = 4 * (again - first).abs() + rounding_error(first, first.abs())
+            if (other - first).abs() > noise:
+                problem = f"the model's loss {name!r} applies loss_mask after detaching it"
+                deferred.refuse(MaskingError(problem, f"use it as it is, or {declare}"), is_trained)
                 self._means[name, True], is_void = Mean(Unit.TARGETS), True
         return is_void
 

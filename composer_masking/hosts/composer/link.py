@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from composer_masking.counting import get_num_tokens_in_batch
+from composer_masking.engine.host import StartUpResults
 from composer_masking.errors import MaskingError, WarnOnce
 from composer_masking.hosts.composer.drivers import driver_for
 from composer_masking.hosts.composer.reference import LoadArguments
@@ -177,7 +178,7 @@ class TrainerLink:
         #: Called when a step's gradient is whole, before any algorithm clips it.
         self.before_clipping: Callable[[State], None] | None = None
         #: As in Host. `check` sets it, as its models stay the same from fit to fit.
-        self.parity_results: dict[Any, dict[Any, str | None]] | None = None
+        self.start_up_results: dict[nn.Module, StartUpResults] | None = None
 
     @property
     def model(self) -> nn.Module:

@@ -85,13 +85,14 @@ class ScalarEntries:
         values = torch.stack([total * 0, *(part.detach().reshape(()) for part in parts)])
         rounding = 8 * max(torch.finfo(tensor.dtype).eps for tensor in (self.own_total, *parts))
         gap, allowed = (total - values.sum()).abs(), rounding * values.abs().sum()
-        deferred.refuse(
+        refusal = MaskingError(
             f"the loss's 'total' is not the plain sum of {self.trained}, so it cannot be rebuilt "
-            "once each entry has its own denominator; leave 'total' out, put each coefficient "
-            "inside its entry, and do not detach the entries",
-            # NaN from an empty entry leaves the sum unproven. NaN from real targets is not ours.
-            when=~(gap <= allowed) if has_empty_entries else gap > allowed,
+            "once each entry has its own denominator",
+            "leave 'total' out, put each coefficient inside its entry, and do not detach the "
+            "entries",
         )
+        # NaN from an empty entry leaves the sum unproven. NaN from real targets is not ours.
+        deferred.refuse(refusal, when=~(gap <= allowed) if has_empty_entries else gap > allowed)
 
     def with_zeros(self, empty: set[str], deferred: DeferredErrors) -> dict[str, Tensor]:
         """Return all entries, with 0 in place of each empty one and a total to match."""
@@ -198,7 +199,7 @@ class ModelLoss:
             over = over or Unit.TARGETS
             weights = microbatch.label_weights[over]
         elif value.shape != (num_rows,) and value.numel() != 1:
-            raise MaskingError(_unknown_shape(name, value, label_shape))
+            raise _unknown_shape(name, value, label_shape)
         elif self.inference.is_per_row(name, value, self.forward):
             over = over or Unit.ROWS
             per_row = [counts.of(over) for counts in microbatch.row_counts]
@@ -260,24 +261,24 @@ def require_intact_logits(forward: ForwardPass) -> None:
         results = forward.predictions().cross_entropies()
         router_loss = forward.driver.router_loss(outputs)
         loss = loss if router_loss is None else loss - router_loss
-    forward.deferred.refuse(
+    refusal = MaskingError(
         f"{forward.driver.name} computes its loss with patched code, and that loss is not the "
-        "cross-entropy of the logits that it returns, so they may have been overwritten; turn "
-        "off the fused cross-entropy, or compute the loss in the ComposerModel's loss()",
-        when=True if results is None else ~equals_cross_entropy(loss, *results),
+        "cross-entropy of the logits that it returns, so they may have been overwritten",
+        "turn off the fused cross-entropy, or compute the loss in the ComposerModel's loss()",
     )
+    forward.deferred.refuse(refusal, when=results is None or ~equals_cross_entropy(loss, *results))
 
 
-def _unknown_shape(name: str, value: Tensor, label_shape: torch.Size) -> str:
+def _unknown_shape(name: str, value: Tensor, label_shape: torch.Size) -> MaskingError:
     problem = f"the model's loss {name!r} has shape {tuple(value.shape)}"
     if value.shape == label_shape:
-        return (
-            f"{problem}, but what terms gives it has no weight per label; give it a mask of that "
-            "shape, or leave it out of terms and set reduction"
+        return MaskingError(
+            f"{problem}, but what terms gives it has no weight per label",
+            "give it a mask of that shape, or leave it out of terms and set reduction",
         )
     is_shifted = len(label_shape) == 2 and value.shape == (label_shape[0], label_shape[1] - 1)
     hint = ". Label 0 has no prediction, so use F.pad(losses, (1, 0))" if is_shifted else ""
-    return (
-        f"{problem} but labels has {tuple(label_shape)}; return a scalar tensor, one loss per row, "
-        f"or one loss per label{hint}"
+    return MaskingError(
+        f"{problem} but labels has {tuple(label_shape)}",
+        f"return a scalar tensor, one loss per row, or one loss per label{hint}",
     )

@@ -37,7 +37,8 @@ from composer_masking.train.counts import TokenLog
 FORMAT_VERSION = 1
 ONE_COUNT_FOR_ALL = (
     "the DataSpec's get_num_tokens_in_batch returns one number, so Composer takes every token for "
-    "a loss-generating one; pass composer_masking.get_token_counts, which returns each type"
+    "a loss-generating one",
+    "pass composer_masking.get_token_counts, which returns each type",
 )
 
 
@@ -126,11 +127,11 @@ class StockStepCounter:
         if counts_one_token_type(self.link.data_spec) or (
             self.link.accumulates_on_tokens and counts_prompts and weighed.weight == counts.tokens
         ):
-            self.warn(ONE_COUNT_FOR_ALL)
+            self.warn(*ONE_COUNT_FOR_ALL)
         if any(map(self._loses_its_mask, sources)):
             self.warn(
-                "the batch has a loss_mask, and no algorithm applies it; unless the model's own "
-                "loss does, add loss_token_weighting under algorithms"
+                "the batch has a loss_mask, and no algorithm applies it",
+                "unless the model's own loss does, add loss_token_weighting under algorithms",
             )
         return plan.among([replace(stats, counts=counts)])
 
@@ -147,7 +148,8 @@ class StockStepCounter:
         if not is_per_row and driver.shifts(weighting) is None:
             self.warn(
                 f"cannot tell whether {driver.name} shifts its labels, so tokens are counted as "
-                "for a causal model; set shift_labels in token_count_monitor"
+                "for a causal model",
+                "set shift_labels in token_count_monitor",
             )
             weighting = replace(weighting, shift_labels=True)
         return driver.rule(weighting, batch)

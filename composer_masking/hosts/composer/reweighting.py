@@ -95,10 +95,11 @@ def _correct_cross_entropies(
 
     mended = set()
     for term in unrouted:
-        refusal = (
+        refusal = MaskingError(
             f"the targets have unequal weights, and the model's loss {term.name!r} is not the "
             "plain cross-entropy of its logits, while torch.compile or a copy of the logits hides "
-            f"how it depends on them; compute it in loss() from the logits, or {UNREDUCED_CURE}"
+            "how it depends on them",
+            f"compute it in loss() from the logits, or {UNREDUCED_CURE}",
         )
         if inference.is_cross_entropy(term.name, matches[term.name]):
             mended.add(term.name)
@@ -106,12 +107,12 @@ def _correct_cross_entropies(
         elif is_opaque(predictions.logits.grad_fn) and (
             predictions.logits.grad_fn in nodes_behind([term.values])
         ):
-            raise MaskingError(refusal)
+            raise refusal
     for term in routed:
         forward.deferred.warn(
             f"the model's loss {term.name!r} gets the exactly weighted gradient, but is logged as "
-            "its own unweighted mean, as it is not the plain cross-entropy of the logits; to log "
-            f"the weighted value, {UNREDUCED_CURE}",
+            "its own unweighted mean, as it is not the plain cross-entropy of the logits",
+            f"to log the weighted value, {UNREDUCED_CURE}",
             when=~matches[term.name],
         )
     if results is None:
@@ -181,12 +182,13 @@ def _gradient_scaler(
 
     def scale(gradient: Tensor) -> Tensor:
         if not is_known:
-            deferred.refuse(
+            refusal = MaskingError(
                 f"the targets have unequal weights, and the model's loss ({names}) also scores "
-                "positions that predict no target, so it is not a mean over the targets; check "
-                "shift_labels, or return that part as an entry of its own and name it in terms",
-                when=((gradient.abs() > 0) & is_unscored).any(),
+                "positions that predict no target, so it is not a mean over the targets",
+                "check shift_labels, or return that part as an entry of its own and name it in "
+                "terms",
             )
+            deferred.refuse(refusal, when=((gradient.abs() > 0) & is_unscored).any())
         return (gradient * factors).to(gradient.dtype)
 
     return scale
@@ -231,7 +233,8 @@ def _require_logits_alone(
 def _warn_of_equal_weights(what: str, forward: ForwardPass) -> None:
     forward.deferred.warn(
         f"the model's loss {what} is not computed from the logits, so it gives every target the "
-        f"same weight; if it is a mean over the targets, {UNREDUCED_CURE}"
+        "same weight",
+        f"if it is a mean over the targets, {UNREDUCED_CURE}",
     )
 
 

@@ -8,10 +8,10 @@ from composer_masking.hosts.composer.checkpoints import WithOptionalState
 from composer_masking.plan.dataset_info import dataset_info_of
 from composer_masking.terminal import is_logging
 from composer_masking.train.export import Exporter
-from composer_masking.train.summary import Summary
+from composer_masking.train.summary import Summarizer
 
 
-class RunSummary(Summary, WithOptionalState, LoggerDestination):
+class RunSummary(Summarizer, WithOptionalState, LoggerDestination):
     """Show a progress bar, and at the end the few numbers that matter, for the whole run."""
 
     def fit_start(self, state: State, logger: Logger) -> None:

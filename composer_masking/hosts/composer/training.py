@@ -97,9 +97,9 @@ def _step(fit: Fit, loop: MicrobatchLoop, deferred: DeferredErrors) -> StepGener
             with _metrics_ignoring_fillers(fit.state, microbatch):
                 guard = TargetGuard(microbatch.batch, fit.weighting, deferred)
                 yield before(MICROBATCH)  # Composer runs the DataSpec's microbatch_transforms.
-                run = step.start(index, microbatch)
-                forward, added, guard = yield from _forward(fit, step, step_loss, run, guard)
-                yield from _loss_and_backward(fit, run, forward, added, guard)
+                model_pass = step.start(index, microbatch)
+                forward, added, guard = yield from _forward(fit, step, step_loss, model_pass, guard)
+                yield from _loss_and_backward(fit, model_pass, forward, added, guard)
                 del forward, added  # Or the next forward pass would run beside these logits.
             loop.microbatches[index] = whole
         stages.rescan()
@@ -110,11 +110,16 @@ def _step(fit: Fit, loop: MicrobatchLoop, deferred: DeferredErrors) -> StepGener
 
 
 def _forward(
-    fit: Fit, step: Step, step_loss: StepLoss | None, run: ModelPass, guard: TargetGuard
+    fit: Fit, step: Step, step_loss: StepLoss | None, model_pass: ModelPass, guard: TargetGuard
 ) -> Generator[HookPoint, None, tuple[ForwardPass, list[Term], TargetGuard]]:
     """Run any teacher and the model. Return the pass, our objectives' terms, and a guard."""
     state: Any = fit.state
-    head, microbatch, plan, deferred = run.head, run.microbatch, step.plan, guard.deferred
+    head, microbatch, plan, deferred = (
+        model_pass.head,
+        model_pass.microbatch,
+        step.plan,
+        guard.deferred,
+    )
     input_guard = InputGuard(microbatch, fit.driver, deferred)
 
     batch = state.batch
@@ -131,13 +136,13 @@ def _forward(
     fit.planner.stages.watch_hooks()
     spec = step_loss.spec if step_loss else step.loss_spec(batch, microbatch)
     fit.host.before_collective()  # DDP's forward pass may make one.
-    loss_mask = traced_loss_mask(fit.driver, plan, microbatch, batch, run.device)
+    loss_mask = traced_loss_mask(fit.driver, plan, microbatch, batch, model_pass.device)
     batch = head.with_labels(inject_loss_mask(batch, loss_mask, to="forward"), microbatch)
     guard = TargetGuard(batch, fit.weighting, deferred)
-    state.batch, SEQUENCE_MARK.was_compiled, lazy = run.inputs(batch), False, None
-    with run.forward():
+    state.batch, SEQUENCE_MARK.was_compiled, lazy = model_pass.inputs(batch), False, None
+    with model_pass.forward():
         yield before(Event.AFTER_FORWARD)  # Composer calls the model.
-        predictions = None if isinstance(head, DenseHead) else run.read(state.outputs, spec)
+        predictions = None if isinstance(head, DenseHead) else model_pass.read(state.outputs, spec)
         if isinstance(predictions, ChunkedPredictions):
             lazy = state.outputs = LazyOutputs(state.outputs, predictions, fit.driver)
     state.batch = batch
@@ -153,7 +158,9 @@ def _forward(
         if spec.teacher_loss:
             added.append(forward.head_output().teacher_term(spec))
         if step_loss is not None:
-            added += step_loss.terms(run.scores(forward.head_output(), spec), microbatch, batch)
+            added += step_loss.terms(
+                model_pass.scores(forward.head_output(), spec), microbatch, batch
+            )
         if added:
             require_intact_logits(forward)
     state.batch = inject_loss_mask(state.batch, loss_mask, to="loss")
@@ -161,7 +168,7 @@ def _forward(
 
 
 def _loss_and_backward(
-    fit: Fit, run: ModelPass, forward: ForwardPass, added: list[Term], guard: TargetGuard
+    fit: Fit, model_pass: ModelPass, forward: ForwardPass, added: list[Term], guard: TargetGuard
 ) -> StepGenerator:
     """Turn the model's own loss into terms, and train on their part of the whole batch's loss."""
     state, deferred, model = fit.state, forward.deferred, fit.driver.model
@@ -177,20 +184,19 @@ def _loss_and_backward(
     guard.check(state.batch, "a callback or the model", fixed=[])
     own_loss = state.loss
     if fit.objective is not None and own_loss is not as_reduced:
-        deferred.refuse(
-            f"a callback or an algorithm replaced the loss, which {fit.objective.name} does "
-            "not train on; take it out"
-        )
+        problem = "a callback or an algorithm replaced the loss"
+        problem += f", which {fit.objective.name} does not train on"
+        deferred.refuse(MaskingError(problem, "take it out"))
     if own_loss is not as_reduced or versions != _versions(own_loss):
         fit.runner.hooks.suspect_the_readers()
-    if lazy is not None and run.microbatch.targets:
+    if lazy is not None and model_pass.microbatch.targets:
         is_as_computed = state.outputs is lazy and lazy.is_trained_as_computed(own_loss)
         deferred.retry_if(RetryReason.LOGITS, when=not is_as_computed)
     state.loss = _scaled_loss(
-        model_loss, own_loss, added, state.outputs if lazy is None else lazy.own_loss, run
+        model_loss, own_loss, added, state.outputs if lazy is None else lazy.own_loss, model_pass
     )
     retry_if_any_rank_is_out_of_memory(state)
-    with run.backward():
+    with model_pass.backward():
         yield before(Event.AFTER_BACKWARD)  # Composer calls backward.
     state.loss = own_loss
 
@@ -200,7 +206,7 @@ def _loss_and_backward(
 
 
 def _scaled_loss(
-    model_loss: ModelLoss, own_loss: Any, added: list[Term], outputs: Any, run: ModelPass
+    model_loss: ModelLoss, own_loss: Any, added: list[Term], outputs: Any, model_pass: ModelPass
 ) -> Any:
     """Return the loss that Composer logs and runs backward on, as a tensor or a dict."""
     plan, deferred = model_loss.forward.plan, model_loss.forward.deferred
@@ -208,7 +214,7 @@ def _scaled_loss(
         terms = model_loss.terms(own_loss, added)
         # Composer averages over all microbatches of all ranks.
         scale = plan.num_microbatches * len(plan.ranks)
-        parts = add_up(terms, plan, outputs, scale=scale, live=run.live)
+        parts = add_up(terms, plan, outputs, scale=scale, live=model_pass.live)
         if plan.global_counts.targets and all(t.is_empty or not t.is_trained for t in terms):
             # SAM takes a rank's loss of exactly 0 for a failure, and skips the second pass that the
             # other ranks wait for. This is far below anything that a log can show.
@@ -219,25 +225,25 @@ def _scaled_loss(
         deferred.loss_keys |= dict.fromkeys(parts)
         return parts
     # The step will be refused, but the other ranks wait in backward until then.
-    zero = torch.zeros((), device=run.device, requires_grad=True)
+    zero = torch.zeros((), device=model_pass.device, requires_grad=True)
     return zero + silent_zero(tensors_in([own_loss, outputs]), live=[])
 
 
 def _finalize(fit: Fit, plan: Plan, deferred: DeferredErrors, error: Exception | None) -> None:
     """Raise any rank's refusal on all, or RetryStep. Without a retry this takes one collective."""
-    refusals, warnings = deferred.read()
+    refusal, warnings = deferred.read()
     keys, ranks = list(deferred.loss_keys), fit.host.ranks
     # What a step found under a wrong assumption says nothing.
     is_sound = not deferred.retry_reasons & RetryReason.INVALIDATES_THE_STEP
-    error = (error or (MaskingError(refusals[0]) if refusals else None)) if is_sound else None
+    error = (error or refusal) if is_sound else None
     numbers = [deferred.retry_reasons, zlib.crc32(repr(keys).encode())]
     outcome = conclude(fit.driver.model, deferred.loss, fit.host.scaler, ranks, numbers, error)
     their_reasons, checksums = outcome.numbers
     if reasons := functools.reduce(operator.or_, map(RetryReason, map(int, their_reasons))):
         is_void = fit.inference.measure(reasons, partial(_dry_run_loss, fit), plan, deferred)
-        refusals, more_warnings = deferred.read()
+        refusal, more_warnings = deferred.read()
         warnings += more_warnings
-        votes = ranks.gather([is_void], MaskingError(refusals[0]) if refusals else None)
+        votes = ranks.gather([is_void], refusal)
         # After a forward pass alone, FSDP keeps gathered weights that the optimizer would not see.
         if any(vote for (vote,) in votes) or fit.host.is_sharded:
             raise RetryStep(reasons)
@@ -247,8 +253,8 @@ def _finalize(fit: Fit, plan: Plan, deferred: DeferredErrors, error: Exception |
             f"the entries of the loss differ between ranks: {ranks.gather_objects(keys)}",
             "return the same keys in the same order, even when an entry is empty",
         )
-    for message in warnings:
-        fit.host.warn(message)
+    for warning in warnings:
+        fit.host.warn(warning.problem, warning.cure)
     if fit.link.requires_finite_steps:
         outcome.require_finite(int(fit.state.timestamp.batch) + 1, fit.planner)
     if fit.link.before_clipping is not None:
@@ -276,7 +282,7 @@ def _refusing_later(deferred: DeferredErrors) -> Iterator[None]:
     try:
         yield
     except MaskingError as error:
-        deferred.refuse(str(error))
+        deferred.refuse(MaskingError.of(error))  # Its traceback would hold the pass's tensors.
 
 
 @contextmanager

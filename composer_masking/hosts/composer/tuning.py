@@ -35,7 +35,9 @@ class ComposerVerbs(Verbs):
         self.objective: Objective = options.objective
         runners, reference = [policy], options.reference
         if frozen := reference and reference.load(state, policy.driver):
-            runners.append(frozen.runner(self.host, options.skipping))
+            runners.append(
+                ModelRunner(self.host, frozen.driver, options.skipping, role=frozen.role)
+            )
             self.vocabulary = reference.vocabulary
         if self.objective.spec.value_head is not None:
             policy.keep_hidden_states()  # Before any pass is compiled.
@@ -65,7 +67,7 @@ class ComposerVerbs(Verbs):
         for reference in self._planner.runners[1:]:
             reference.close()
 
-    def _lent(self) -> AbstractContextManager[Planner]:
+    def _planner_in_use(self) -> AbstractContextManager[Planner]:
         return nullcontext(self._planner)
 
     def _plan_scoring(self, planner: Planner, mappings: Sequence[Batch]) -> Plan:

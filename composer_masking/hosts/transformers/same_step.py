@@ -12,7 +12,7 @@ from composer_masking.engine.comparison import Comparer, RunFailed, folded_gradi
 from composer_masking.engine.inputs import mappings_in
 from composer_masking.engine.stages import KNOWN_INPUTS
 from composer_masking.errors import MaskingError, warn
-from composer_masking.hosts.transformers.refusals import moved_seam
+from composer_masking.hosts.transformers.refusals import moved_seam, not_reproducible
 from composer_masking.hosts.transformers.router import RouterWeight
 from composer_masking.hosts.transformers.switches import as_a_trial, autocast_type
 from composer_masking.hosts.transformers.trainer_engine import TrainerEngine, shifts_labels
@@ -128,8 +128,8 @@ def _two_batches(step: TrainerEngine, batches: list[Batch]) -> list[Batch]:
 
 
 def _refusal(cause: str) -> MaskingError:
-    return MaskingError(
-        f"attach cannot reproduce this run, because {cause}. "
-        "composer_masking.testing.assert_trainer_exact shows whether the trainer's is right",
-        "if it is, train without attach. If not, try loss_type='nll' in TRL",
+    return not_reproducible(
+        cause,
+        "composer_masking.testing.assert_trainer_exact shows whether the trainer's is right. If it "
+        "is, train without attach. If not, try loss_type='nll' in TRL",
     )

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from composer_masking.batches import Batch
 from composer_masking.engine.comparison import with_fewer_gradients
 from composer_masking.models.facts import ModelFacts
+from composer_masking.models.switches import keeping_random_state
 from composer_masking.patching import home_of, patched
 
 # These put in a forward that computes the cross-entropy without holding the logits.
@@ -144,7 +145,7 @@ def state_set_aside(trainer: Any) -> Iterator[dict[str, dict[str, list[float]]]]
         stack.callback(vars(trainer).update, saved)
         stack.callback(vars(trainer).clear)
         stack.callback(setattr, accelerator, "sync_gradients", accelerator.sync_gradients)
-        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        stack.enter_context(keeping_random_state(device))
         stack.enter_context(without_loss_scale(trainer))
         yield metrics
 
@@ -153,7 +154,7 @@ def state_set_aside(trainer: Any) -> Iterator[dict[str, dict[str, list[float]]]]
 def as_a_trial(
     trainer: Any, model: nn.Module, *, in_float32: bool = False
 ) -> Iterator[dict[str, dict[str, list[float]]]]:
-    """The same for a tiny step whose gradient is only compared. Under DDP it stays on its rank."""
+    """Let the trainer run a tiny step and forget it. Under DDP its gradient stays on its rank."""
     with ExitStack() as stack:
         metrics = stack.enter_context(state_set_aside(trainer))
         stack.enter_context(warnings.catch_warnings(action="ignore"))

@@ -52,7 +52,7 @@ class TrainerEngine(Engine):
     def why_not_cheaper(self, batches: list[Batch]) -> str | None:
         """Return why this rank's step is best left to the trainer. All ranks must call."""
         is_fused, wanted = has_a_fused_loss(self.model), self._skipping
-        with self._as_the_trainer_would(), self._lent(is_trained=True) as planner:
+        with self._as_the_trainer_would(), self._planner_in_use(is_trained=True) as planner:
             stages = planner.stages
             for batch in batches:
                 unknown = self.inputs_of(batch).keys() - KNOWN_INPUTS
@@ -175,21 +175,21 @@ class TrainerEngine(Engine):
             counts = (count_labels(batch, self.facts) for batch in batches)
             return [(count, self._factor(count, num_items)) for count in counts]
 
-        def describe(found: list[tuple[int, float]]) -> list[float]:
-            counts, factors = zip(*found, strict=True)
+        def describe(per_batch: list[tuple[int, float]]) -> list[float]:
+            counts, factors = zip(*per_batch, strict=True)
             return [
                 sum(counts),
-                sum(n * f for n, f in found),
+                sum(n * f for n, f in per_batch),
                 min(factors),
                 max(factors),
-                len(found),
+                len(per_batch),
             ]
 
-        found, ranks = self.ranks.together(count, describe, 5)
+        per_batch, ranks = self.ranks.together(count, describe, 5)
         counts, weights, lowest, highest, num_batches = zip(*ranks, strict=True)
         rows = list(map(self.inputs_of, batches))
         if min(lowest) != max(highest):
-            for batch, (_, factor) in zip(rows, found, strict=True):
+            for batch, (_, factor) in zip(rows, per_batch, strict=True):
                 batch["loss_mask"] = torch.full((len(batch["labels"]),), factor / max(highest))
         self._num_groups = self.ranks.size * (most := int(max(num_batches)))
         for number, batch in enumerate(rows if self.router_weight else (), self.ranks.rank * most):

@@ -7,7 +7,7 @@ import torch
 from composer.devices import DeviceGPU
 
 from composer_masking import Distillation, Engine, SkipMaskedTokens
-from composer_masking.engine.parity import kernel_error
+from composer_masking.engine.kernel_check import kernel_error
 from tests.hosts.composer.support import models
 from tests.hosts.composer.support.cases import CASES, expected_for
 from tests.hosts.composer.support.objectives import distillation_reference

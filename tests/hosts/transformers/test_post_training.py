@@ -250,6 +250,14 @@ def test_scoring_that_is_left_to_the_trainer_is_said_and_keeps_to_the_bound():
     assert_same_run(ours, run())
 
 
+def test_so_does_scoring_that_is_called_in_an_unknown_way():
+    renamed = mock.patch(
+        "composer_masking.hosts.transformers.own_loss.steps._SCORED", ["policy"] * 4
+    )
+    with renamed, pytest.raises(MaskingError, match="max_positions is 7, but .* does not know"):
+        fit("GRPO", BOUNDS[1], beta=0.1, max_steps=1)
+
+
 @pytest.mark.parametrize("kind", ["DPO", "GRPO", slow("KTO"), slow("RLOO"), slow("Distillation")])
 def test_both_proofs_leave_the_run_as_it_was(kind, tmp_path, capsys):
     @contextlib.contextmanager

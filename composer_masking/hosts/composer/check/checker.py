@@ -132,7 +132,7 @@ class ComposerChecker(Checker):
 
     def _notes(self, batches: Sequence[Any], reference: Any) -> Iterator[str]:
         if not self.has_weighting and counts_one_token_type(self.replayer.data_spec):
-            yield ONE_COUNT_FOR_ALL
+            yield "; ".join(ONE_COUNT_FOR_ALL)
         yield from super()._notes(batches, reference)
 
     def _transformed(self, batch: Any) -> Any:

@@ -20,11 +20,11 @@ from composer_masking.audit.check.checker import (
     longest_path_in,
     move_a_little,
     savings_in,
+    tuning_of,
 )
 from composer_masking.audit.check.reference.gradient import Measurement, read_gradient
 from composer_masking.audit.check.reference.model import logits_in, silence_router_loss
 from composer_masking.audit.check.reference.tuning import Tuning
-from composer_masking.config import OBJECTIVES
 from composer_masking.hosts.composer.algorithms import (
     Distillation,
     LossTokenWeighting,
@@ -90,22 +90,12 @@ class ReplaySetup(Algorithm):
     def tuning(self, state: State, max_seq_len: int) -> Tuning | None:
         if self.tuning_algorithm is None:
             return None
-        objective: Any = self.tuning_algorithm.built_objective
         reference = self.tuning_algorithm.loaded_reference
         if reference is not None and reference.given is not None:
             self._whole(reference.frozen, reference.given, state)
         frozen = self._frozen and state.device.module_to_device(self._frozen)
         start = self._start if reference is not None and reference.given is None else None
-        head = objective.spec.value_head and objective.value_head.parameter.detach().clone()
-        return Tuning(
-            objective.name,
-            vars(self.tuning_algorithm),
-            frozen,
-            start or [],
-            head,
-            max_seq_len,
-            function=None if objective.name in OBJECTIVES else objective.function,
-        )
+        return tuning_of(self.tuning_algorithm.built_objective, frozen, start or [], max_seq_len)
 
     def _whole(self, frozen: Any, given: Any, state: State) -> Any:
         # A sharded model cannot run one row at a time, as the ranks have other rows.
@@ -172,7 +162,7 @@ class _Probe(Callback):
 
     def after_load(self, state: State, logger: Logger) -> None:
         link = TrainerLink.of(state)
-        link.parity_results = {}  # Each replay is a fit.
+        link.start_up_results = {}  # Each replay is a fit.
         link.requires_finite_steps = False
 
     def before_train_batch(self, state: State, logger: Logger) -> None:

@@ -99,7 +99,7 @@ def _name_the_bad_line(loader: Mapping[str, Any], tokenizer: Any, *, saw_a_date:
             )
         except Exception as error:
             raise MaskingError(
-                f"{where}: {describe_error(error)[:400]}\nMend it, {or_switch}"
+                f"{where}: {describe_error(error)[:400]}", f"mend it, {or_switch}"
             ) from error
         first_keys = first_keys or sorted(values)
         if sorted(values) != first_keys and not preprocess:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,10 +18,9 @@ from composer_masking.engine.engine import Engine
 from composer_masking.engine.inputs import LoopDriver, as_the_engine_runs_it
 from composer_masking.engine.model_pass import ModelPass
 from composer_masking.engine.planner import Planner
-from composer_masking.engine.runner import ModelRunner
 from composer_masking.engine.slots import slots_of
 from composer_masking.errors import MaskingWarning
-from composer_masking.hosts.transformers.own_loss.rows import ROW_KEYS, Reading, labelled
+from composer_masking.hosts.transformers.own_loss.rows import ROW_KEYS, LossBatch, labelled
 from composer_masking.hosts.transformers.switches import frozen_models, own_forwards
 from composer_masking.patching import patched
 from composer_masking.plan.columns import width_of
@@ -92,7 +92,7 @@ class BodyEngine(Engine):
         """Hold this around the methods below. All ranks must call."""
         with ExitStack() as stack:
             with self._bare_models():
-                self._planner = stack.enter_context(self._lent(is_trained=is_trained))
+                self._planner = stack.enter_context(self._planner_in_use(is_trained=is_trained))
             yield self._planner
 
     def why_not(self, batch: Batch) -> str | None:
@@ -130,13 +130,13 @@ class BodyEngine(Engine):
         with self._bare_models():
             return self.driver.is_cross_entropy
 
-    def bound_by(self, readings: Sequence[Reading], largest: int) -> bool:
+    def bound_by(self, loss_batches: Sequence[LossBatch], largest: int) -> bool:
         """Set the bound, which by default is ``largest``. Return whether the user's is lower."""
         self._positions = self.max_positions or largest
         if self._auto is not None:
-            mappings = [rows.mapping for reading in readings for rows in reading.rows]
+            mappings = [rows.mapping for loss_batch in loss_batches for rows in loss_batch.rows]
             tokens = sum(mapping["labels"].numel() for mapping in mappings)
-            logit_rows = max(labelled(each.batch)[0]["input_ids"].numel() for each in readings)
+            logit_rows = max(labelled(each.batch)[0]["input_ids"].numel() for each in loss_batches)
             sizes = self.host.ranks.gather([max(map(width_of, mappings)), tokens, logit_rows])
             width, tokens, logit_rows = (int(max(each)) for each in zip(*sizes, strict=True))
             with self._bare_models():
@@ -154,8 +154,7 @@ class BodyEngine(Engine):
     def fill(self, states: States, plan: Plan, number: int) -> None:
         """Run a body without gradients, from inside the trainer's own call of it."""
         with self._planner.running(plan, number) as step:
-            forward = self.bodies[number].forward
-            step.run(lambda run, rows: self._put(states, run, rows, forward), takes_gradients=False)
+            step.run(partial(self._put, states, self.bodies[number].forward), takes_gradients=False)
 
     def gather_the_head(self) -> None:
         """Do as a body's last norm does under FSDP2, for a loss that reads the head's weight."""
@@ -175,8 +174,8 @@ class BodyEngine(Engine):
             with host.gradient_sync(is_last=False), self._autocast():
                 return host.call_inside_wrappers(self.bodies[0], **keywords)
 
-        def loss_of(run: ModelPass, rows: Any) -> Tensor:
-            numbers, parts = self._put(states, run, rows, forward)
+        def loss_of(model_pass: ModelPass, rows: Any) -> Tensor:
+            numbers, parts = self._put(states, forward, model_pass, rows)
             if is_one_pass:
                 with host.gradient_sync(is_last=False):
                     run_loss()
@@ -190,9 +189,7 @@ class BodyEngine(Engine):
             with torch.no_grad(), warnings.catch_warnings(), self._planner.running(plan) as step:
                 warnings.filterwarnings("ignore", "None of the inputs have requires_grad")
                 step.fix_draws(seed)
-                step.run(
-                    lambda run, rows: self._put(states, run, rows, forward), takes_gradients=False
-                )
+                step.run(partial(self._put, states, forward), takes_gradients=False)
             host.after_inference()
             with host.gradient_sync(is_last=False):
                 run_loss()
@@ -205,13 +202,13 @@ class BodyEngine(Engine):
             step.run(loss_of, takes_gradients=True)
 
     def _put(
-        self, states: States, run: ModelPass, rows: Any, body: Callable[..., Any]
+        self, states: States, body: Callable[..., Any], model_pass: ModelPass, rows: Any
     ) -> tuple[Tensor, list[Tensor]]:
         """Run a microbatch, and note its targets' states. Return their numbers, and them."""
-        microbatch = run.microbatch
+        microbatch = model_pass.microbatch
         more = {"output_router_logits": True} if states.has_routers else {}
-        with self.host.autocast(), run.forward():
-            outputs = body(**run.keywords(rows), **more)
+        with self.host.autocast(), model_pass.forward():
+            outputs = body(**model_pass.keywords(rows), **more)
         numbers, positions = self.host.to_device(
             [slots_of(microbatch), microbatch.targets.positions]
         )
@@ -226,15 +223,12 @@ class BodyEngine(Engine):
         return numbers, parts
 
     def _new_planner(self, is_trained: bool) -> Planner:
-        host, skipping = self.host, self._skipping
-        runners = [ModelRunner(host, self.driver, skipping, is_trained=is_trained)]
-        for driver, role in zip(self._drivers[1:], self.frozen.values(), strict=True):
-            is_sharded = any(isinstance(module, FSDPModule) for module in driver.model.modules())
-            runners += [ModelRunner(host, driver, skipping, role=role, is_sharded=is_sharded)]
-        return Planner(host, self.driver, self._weighting, skipping, runners, trains=is_trained)
+        frozen = list(zip(self._drivers[1:], self.frozen.values(), strict=True))
+        options = self._weighting, self._skipping, frozen
+        return Planner.checked(self.host, self.driver, *options, trains=is_trained)
 
     def _choose_the_bound(self, planner: Planner, width: int, tokens: int) -> None:
-        """It is chosen for the whole step, and not for each span."""
+        """Do nothing, as :meth:`bound_by` has chosen one bound for the whole step."""
 
     def _budget(self, largest: int) -> Budget:
         return Budget(None, self._positions, is_strict=True)

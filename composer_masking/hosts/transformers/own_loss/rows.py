@@ -29,7 +29,7 @@ _EXCERPT_PROMPT = 6
 
 
 @dataclass(frozen=True)
-class Rows:
+class BodyRows:
     """Rows whose hidden states a loss reads. The states are numbered from 1."""
 
     #: For the engine. A target follows each such position, and its ``SLOT`` is the state's number.
@@ -39,11 +39,11 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Reading:
+class LossBatch:
     """The batch that a loss is given, and each kind of its rows. The first kind is trained on."""
 
     batch: Batch
-    rows: list[Rows]
+    rows: list[BodyRows]
     is_short: bool
 
 
@@ -83,9 +83,9 @@ def why_unreadable(batch: Batch, reads: Reads) -> str | None:
     return None
 
 
-def read(batch: Batch, reads: Reads) -> Reading:
+def read(batch: Batch, reads: Reads) -> LossBatch:
     if reads == "positions":
-        return Reading(batch, list(map(_whole, labelled(batch))), is_short=False)
+        return LossBatch(batch, list(map(_whole, labelled(batch))), is_short=False)
     short, kinds = {key: value for key, value in batch.items() if key not in _RESTATED}, []
     first_ticket = 0
     for prefix, rows in zip(_PREFIXES, labelled(batch), strict=False):
@@ -121,7 +121,7 @@ def read(batch: Batch, reads: Reads) -> Reading:
         short.pop("position_ids", None)
         first_ticket += len(tokens)
         kinds.append(_rows(rows, is_target, seen, F.pad(numbers, (0, 1))))
-    return Reading(short, kinds, is_short=True)
+    return LossBatch(short, kinds, is_short=True)
 
 
 def keys_of(inputs: Batch) -> list[bytes]:
@@ -194,7 +194,7 @@ def _cut(batch: dict[str, Any], num_targets: int) -> dict[str, Any]:
     return batch
 
 
-def _whole(rows: Batch) -> Rows:
+def _whole(rows: Batch) -> BodyRows:
     """Ask for every real position. The last of a row needs one more token to be its target."""
     real = _real(rows)
     is_target = F.pad(real, (1, 0))
@@ -206,7 +206,7 @@ def _whole(rows: Batch) -> Rows:
     return _rows(longer, is_target, rows, _numbers(real))
 
 
-def _rows(inputs: Batch, is_target: Tensor, seen: Batch, places: Tensor) -> Rows:
+def _rows(inputs: Batch, is_target: Tensor, seen: Batch, places: Tensor) -> BodyRows:
     inputs = {key: inputs[key] for key in ROW_KEYS if key in inputs}
     if not is_target.any():  # The body still has to run, to give states of the right size.
         inputs, is_target = (
@@ -216,7 +216,7 @@ def _rows(inputs: Batch, is_target: Tensor, seen: Batch, places: Tensor) -> Rows
         inputs |= {"position_ids": torch.arange(2)[None]} if "position_ids" in inputs else {}
     labels = inputs["input_ids"].masked_fill(~is_target, IGNORE_INDEX)
     mapping = {**inputs, "labels": labels, SLOT: _numbers(is_target)}
-    return Rows(mapping, dict(zip(keys_of(seen), places, strict=True)))
+    return BodyRows(mapping, dict(zip(keys_of(seen), places, strict=True)))
 
 
 def _real(rows: Batch) -> Tensor:

@@ -20,18 +20,24 @@ from composer_masking.models.switches import without_dropout
 from composer_masking.precision import in_float32, rounding_tolerance
 
 #: From batches to the result of each: a loss or scores, alone or first in a tuple.
-Run = Callable[[Sequence[Batch]], list[Any]]
+Computation = Callable[[Sequence[Batch]], list[Any]]
 # Rounding can move these by a whole step, and no two runs take the same time.
 _UNSTEADY = ("accura", "clip_ratio", "_time")
 
 
 def difference(
-    trainer: Any, engine: BodyEngine, batches: Sequence[Batch], own: Run, ours: Run, *, trains: bool
+    trainer: Any,
+    engine: BodyEngine,
+    batches: Sequence[Batch],
+    alone: Computation,
+    on_the_engine: Computation,
+    *,
+    trains: bool,
 ) -> str | None:
     """Return how any gradient, result or metric differs. All ranks must call."""
-    model, ranks, logs = engine.model, engine.host.ranks, dict[Run, dict[str, float]]()
+    model, ranks, logs = engine.model, engine.host.ranks, dict[Computation, dict[str, float]]()
 
-    def result_of(run: Run) -> Tensor:
+    def result_of(run: Computation) -> Tensor:
         with ExitStack() as stack:
             is_wide = comparer.is_in_float32
             metrics = stack.enter_context(as_a_trial(trainer, model, in_float32=is_wide))
@@ -46,21 +52,27 @@ def difference(
             logs.setdefault(run, {"loss": float(values.sum()), **sums})
             return ranks.sum(folded_gradient(model, ranks.device)) if trains else values
 
-    comparer = Comparer(model, ranks, autocast_type(trainer), partial(result_of, own))
+    comparer = Comparer(model, ranks, autocast_type(trainer), partial(result_of, alone))
     try:
-        gap = comparer.gap(partial(result_of, ours))
+        gap = comparer.gap(partial(result_of, on_the_engine))
     except RunFailed as failure:
         return f"on a tiny step {failure}"
     if not gap.is_small:
         what = "gradient" if trains else "result"
         return f"on a tiny step its {what} above the engine is {gap.error:.1%} off its own"
     dtype = torch.float32 if comparer.is_in_float32 else comparer.run_type
-    tolerance, theirs, mine = rounding_tolerance([dtype], ranks.device), logs[own], logs[ours]
+    tolerance, expected, actual = (
+        rounding_tolerance([dtype], ranks.device),
+        logs[alone],
+        logs[on_the_engine],
+    )
     differing = [
         key
-        for key in sorted(theirs.keys() | mine.keys())
+        for key in sorted(expected.keys() | actual.keys())
         if not any(part in key for part in _UNSTEADY)
-        and not (key in theirs and key in mine and _is_close(mine[key], theirs[key], tolerance))
+        and not (
+            key in expected and key in actual and _is_close(actual[key], expected[key], tolerance)
+        )
     ]
     key = ranks.first(next(iter(differing), None))
     return key and f"on a tiny step its {key} above the engine is not its own"

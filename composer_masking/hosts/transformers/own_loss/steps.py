@@ -16,20 +16,20 @@ from composer_masking.engine.auto_bound import RepeatStep
 from composer_masking.engine.finiteness import conclude
 from composer_masking.hosts.transformers.losses import is_known_code, is_trls, what_its_loss_reads
 from composer_masking.hosts.transformers.own_loss.bodies import BodyEngine
+from composer_masking.hosts.transformers.own_loss.bundles import (
+    Bundle,
+    cheapest_bundles,
+    cost_of,
+    work_of,
+)
 from composer_masking.hosts.transformers.own_loss.rows import (
-    Reading,
+    LossBatch,
     excerpt,
     labelled,
     read,
     why_unreadable,
 )
-from composer_masking.hosts.transformers.own_loss.same_loss import Run, difference
-from composer_masking.hosts.transformers.own_loss.spans import (
-    Span,
-    cheapest_spans,
-    cost_of,
-    work_of,
-)
+from composer_masking.hosts.transformers.own_loss.same_loss import Computation, difference
 from composer_masking.hosts.transformers.switches import (
     as_a_trial,
     copy_of_state,
@@ -188,36 +188,46 @@ class OwnLossSteps:
         self, model: nn.Module, num_items: Any, batches: Sequence[Batch], is_a_trial: bool = False
     ) -> list[Any]:
         engine, trainer, losses = self._engine_of(model), self._trainer, list[Any]()
-        with self._reading("training", engine, batches) as (readings, largest, spans):
-            is_bounded = engine.bound_by(readings, largest)
-            spans += cheapest_spans(engine, readings, self._frozen_passes)
+        with self._read_for_the_loss("training", engine, batches) as (
+            loss_batches,
+            largest,
+            bundles,
+        ):
+            is_bounded = engine.bound_by(loss_batches, largest)
+            bundles += cheapest_bundles(engine, loss_batches, self._frozen_passes)
             counts = self._tally.sum(self._counts_of(batches))
-            theirs = work_of(engine, counts["body_positions"], len(batches), self._frozen_passes)
-            is_cheaper = cost_of(engine, self._frozen_passes, spans) <= theirs
+            trainers_work = work_of(
+                engine, counts["body_positions"], len(batches), self._frozen_passes
+            )
+            is_cheaper = cost_of(engine, self._frozen_passes, bundles) <= trainers_work
             if not (is_cheaper or is_a_trial or is_bounded):
                 raise HandBack("its batches have next to nothing to skip")
             step, host = self._loss_step(model, num_items, len(batches)), engine.host
-            for number, span in enumerate(spans):
+            for number, bundle in enumerate(bundles):
                 seed = hash(
                     (trainer.args.seed, trainer.state.global_step, self._ranks.rank, number)
                 )
                 # The trainer's loss makes collectives of its own.
-                host.bound.watch(span.plans[0], can_meet=False)
-                with host.gradient_sync(is_last=span is spans[-1]), host.bound.checkpointing():
-                    losses += span.train(step, seed, has_routers=self._reads_routers(engine))
-            self._frozen_passes = int(self._ranks.gather([span.passes_without_gradients])[0][0])
+                host.bound.watch(bundle.plans[0], can_meet=False)
+                with host.gradient_sync(is_last=bundle is bundles[-1]), host.bound.checkpointing():
+                    losses += bundle.train(step, seed, has_routers=self._reads_routers(engine))
+            self._frozen_passes = int(self._ranks.gather([bundle.passes_without_gradients])[0][0])
         if not is_a_trial:
-            self._tally.note(counts | self._work_of(spans), self._stages)
+            self._tally.note(counts | self._work_of(bundles), self._stages)
         return losses
 
     def _counts_of(self, batches: Sequence[Batch]) -> list[dict[str, int]]:
         assert self._engine is not None
         return [counts_of(each, self._engine.model, self._engine.driver.facts) for each in batches]
 
-    def _work_of(self, spans: Sequence[Span]) -> dict[str, int]:
-        plans = [span.plans[0] for span in spans]
-        twice = (span.plans[0].body_positions for span in spans if not span.is_one_pass)
-        given = [labelled(each.batch)[0]["input_ids"] for span in spans for each in span.readings]
+    def _work_of(self, bundles: Sequence[Bundle]) -> dict[str, int]:
+        plans = [bundle.plans[0] for bundle in bundles]
+        twice = (bundle.plans[0].body_positions for bundle in bundles if not bundle.is_one_pass)
+        given = [
+            labelled(each.batch)[0]["input_ids"]
+            for bundle in bundles
+            for each in bundle.loss_batches
+        ]
         return {
             "body_positions": sum(plan.body_positions for plan in plans),
             "no_grad_positions": sum(twice) + sum(plan.kept_positions for plan in plans),
@@ -237,7 +247,11 @@ class OwnLossSteps:
                 return own(*args, **named)
             given = dict(zip((*_SCORED, "batch_size"), args, strict=False)) | named
             if len(given) < len(args) + len(named) or not given.keys() >= {*_SCORED}:
-                self._tally.leave_scoring(0, "it is called in a way that attach does not know")
+                tables = [each for each in (*args, *named.values()) if torch.is_tensor(each)]
+                at_once = max((each.shape[:2].numel() for each in tables), default=0)
+                self._tally.leave_scoring(
+                    at_once, "it is called in a way that attach does not know"
+                )
                 return own(*args, **named)
             model, batch = given.pop("model"), {**given}
 
@@ -260,13 +274,13 @@ class OwnLossSteps:
 
         def ours(batches: Sequence[Batch]) -> list[Any]:
             engine = self._engine_of(model)
-            with self._reading(use, engine, batches) as (readings, largest, spans):
+            with self._read_for_the_loss(use, engine, batches) as (loss_batches, largest, bundles):
                 # GRPO scores all its samples in one call, a few rows at a time.
-                rows = len(readings[0].rows[0].mapping["labels"])
+                rows = len(loss_batches[0].rows[0].mapping["labels"])
                 at_once = min(batch.get("batch_size") or rows, rows)
-                engine.bound_by(readings, largest * at_once // rows)
-                spans.append(Span(engine, readings))
-                return spans[0].score(loss)
+                engine.bound_by(loss_batches, largest * at_once // rows)
+                bundles.append(Bundle(engine, loss_batches))
+                return bundles[0].score(loss)
 
         state = copy_of_state(self._trainer)
         with patched(self, _is_in_a_loss=True):
@@ -292,10 +306,10 @@ class OwnLossSteps:
         return bool(is_on or getattr(self._trainer, "aux_loss_enabled", False))
 
     @contextmanager
-    def _reading(
+    def _read_for_the_loss(
         self, use: str, engine: BodyEngine, batches: Sequence[Batch]
-    ) -> Iterator[tuple[list[Reading], int, list[Span]]]:
-        """Yield the batches as read, the positions of the largest, and a list for their spans."""
+    ) -> Iterator[tuple[list[LossBatch], int, list[Bundle]]]:
+        """Yield the batches as read, the positions of the largest, and a list for their bundles."""
         with engine.in_use(is_trained=use == "training") as planner:
             reads = self._reads
             is_unusual = reads == "targets" and not engine.has_a_plain_loss
@@ -304,28 +318,28 @@ class OwnLossSteps:
                 reads = "positions"
             reasons = (engine.why_not(batch) or why_unreadable(batch, reads) for batch in batches)
             self._hand_back_for(next(filter(None, reasons), None))
-            readings, spans = [read(batch, reads) for batch in batches], list[Span]()
-            sizes = (rows.mapping["labels"].numel() for each in readings for rows in each.rows)
+            loss_batches, bundles = [read(batch, reads) for batch in batches], list[Bundle]()
+            sizes = (rows.mapping["labels"].numel() for each in loss_batches for rows in each.rows)
             (largest,) = max(self._ranks.gather([max(sizes)]))
-            yield readings, int(largest), spans
+            yield loss_batches, int(largest), bundles
             self._stages = tuple(each for each in planner.stages.in_use if each != "balance_ranks")
-            if any(span.ruled_out != engine.ruled_out for span in spans):
-                spans[0].fault = "the model's results changed in mid-step"
-            self._hand_back_for(next(filter(None, (span.fault for span in spans)), None))
+            if any(bundle.ruled_out != engine.ruled_out for bundle in bundles):
+                bundles[0].fault = "the model's results changed in mid-step"
+            self._hand_back_for(next(filter(None, (bundle.fault for bundle in bundles)), None))
 
     def _hand_back_for(self, reason: str | None) -> None:
         if reason := self._ranks.first(reason):
             raise HandBack(reason)
 
     def _require_the_same(
-        self, use: str, model: nn.Module, batch: Batch, own: Run, ours: Run
+        self, use: str, model: nn.Module, batch: Batch, own: Computation, ours: Computation
     ) -> None:
         """Compare a use with the trainer alone, on an excerpt of the first batch that allows it."""
         trainer, engine = self._trainer, self._engine_of(model)
         if use not in self._verdicts:
-            with self._reading(use, engine, [batch]) as (readings, largest, spans):
-                engine.bound_by(readings, largest)
-                spans.append(Span(engine, readings))  # This ends the start-up check.
+            with self._read_for_the_loss(use, engine, [batch]) as (loss_batches, largest, bundles):
+                engine.bound_by(loss_batches, largest)
+                bundles.append(Bundle(engine, loss_batches))  # This ends the start-up check.
             batches = [excerpt(batch, 4), excerpt(batch, 2)]
             trains = use == "training"
             reason = difference(trainer, engine, batches, own, ours, trains=trains)

@@ -18,7 +18,7 @@ from composer_masking.audit.check.reference.tuning import Tuning
 from composer_masking.audit.check.tolerance import compare
 from composer_masking.audit.report import Cause, CheckReport, CheckRequest
 from composer_masking.audit.yamls.reading import TRAIN_LOADER, require_local
-from composer_masking.config import NO_SKIPPING, OBJECTIVES, StepOptions
+from composer_masking.config import NO_SKIPPING, StepOptions
 from composer_masking.data.usage import require_usable
 from composer_masking.distributed import Ranks
 from composer_masking.engine.host import Host
@@ -140,15 +140,8 @@ class EngineChecker(checker.Checker):
         if (objective := self._options.objective) is None:
             return None
         is_given = self._options.reference is not None
-        return Tuning(
-            objective.name,
-            vars(objective.options),
-            self._models.reference if is_given else None,
-            [] if is_given else self._start,
-            objective.spec.value_head and objective.value_head.parameter.detach().clone(),
-            self._dataset_info.max_seq_len,
-            function=None if objective.name in OBJECTIVES else objective.function,
-        )
+        frozen, start = (self._models.reference, []) if is_given else (None, self._start)
+        return checker.tuning_of(objective, frozen, start, self._dataset_info.max_seq_len)
 
     def teacher(self) -> nn.Module | None:
         return self._models.teacher

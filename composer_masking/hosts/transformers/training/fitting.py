@@ -34,7 +34,7 @@ from composer_masking.train.completions import keep_completions
 from composer_masking.train.counts import TokenLog
 from composer_masking.train.export import Exporter, Trained
 from composer_masking.train.folder import PLOT, Claim, digests_of_model
-from composer_masking.train.summary import TRAIN_LOSS, Summary
+from composer_masking.train.summary import TRAIN_LOSS, Summarizer
 
 
 def fit(config: dict[str, Any], claim: Claim) -> int | None:
@@ -60,10 +60,6 @@ def build_loaders(
     return loaders
 
 
-class _Exporter(Exporter):
-    trainer = "transformers"
-
-
 class Run(transformers.TrainerCallback):
     """All of a run that is ours: its steps, its logs, its export, and its state in a checkpoint."""
 
@@ -80,8 +76,8 @@ class Run(transformers.TrainerCallback):
             require_usable(loader.dataset_info, self._options, *usage, loader is self.loader)
         self._models = Models.build(config, self._options, tokenizer, ranks.device)
         on_rank_zero(lambda: claim.require_same_model(digests_of_model(self._models.trained)))
-        self._summary, self._tokens = Summary(), TokenLog()
-        self._exporter = _Exporter(**config["callbacks"]["model_export"])
+        self._summary, self._tokens = Summarizer(), TokenLog()
+        self._exporter = Exporter(**config["callbacks"]["model_export"])
         self._request, self._signal = guards.StopRequest(ranks), 0
         if is_remote(folder := config["save_folder"].replace("{run_name}", config["run_name"])):
             raise MaskingError("a remote save_folder needs llm-foundry", "give a local one")

@@ -115,7 +115,11 @@ class Stepper:
             self._reference = reference = _LoadersEngine(models.reference, **shared)
             require_same_kind(driver, reference.driver, "reference")
             vocabulary = shared_vocabulary(driver, reference.driver, "reference")
-            reference._auto = self.engine._auto  # The same cut gives equal weights equal results.
+            # The same cut gives equal weights equal results.
+            reference.host.bound, reference.host.ranks = (
+                self.engine.host.bound,
+                self.engine.host.ranks,
+            )
             self.engine.vocabulary = reference.vocabulary = vocabulary
         self.engine.host.name = "skip_masked_tokens"
         self.engine.host.sampling_option = "sampling_batch_size"
@@ -149,11 +153,7 @@ class Stepper:
                 batch = objective.annotate(self.examples)
             result = engine.forward_backward(batch, loss=objective)
         if not result.counts["loss_generating"]:
-            engine.host.warn(
-                f"step {step + 1} has no targets on any rank. Its loss and gradient are 0, but "
-                "momentum and weight decay still move weights.",
-                topic="empty step",
-            )
+            engine.host.warn_of_no_targets(step + 1)
         parts = {} if [*result.losses] == [CROSS_ENTROPY] else result.losses
         logs = {f"loss/train/{name}": loss for name, loss in {**parts, TOTAL: result.loss}.items()}
         return logs | ({} if objective is None else objective.end_step())

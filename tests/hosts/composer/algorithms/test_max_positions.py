@@ -1,5 +1,7 @@
 """`max_positions` under Composer, where microbatches are smaller than prefixes and examples."""
 
+import contextlib
+
 import pytest
 import torch
 from composer import Callback
@@ -14,7 +16,7 @@ from tests.hosts.composer.test_parallelism import SETUPS, train_under
 from tests.models.test_families import TREE, expected
 from tests.support import batches, tiny
 from tests.support.marks import quick_only
-from tests.support.memory import running_out_past
+from tests.support.memory import running_out_past, running_out_without_gradients
 from tests.support.ranks import is_last_rank
 from tests.support.reference import count_prefixes, list_targets
 from tests.support.runs import TOLERANCE, assert_exact, assert_refused
@@ -143,6 +145,16 @@ def test_auto_repeats_a_step_that_runs_out_of_memory(on_ranks, moment):
     runs = on_ranks(train_on_a_small_card, moment)
     assert_exact(runs, expected("llama", TREE))
     assert all(run.last("tokens/step/loss_generating") == len(list_targets(TREE)) for run in runs)
+
+
+def held_out_loss(is_on_a_small_card):
+    with running_out_without_gradients(20) if is_on_a_small_card else contextlib.nullcontext():
+        run = train("llama", TREE, at_most("auto"), eval_dataloader=evaluator(TREE))
+    return run.last("metrics/eval/LanguageCrossEntropy")
+
+
+def test_auto_repeats_an_evaluations_batch_too(on_ranks):
+    assert on_ranks(held_out_loss, True) == pytest.approx(on_ranks(held_out_loss, False), 1e-5)
 
 
 def test_a_resumed_run_with_dropout_goes_on_as_if_it_had_not_stopped(tmp_path):

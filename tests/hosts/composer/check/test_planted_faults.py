@@ -23,7 +23,7 @@ from composer_masking.hosts.composer import inference, model_loss, reweighting
 from composer_masking.hosts.composer.fit import Fit
 from composer_masking.loss import Term
 from composer_masking.models import facts, positionwise
-from composer_masking.models.facts import MeasuredLoss
+from composer_masking.models.measured_loss import MeasuredLoss
 from composer_masking.objectives.dpo import DPO
 from composer_masking.objectives.grpo import GRPO
 from composer_masking.objectives.kto import KTO

@@ -14,7 +14,7 @@ from torch import nn
 from composer_masking.batches import Batch
 from composer_masking.engine.slots import SLOT
 from composer_masking.hosts.transformers.own_loss.bodies import BodyEngine, States
-from composer_masking.hosts.transformers.own_loss.rows import ROW_KEYS, Reading, keys_of
+from composer_masking.hosts.transformers.own_loss.rows import ROW_KEYS, LossBatch, keys_of
 from composer_masking.patching import patched
 from composer_masking.plan.plan import Plan
 
@@ -23,19 +23,19 @@ _UNREAD = {"use_cache", "return_dict", "output_router_logits", "num_items_in_bat
 _UNREAD |= {"logits_to_keep", *ROW_KEYS}
 
 
-class Span:
+class Bundle:
     """Consecutive batches whose rows are planned together. All ranks must build and run it.
 
     A frozen model runs the trained model's plan. So equal weights give equal results to the last
     bit, as they do without us, and DPO's first rewards are exactly 0.
     """
 
-    def __init__(self, engine: BodyEngine, readings: Sequence[Reading]) -> None:
-        self._engine, self.readings = engine, readings
+    def __init__(self, engine: BodyEngine, loss_batches: Sequence[LossBatch]) -> None:
+        self._engine, self.loss_batches = engine, loss_batches
         #: For each kind of rows, the plan, and how many states come before each batch's.
         self.plans: list[Plan] = []
         self._offsets: list[list[int]] = []
-        for kind in zip(*(reading.rows for reading in readings), strict=True):
+        for kind in zip(*(loss_batch.rows for loss_batch in loss_batches), strict=True):
             offsets = [0, *accumulate(int(rows.mapping[SLOT].max()) for rows in kind)]
             pairs = zip((rows.mapping for rows in kind), offsets, strict=False)
             mappings = [{**mapping, SLOT: mapping[SLOT] + offset} for mapping, offset in pairs]
@@ -54,13 +54,13 @@ class Span:
 
     def score(self, loss: Callable[[Batch], Any]) -> list[Any]:
         """Return the loss of each batch. A body runs all batches' rows when it is first called."""
-        results = [self._run(loss, at) for at in range(len(self.readings))]
+        results = [self._run(loss, at) for at in range(len(self.loss_batches))]
         self.passes_without_gradients = len(self._untrained)
         self._untrained.clear()
         return results
 
     def train(self, loss: Callable[[Batch], Any], seed: int, *, has_routers: bool) -> list[Any]:
-        """The same for a loss that runs backward. The body then takes the rest of the gradient."""
+        """Call a loss that runs backward on each batch, and pass its gradient through the body."""
         states = States(self._offsets[0][-1], has_routers=has_routers, is_trained=True)
         self._trained, self._mode, results = states, _mode_of(self._engine.bodies[0]), list[Any]()
         self._engine.train(states, self.plans[0], lambda: results.extend(self.score(loss)), seed)
@@ -75,7 +75,7 @@ class Span:
             for number, body in enumerate(self._engine.bodies):
                 stand_in = partial(self._stand_in, at, number, body.forward)
                 stack.enter_context(patched(body, forward=stand_in))
-            result = loss({**self.readings[at].batch})
+            result = loss({**self.loss_batches[at].batch})
         if not self._has_lent:
             self.fault = "its loss needs more of the model than the last hidden states of its rows"
         if self._trained is not None:
@@ -86,26 +86,26 @@ class Span:
         """Answer a call of a body with states from a table, if that has what the call asks for."""
         engine, body = self._engine, self._engine.bodies[number]
         inputs = dict(zip(["input_ids"], args, strict=False)) | options
-        found = self._find(at, inputs) if len(args) < 2 else None
+        match = self._find(at, inputs) if len(args) < 2 else None
         wants_routers, states = bool(options.get("output_router_logits")), None
-        if found and not torch.is_grad_enabled():
+        if match and not torch.is_grad_enabled():
             # The same call comes for each batch, such as the reference's after the policy's.
             # A loss may also go through one batch a few rows at a time.
-            self._calls[call := (number, found[0], found[1].numpy().tobytes())] += 1
-            key = (number, self._calls[call], found[0], wants_routers, _mode_of(body))
+            self._calls[call := (number, match[0], match[1].numpy().tobytes())] += 1
+            key = (number, self._calls[call], match[0], wants_routers, _mode_of(body))
             if (states := self._untrained.get(key)) is None:
-                count = self._offsets[found[0]][-1]
+                count = self._offsets[match[0]][-1]
                 states = self._untrained[key] = States(count, has_routers=wants_routers)
                 with patched(body, forward=own):
-                    engine.fill(states, self.plans[found[0]], number)
+                    engine.fill(states, self.plans[match[0]], number)
             self._has_lent |= self._trained is None
-        elif found and (number, found[0]) == (0, 0) and self._has_trained_states(wants_routers):
+        elif match and (number, match[0]) == (0, 0) and self._has_trained_states(wants_routers):
             states, self._has_lent = self._trained, True
             engine.gather_the_head()
             engine.autocasts = torch.is_autocast_enabled(engine.host.device.type)
-        if found and states:
-            return states.lend(found[1])
-        if self.readings[at].is_short:
+        if match and states:
+            return states.lend(match[1])
+        if self.loss_batches[at].is_short:
             self.fault = "its loss calls a model in a way that attach does not know"
         return own(*args, **options)
 
@@ -117,42 +117,42 @@ class Span:
 
     def _find(self, at: int, inputs: Batch) -> tuple[int, torch.Tensor] | None:
         """Return the kind of these rows, and the number of each column's state."""
-        reading = self.readings[at]
-        given = {key for key, value in inputs.items() if value is not None and value is not False}
-        tensors = [inputs[key] for key in ROW_KEYS if key in given]
-        is_plain = "input_ids" in given and not given - _UNREAD - reading.batch.keys()
+        loss_batch = self.loss_batches[at]
+        passed = {key for key, value in inputs.items() if value is not None and value is not False}
+        tensors = [inputs[key] for key in ROW_KEYS if key in passed]
+        is_plain = "input_ids" in passed and not passed - _UNREAD - loss_batch.batch.keys()
         if not (is_plain and all(getattr(each, "ndim", None) == 2 for each in tensors)):
             return None
         keys = keys_of(inputs)
-        for kind, rows in enumerate(reading.rows):
+        for kind, rows in enumerate(loss_batch.rows):
             if all(key in rows.places for key in keys):
                 places = torch.stack([rows.places[key] for key in keys])
                 return kind, places + self._offsets[kind][at] * (places != 0)
         return None
 
 
-def cheapest_spans(
-    engine: BodyEngine, readings: Sequence[Reading], frozen_passes: int
-) -> list[Span]:
-    """Return the whole step as one span, or shorter spans that each need only one pass."""
-    whole, size = Span(engine, readings), len(readings)
+def cheapest_bundles(
+    engine: BodyEngine, loss_batches: Sequence[LossBatch], frozen_passes: int
+) -> list[Bundle]:
+    """Return the whole step as one bundle, or shorter bundles that each need only one pass."""
+    whole, size = Bundle(engine, loss_batches), len(loss_batches)
     while size > 1 and not whole.is_one_pass:
-        size, spans = math.ceil(size / 2), list[Span]()
-        for start in range(0, len(readings), size):
-            spans.append(Span(engine, readings[start : start + size]))
-            if not spans[-1].is_one_pass:
+        size, bundles = math.ceil(size / 2), list[Bundle]()
+        for start in range(0, len(loss_batches), size):
+            bundles.append(Bundle(engine, loss_batches[start : start + size]))
+            if not bundles[-1].is_one_pass:
                 break
         else:
-            return min(spans, [whole], key=partial(cost_of, engine, frozen_passes))
+            return min(bundles, [whole], key=partial(cost_of, engine, frozen_passes))
     return [whole]
 
 
-def cost_of(engine: BodyEngine, frozen_passes: int, spans: Sequence[Span]) -> float:
+def cost_of(engine: BodyEngine, frozen_passes: int, bundles: Sequence[Bundle]) -> float:
     """Return the work of all ranks, in positions of a forward pass."""
     return sum(
         work_of(engine, plan.body_positions, plan.num_microbatches, frozen_passes + runs_twice)
         + plan.kept_positions
-        for plan, runs_twice in ((span.plans[0], not span.is_one_pass) for span in spans)
+        for plan, runs_twice in ((bundle.plans[0], not bundle.is_one_pass) for bundle in bundles)
     )
 
 
