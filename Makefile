@@ -8,6 +8,7 @@ BIN := .venv/bin
 # A second environment has TRL and the newest PyTorch, and no Composer.
 TRL_BIN := .venv-trl/bin
 NEWEST_TRL := 1.20.0
+PYTEST := pytest -q --numprocesses 2 --dist worksteal
 
 export HF_UPDATE_DOWNLOAD_COUNTS := 0
 # Without cached bytecode, every process spends most of a minute importing the stack.
@@ -56,14 +57,13 @@ train-core: .venv-core/installed
 test test-slow: export CUDA_VISIBLE_DEVICES :=
 
 test: install .venv-trl/installed
-	$(BIN)/pytest -q --numprocesses 2 --dist worksteal
-	$(TRL_BIN)/pytest -q --numprocesses 2 --dist worksteal tests
+	$(BIN)/$(PYTEST)
+	$(TRL_BIN)/$(PYTEST) tests
 
 test-slow: install .venv-trl/installed
-	$(BIN)/pytest -q -m slow
-	$(TRL_BIN)/pytest -q -m slow tests
-	PYTHONPATH=.venv-trl/newest $(TRL_BIN)/pytest -q -m 'not gpu' \
-		tests/hosts/transformers/test_*.py
+	$(BIN)/$(PYTEST) -m slow
+	$(TRL_BIN)/$(PYTEST) -m slow tests
+	PYTHONPATH=.venv-trl/newest $(TRL_BIN)/$(PYTEST) -m 'not gpu' tests/hosts/transformers/test_*.py
 
 test-gpu: export HF_HUB_OFFLINE := 1
 test-gpu: install

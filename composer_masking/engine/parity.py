@@ -116,7 +116,7 @@ class ParityCheck:
             return self._comparison.gap(partial(self._run, layout, head, budget))
 
     def documents_failure(self) -> str | None:
-        """Return why a document that follows another in a row may not run as if it were alone."""
+        """Return how a row's second document differs from that document alone, if it does."""
         tokens = torch.tensor(probe_rows(self._facts.config)[:1])
         length = tokens.shape[1] // 2
         positions = torch.arange(length).repeat(1, 2)

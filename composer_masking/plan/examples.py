@@ -241,19 +241,19 @@ def with_followers(leaders: Iterable[Example]) -> list[Example]:
 
 
 def _bind(examples: list[Example], marks: Tensor | None) -> tuple[Example, ...]:
-    bundles: dict[int, list[Example]] = {}
+    groups: dict[int, list[Example]] = {}
     for example, mark in zip(examples, [] if marks is None else marks.tolist(), strict=False):
         if example.is_needed:
-            bundles.setdefault(mark, []).append(example)
-    for leader, *followers in bundles.values():
+            groups.setdefault(mark, []).append(example)
+    for leader, *followers in groups.values():
         examples[leader.row] = replace(leader, followers=tuple(followers), stays_whole=True)
     return tuple(examples)
 
 
-def with_groups_released(source: ExampleBatch, heads: Collection[int]) -> ExampleBatch:
-    """Return the batch with some groups free to be split. ``heads`` has each one's first row."""
+def with_groups_released(source: ExampleBatch, leaders: Collection[int]) -> ExampleBatch:
+    """Return the batch with some groups free to be split. ``leaders`` has their first rows."""
     examples = [
-        replace(example, followers=(), stays_whole=False) if example.row in heads else example
+        replace(example, followers=(), stays_whole=False) if example.row in leaders else example
         for example in source.examples
     ]
     return replace(source, examples=tuple(examples))

@@ -113,11 +113,11 @@ class PrefixTree:
 
 
 class Copies(NamedTuple):
-    """Which slots of a padded microbatch hold the same position."""
+    """Which cells of a padded microbatch hold the same position."""
 
-    #: The first slot of each distinct position, among the flattened slots.
+    #: The first cell of each distinct position, once the rows are flattened.
     firsts: Tensor
-    #: For each row and column, which of those it is.
+    #: For each row and column, which of the distinct positions it holds.
     places: Tensor
 
     def to(self, device: torch.device) -> "Copies":
@@ -137,7 +137,7 @@ class Contents:
     label_weights: Mapping[MeanOver, Tensor]  # As in ExampleBatch, but laid out like these labels.
     #: What the model gets in place of the batch's own inputs, if the layout rearranges them.
     body_inputs: Mapping[str, Tensor] | None = None
-    #: If it rearranges them, the position that runs each slot of ``batch``, or -1.
+    #: If it rearranges them, the position that runs each cell of ``batch``, or -1.
     places: Tensor | None = None
     copies: Copies | None = None
 
@@ -206,7 +206,7 @@ class Microbatch(Outline, Contents):
         return is_routed.nonzero()[:, 0], self.places[is_routed]
 
     def without_targets(self) -> "Microbatch":
-        """Return it as a pass before its gradient runs it, with next to nothing for the head."""
+        """Return the microbatch for a pass that needs no logits. The head gets one position."""
         if self.is_filler or self.gathered_positions is None:
             return self
         return replace(
@@ -255,9 +255,9 @@ class Layout(ABC):
     def too_large(self, source: ExampleBatch, budget: Budget) -> set[int]:
         """Return the first row of each group that does not fit a microbatch while it is whole."""
         return {
-            head.row
-            for head in source.leaders
-            if self.outline(source, with_followers([head])).body_positions
+            leader.row
+            for leader in source.leaders
+            if self.outline(source, with_followers([leader])).body_positions
             > budget.positions_of(source)
         }
 

@@ -42,7 +42,7 @@ class RankStats:
     bytes_sent: float = 0  # To other ranks, in balancing.
     fingerprint: float = 0  # Equal on ranks that hold the same rows, where that is asked.
     sources: float = 0  # The batches that it cuts apart, or 0 if balancing has dealt it others.
-    has_another_model: float = False  # Than the one that the start-up check ran.
+    has_another_model: float = False  # Whether the model has changed since its start-up check.
 
     @classmethod
     def of(

@@ -69,9 +69,8 @@ def shard(model: Any) -> Any:
 class _LoadersEngine(Engine):
     """An engine for batches of our loader, whose other columns are not for the model."""
 
-    #: With None, the engine chooses.
+    #: What bounds a microbatch. With None, ``max_positions`` does.
     budget: Budget | None
-    #: That of the latest step.
     latest_plan: Plan
 
     @cached_property
