@@ -113,9 +113,9 @@ class PrefixTree:
 
 
 class Copies(NamedTuple):
-    """Which cells of a padded microbatch hold the same position."""
+    """Which slots of a padded microbatch hold the same position."""
 
-    #: The first cell of each distinct position, once the rows are flattened.
+    #: The first slot of each distinct position, once the rows are flattened.
     firsts: Tensor
     #: For each row and column, which of the distinct positions it holds.
     places: Tensor
@@ -137,7 +137,7 @@ class Contents:
     label_weights: Mapping[MeanOver, Tensor]  # As in ExampleBatch, but laid out like these labels.
     #: What the model gets in place of the batch's own inputs, if the layout rearranges them.
     body_inputs: Mapping[str, Tensor] | None = None
-    #: If it rearranges them, the position that runs each cell of ``batch``, or -1.
+    #: If it rearranges them, the position that runs each slot of ``batch``, or -1.
     places: Tensor | None = None
     copies: Copies | None = None
 

@@ -194,7 +194,7 @@ def test_under_a_launcher_it_refuses(tiny_hub, monkeypatch):
 
 def test_an_error_in_the_run_is_short_and_its_traceback_is_in_the_log(tiny_hub):
     result = command("train", *example(tiny_hub, "chat", "optimizer.betas=[2, 2]"), status=2)
-    assert_bad_input(result, "The traceback is in output/chat")
+    assert_bad_input(result, "the traceback is in output/chat")
     assert "Traceback" in next(Path("output").glob("*/train.log")).read_text()
 
 
