@@ -6,11 +6,12 @@ import re
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -47,6 +48,14 @@ class Stopwatch:
         self.stop()
         yield
         self.start()
+
+    @contextmanager
+    def leaving_out(self, *methods: tuple[type, str]) -> Iterator[None]:
+        """Pause in these methods, such as the checks that a run makes only in its first step."""
+        with ExitStack() as stack:
+            for owner, name in methods:
+                stack.enter_context(patch.object(owner, name, self.paused()(getattr(owner, name))))
+            yield
 
     def save_gradient(self) -> None:
         if self.reference is not None:

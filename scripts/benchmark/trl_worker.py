@@ -5,10 +5,9 @@ import json
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, redirect_stdout
+from contextlib import redirect_stdout
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import datasets
 import torch
@@ -39,9 +38,7 @@ def train(trainer: Any, watch: Stopwatch, attached: dict[str, Any] | None) -> St
     """Run a trainer's one step, without the checks that `attach` makes only in a run's first."""
     if attached is not None:
         composer_masking.attach(trainer, **attached)
-    with ExitStack() as stack:
-        for owner, name in (CrossEntropySteps, "_hands_back"), (OwnLossSteps, "_require_the_same"):
-            stack.enter_context(patch.object(owner, name, watch.paused()(getattr(owner, name))))
+    with watch.leaving_out((CrossEntropySteps, "_hands_back"), (OwnLossSteps, "_require_the_same")):
         trainer.train()
     return watch.step
 
