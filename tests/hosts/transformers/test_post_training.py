@@ -18,7 +18,7 @@ from tests.support.trainers import assert_same_run, fit, fit_sharded, make_train
 pytestmark = needs_trl
 slow = partial(pytest.param, marks=pytest.mark.slow)
 EVALUATED = {"eval_strategy": "steps", "eval_steps": 3, "per_device_eval_batch_size": 8}
-# One pass for each span of batches, and two passes with cuts inside the prompts.
+# One pass for each bundle of batches, and two passes with cuts inside the prompts.
 BOUNDS = [{}, {"max_positions": 7}]
 
 
