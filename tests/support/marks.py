@@ -25,7 +25,7 @@ def thin_out(items):
     """Mark the other cases slow. The two environments count from opposite ends of a matrix."""
     matrices = defaultdict(list)
     for item in items if HAS_COMPOSER else reversed(items):
-        if not item.get_closest_marker("slow"):
+        if not any(map(item.get_closest_marker, ["slow", "gpu"])):
             matrices[item.nodeid.partition("[")[0]].append(item)
     for name, cases in matrices.items():
         step = next((step for place, step in _ONE_IN.items() if name.startswith(place)), 1)

@@ -271,7 +271,7 @@ def _precheck_loader(where: str, loader: Mapping[str, Any], is_training: bool) -
         _precheck_their_dataset(where_data, name, dataset, is_training)
     for place in places_in(dataset):
         source, function = str(place.get("hf_name", "json")), place.get("preprocessing_fn")
-        has_folder = (place.get("hf_kwargs") or {}).get("data_dir")
+        has_folder = section(f"{where_data}.hf_kwargs", place.get("hf_kwargs")).get("data_dir")
         names = files_in(place) if source in ("json", "parquet", "csv") and not has_folder else []
         if place.get("remote") or not (dataset.get("remote") or dataset.get("hf_name")):
             names += filter(None, [place.get("remote") or place.get("local")])

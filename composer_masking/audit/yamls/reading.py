@@ -135,10 +135,10 @@ def loaders_in(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def models_in(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Yield the config of the trained model and of each frozen one, by where it is."""
-    yield "model", section("model", config["model"])
-    for name, arguments in (config.get("algorithms") or {}).items():
+    yield "model", section("model", config.get("model"))
+    for name, arguments in section("algorithms", config.get("algorithms")).items():
         for key in ("teacher", "reference"):
-            if name in OPTIONS and (arguments or {}).get(key):
+            if name in OPTIONS and isinstance(arguments, Mapping) and arguments.get(key):
                 yield f"algorithms.{name}.{key}", arguments[key]
 
 
@@ -150,15 +150,16 @@ def section(where: str, value: Any) -> Mapping[str, Any]:
 
 def places_in(dataset: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Return each mapping that may name data: the dataset's own, and its streams' or sources'."""
-    listed = [*(dataset.get("streams") or {}).values(), *(dataset.get("sources") or {}).values()]
+    mappings = (section(f"dataset.{key}", dataset.get(key)) for key in ("streams", "sources"))
+    listed = [place for mapping in mappings for place in mapping.values()]
     return [
         place if isinstance(place, dict) else {"data_files": place} for place in (dataset, *listed)
     ]
 
 
 def files_in(place: Mapping[str, Any]) -> list[str]:
-    patterns = [place.get("data_files"), (place.get("hf_kwargs") or {}).get("data_files")]
-    return list(names_in(patterns))
+    arguments = section("dataset.hf_kwargs", place.get("hf_kwargs"))
+    return list(names_in([place.get("data_files"), arguments.get("data_files")]))
 
 
 def remote_place(loader: Mapping[str, Any]) -> str | None:

@@ -67,7 +67,7 @@ def require_no_foundry_key(config: Mapping[str, Any]) -> None:
     _require_among("fsdp_config.", sharding, known, schema.FSDP_KEYS)
     named = [(key, f"{key}s", config.get(key)) for key in ("optimizer", "scheduler")]
     named += [(where, "dataloaders", loader) for where, loader in loaders_in(config).items()]
-    named += [(where, "models", model) for where, model in models_in(config)] * ("model" in config)
+    named += [(where, "models", model) for where, model in models_in(config)]
     for home in ("algorithms", "callbacks", "loggers"):
         for name, given in section(home, config.get(home)).items():
             named.append((f"{home}.{name}", home, {**section(name, given), "name": name}))
