@@ -142,7 +142,7 @@ class Attention(ABC):
             raise MaskingError(
                 f"{type(module).__name__} asks for {unknown[0]}, which flat attention does not "
                 "know",
-                "set remove_padding: false in skip_masked_tokens",
+                "turn remove_padding off",
             )
 
     def __call__(self, module: nn.Module, mask: Any, *inputs: Tensor, **options: Any) -> Tensor:

@@ -90,7 +90,7 @@ class SparseHead(Head):
         if logits.shape[:2] != (1, self._size + self._offset):
             raise MaskingError(
                 "the model did not compute its logits with its output embedding",
-                "set sparse_logits: false in skip_masked_tokens",
+                "turn sparse_logits off",
             )
         return logits
 

@@ -93,7 +93,7 @@ DPO_LOSSES = """
 GRPO_LOSSES = "grpo dr_grpo bnpo cispo sapo vespo".split()
 SETTINGS = [
     ("DPO", {"loss_type": DPO_LOSSES, "label_smoothing": 0.1, "learning_rate": 0.03}),
-    ("DPO", {"use_weighting": True, "ld_alpha": 0.5, "learning_rate": 3e3}),
+    ("DPO", {"use_weighting": True, "ld_alpha": 0.5, "learning_rate": 0.3}),
     ("DPO", {"precompute_ref_log_probs": True, "gradient_checkpointing": True}),
     ("GRPO", {"entropy_coef": 0.1, "use_adaptive_entropy": True, "top_entropy_quantile": 0.5}),
     slow("KTO", {"precompute_ref_log_probs": True}),
@@ -130,8 +130,9 @@ def test_lora_with_checkpointing_and_its_own_weights_as_the_reference(kind):
 
 
 def test_a_reference_with_the_same_weights_gives_rewards_of_exactly_nothing():
-    options = {"ref_model": tiny.build_model("llama")}
     for bound in BOUNDS:
+        # TRL 1.20 itself runs a reference in another precision once an earlier trainer has had it.
+        options = {"ref_model": tiny.build_model("llama")}
         first = fit("DPO", bound, trainer_options=options, bf16=True, max_steps=1).logs[0]
         assert first["rewards/margins"] == first["rewards/accuracies"] == 0
 
